@@ -1,0 +1,94 @@
+"""A gin-configured PyTorch platform for reinforcement learning research.
+
+Importing it is quick: each name below loads its module, and so torch, on first use.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from alf_like.algorithms.base import Algorithm, OffPolicyAlgorithm, OnPolicyAlgorithm
+    from alf_like.core import nest, summary
+    from alf_like.core._configurable import configurable
+    from alf_like.core.errors import ConfigError, TrainingError
+    from alf_like.core.hyperparameter import Hyperparameter
+    from alf_like.core.schedulers import (
+        ExponentialScheduler,
+        LinearScheduler,
+        Scheduler,
+        StepScheduler,
+    )
+    from alf_like.core.specs import TensorSpec
+    from alf_like.core.time_step import AlgStep, Experience, LossInfo, StepType, TimeStep, Window
+    from alf_like.core.timing import record_time
+    from alf_like.environments import create_environment
+    from alf_like.trainers import Callback, RLTrainer, Run, Trainer, TrainerConfig
+    from alf_like.workflow.policy import Policy, load_policy
+    from alf_like.workflow.training import train
+
+_NAMES_BY_MODULE = {
+    "algorithms.base": "Algorithm OffPolicyAlgorithm OnPolicyAlgorithm",
+    "core._configurable": "configurable",
+    "core.errors": "ConfigError TrainingError",
+    "core.hyperparameter": "Hyperparameter",
+    "core.schedulers": "ExponentialScheduler LinearScheduler Scheduler StepScheduler",
+    "core.specs": "TensorSpec",
+    "core.time_step": "AlgStep Experience LossInfo StepType TimeStep Window",
+    "core.timing": "record_time",
+    "environments": "create_environment",
+    "trainers": "Callback RLTrainer Run Trainer TrainerConfig",
+    "workflow.policy": "Policy load_policy",
+    "workflow.training": "train",
+}
+_MODULES = {name: module for module, names in _NAMES_BY_MODULE.items() for name in names.split()}
+_SUBMODULES = {"nest": "core.nest", "summary": "core.summary"} | {
+    name: name for name in ("algorithms", "data", "environments", "networks", "ops", "optimizers")
+}
+
+__all__ = [
+    "AlgStep",
+    "Algorithm",
+    "Callback",
+    "ConfigError",
+    "Experience",
+    "ExponentialScheduler",
+    "Hyperparameter",
+    "LinearScheduler",
+    "LossInfo",
+    "OffPolicyAlgorithm",
+    "OnPolicyAlgorithm",
+    "Policy",
+    "RLTrainer",
+    "Run",
+    "Scheduler",
+    "StepScheduler",
+    "StepType",
+    "TensorSpec",
+    "TimeStep",
+    "Trainer",
+    "TrainerConfig",
+    "TrainingError",
+    "Window",
+    "configurable",
+    "create_environment",
+    "load_policy",
+    "nest",
+    "record_time",
+    "summary",
+    "train",
+]
+
+
+def __getattr__(name: str) -> Any:
+    if name in _SUBMODULES:
+        value: Any = importlib.import_module(f"alf_like.{_SUBMODULES[name]}")
+    elif name in _MODULES:
+        value = getattr(importlib.import_module(f"alf_like.{_MODULES[name]}"), name)
+    else:
+        raise AttributeError(f"module 'alf_like' has no attribute '{name}'")
+    globals()[name] = value
+    return value
+
+
+def __dir__() -> list[str]:
+    return sorted({*__all__, *_SUBMODULES})

@@ -1,0 +1,21 @@
+"""The `Algorithm` base classes, and one file for each algorithm."""
+
+from alf_like.algorithms.actor_critic import ActorCriticAlgorithm, ActorCriticLoss
+from alf_like.algorithms.base import Algorithm, OffPolicyAlgorithm, OnPolicyAlgorithm
+from alf_like.algorithms.dqn import DqnAlgorithm
+from alf_like.algorithms.ppo import PPOAlgorithm, PPOLoss
+from alf_like.algorithms.sac import SacAlgorithm
+from alf_like.algorithms.td_loss import OneStepTDLoss
+
+__all__ = [
+    "ActorCriticAlgorithm",
+    "ActorCriticLoss",
+    "Algorithm",
+    "DqnAlgorithm",
+    "OffPolicyAlgorithm",
+    "OnPolicyAlgorithm",
+    "OneStepTDLoss",
+    "PPOAlgorithm",
+    "PPOLoss",
+    "SacAlgorithm",
+]

@@ -1,0 +1,38 @@
+"""Run a trained policy. The last line of stdout is JSON that sums up the episodes."""
+
+import json
+
+from absl import flags
+
+from alf_like.bin import _command
+from alf_like.core.errors import ConfigError
+
+_FLAGS = flags.FlagValues()
+flags.DEFINE_string("root_dir", None, "The run's folder.", flag_values=_FLAGS)
+flags.DEFINE_string(
+    "checkpoint_step", "latest", "latest (the default), best or an iteration.", flag_values=_FLAGS
+)
+flags.DEFINE_integer("num_episodes", 10, "How many to play; 10 by default.", 1, flag_values=_FLAGS)
+flags.DEFINE_integer("random_seed", 0, "Seeds the episodes; 0 by default.", 0, flag_values=_FLAGS)
+flags.DEFINE_bool("render", False, "Show the episodes in a window.", flag_values=_FLAGS)
+
+
+def _play() -> int:
+    if not _FLAGS.root_dir:
+        raise ConfigError("give the --root_dir of the run to play.")
+    from alf_like.workflow._play import play
+
+    checkpoint = _FLAGS.checkpoint_step.lower()
+    results = play(
+        _FLAGS.root_dir, checkpoint, _FLAGS.num_episodes, _FLAGS.random_seed, _FLAGS.render
+    )
+    print(json.dumps(results))
+    return 0
+
+
+def main(arguments: list[str] | None = None) -> None:
+    _command.run("play", __doc__, _FLAGS, _play, arguments)
+
+
+if __name__ == "__main__":
+    main()

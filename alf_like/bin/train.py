@@ -1,0 +1,60 @@
+"""Train from gin files, or resume the run in --root_dir."""
+
+import os
+import shlex
+import shutil
+import signal
+import sys
+
+from absl import flags
+
+from alf_like.bin import _command
+from alf_like.core._signals import HANDLED_SIGNALS, handling_signals
+
+_FLAGS = flags.FlagValues()
+flags.DEFINE_multi_string(
+    "gin_file", [], "A gin file, or the name of a bundled example.", flag_values=_FLAGS
+)
+flags.DEFINE_multi_string(
+    "gin_param", [], "A binding, such as 'TrainerConfig.random_seed=1'.", flag_values=_FLAGS
+)
+flags.DEFINE_string(
+    "root_dir", None, "The run's folder; by default runs/<last gin file>.", flag_values=_FLAGS
+)
+
+_EXIT_TRY_AGAIN = 75
+
+
+def _program(name: str) -> str:
+    """How to start a program of this Python environment from the user's shell."""
+    path = os.path.join(os.path.dirname(sys.executable), name)
+    if shutil.which(name) == path or not os.path.exists(path):
+        return name
+    relative = os.path.relpath(path)
+    return shlex.quote(path if relative.startswith("..") else relative)
+
+
+def _train() -> int:
+    from alf_like.workflow.training import train
+
+    run = train(_FLAGS.gin_file, _FLAGS.gin_param, _FLAGS.root_dir)
+    if run.state != "finished":
+        return _EXIT_TRY_AGAIN
+    score, root = run.eval.get("Metrics/AverageReturn"), shlex.quote(str(run.root_dir))
+    result = "" if score is None else f", with an evaluation return of {score:,.1f}"
+    print(f"Finished after {run.env_steps:,} environment steps{result}.")
+    print(f"  Play it:        {_program('alf-like')} play --root_dir {root} --render")
+    print(f"  See the curves: {_program('tensorboard')} --logdir {root}")
+    return 0
+
+
+def main(arguments: list[str] | None = None) -> None:
+    # This is what `handling_signals` puts back, so that a late signal cannot change the exit code.
+    for number in HANDLED_SIGNALS:
+        signal.signal(number, signal.SIG_IGN)
+    with handling_signals():
+        _command.run("train", __doc__, _FLAGS, _train, arguments)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,1 @@
+"""The types and small services that every other layer uses."""

@@ -1,0 +1,68 @@
+"""Which module defines each built-in gin name. A module is imported when a name is first used."""
+
+import importlib
+import sys
+from typing import Any
+
+import gin
+
+from alf_like.core.errors import ConfigError, _suggest
+
+_NAMES_BY_MODULE = {
+    "alf_like.trainers.config": "TrainerConfig",
+    "alf_like.algorithms.actor_critic": "ActorCriticAlgorithm ActorCriticLoss",
+    "alf_like.algorithms.ppo": "PPOAlgorithm PPOLoss",
+    "alf_like.algorithms.dqn": "DqnAlgorithm",
+    "alf_like.algorithms.sac": "SacAlgorithm",
+    "alf_like.algorithms.td_loss": "OneStepTDLoss",
+    "alf_like.environments.create": "create_environment",
+    "alf_like.data.replay_buffer": "ReplayBuffer",
+    "alf_like.data.transformers": "ObservationNormalizer RewardScaling RewardClipping FrameStacker",
+    "alf_like.networks.actors": "ActorDistributionNetwork ActorNetwork",
+    "alf_like.networks.critics": "ValueNetwork QNetwork CriticNetwork",
+    "alf_like.networks.projections": "NormalProjectionNetwork clipped_exp",
+    "alf_like.networks._activations": (
+        "relu relu_ tanh sigmoid exp elu gelu silu leaky_relu softplus"
+    ),
+    "alf_like.optimizers.rules": "Adam AdamW RAdam SGD",
+    "alf_like.ops.losses": "element_wise_squared_loss element_wise_huber_loss",
+    "alf_like.core.schedulers": "LinearScheduler StepScheduler ExponentialScheduler",
+}
+_MODULES = {name: module for module, names in _NAMES_BY_MODULE.items() for name in names.split()}
+
+
+def is_loaded(name: str) -> bool:
+    """Whether `name` is registered already, so that using it imports nothing."""
+    return bool(gin.config._REGISTRY.matching_selectors(name))
+
+
+def lookup(name: str) -> Any:
+    """Gin's record of a configurable. Raises `ConfigError` for an unknown or ambiguous name."""
+    module = _MODULES.get(name.rpartition(".")[2])
+    if module is not None and module not in sys.modules:
+        importlib.import_module(module)
+    registry = gin.config._REGISTRY
+    selectors = registry.matching_selectors(name)
+    # A user's name wins, so that a new built-in name cannot break an existing file.
+    selectors = [s for s in selectors if not s.startswith(("alf_like.", "torch."))] or selectors
+    if len(selectors) == 1:
+        return registry[selectors[0]]
+    if selectors:
+        raise ConfigError(f"'{name}' is ambiguous. Write {' or '.join(sorted(selectors))}.")
+    prefix, dot, last = name.rpartition(".")
+    known = {*_MODULES, *(record.name for _, record in registry.items())}
+    if last in known:
+        advice = f" Did you mean '{last}'?"
+    else:
+        advice = _suggest(last, known).replace("mean '", f"mean '{prefix}{dot}")
+    raise ConfigError(
+        f"unknown name '{name}'."
+        + (advice or " If it is yours, decorate it with @alf_like.configurable and `import` it.")
+    )
+
+
+def short_name(record: Any) -> str:
+    """The name to write in a file."""
+    if record.selector.startswith("torch."):
+        return record.selector
+    return gin.config._REGISTRY.minimal_selector(record.selector)

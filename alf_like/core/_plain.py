@@ -1,0 +1,128 @@
+"""Turns state into the few types that `torch.load(weights_only=True)` accepts, and back.
+
+NumPy values, deques, sets and random generators become tagged tuples of plain values. Nothing here
+imports or calls anything that the data names.
+"""
+
+import collections
+import random
+import sys
+from typing import Any
+
+import numpy as np
+
+_TAG = "__alf_like__"
+_SCALARS = (type(None), bool, int, float, complex, str)
+_BIT_GENERATORS = {
+    kind.__name__: kind
+    for kind in (
+        np.random.PCG64,
+        np.random.PCG64DXSM,
+        np.random.MT19937,
+        np.random.Philox,
+        np.random.SFC64,
+    )
+}
+_FACTORIES: dict[str, Any] = {kind.__name__: kind for kind in (int, float, list, set, dict)}
+_COLLECTIONS: dict[str, Any] = {"set": set, "frozenset": frozenset}
+_MAPPINGS: dict[str, Any] = {"Counter": collections.Counter, "OrderedDict": collections.OrderedDict}
+_MAX_DEPTH = 50
+
+
+class NotPlain(TypeError):
+    """The value holds an object that is not data."""
+
+
+def encode(value: Any, copy_tensors: bool = False, _depth: int = 0) -> Any:
+    """A copy of `value` that can be saved. It shares the tensors, unless told to copy them."""
+    kind = type(value)
+    if kind in _SCALARS:
+        return value
+    if _depth > _MAX_DEPTH:
+        raise NotPlain(f"it refers to itself, or is nested more than {_MAX_DEPTH} deep")
+
+    def inner(item: Any) -> Any:
+        return encode(item, copy_tensors, _depth + 1)
+
+    if kind in (list, tuple):
+        return kind(map(inner, value))
+    if kind is dict:
+        if all(type(key) in _SCALARS for key in value):
+            return {key: inner(item) for key, item in value.items()}
+        return (_TAG, "dict", inner(list(value.items())))
+    if kind is bytes:
+        return (_TAG, "bytes", bytearray(b"." + value))  # torch cannot load an empty one.
+    torch = sys.modules.get("torch")
+    if torch and isinstance(value, torch.Tensor):
+        return value.detach().clone() if copy_tensors else value.detach()
+    if torch and isinstance(value, torch.Generator):
+        return (_TAG, "torch.Generator", value.get_state())
+    return (_TAG, *map(inner, _take_apart(value)))
+
+
+def _take_apart(value: Any) -> tuple[Any, ...]:
+    kind = type(value)
+    if (kind is np.ndarray or isinstance(value, np.generic)) and value.dtype.kind in "biufcSUMm":
+        tag = "array" if kind is np.ndarray else "scalar"
+        return (tag, value.tobytes(), value.dtype.str, value.shape)
+    if kind is collections.deque:
+        return ("deque", list(value), value.maxlen)
+    if kind in _COLLECTIONS.values():
+        return (kind.__name__, list(value))
+    if kind in _MAPPINGS.values():
+        return (kind.__name__, list(value.items()))
+    if kind is collections.defaultdict and value.default_factory in _FACTORIES.values():
+        return ("defaultdict", list(value.items()), value.default_factory.__name__)
+    if kind is random.Random:
+        return ("Random", value.getstate())
+    if kind is np.random.RandomState:
+        return ("RandomState", value.get_state(legacy=False))
+    if kind is np.random.Generator and type(value.bit_generator) in _BIT_GENERATORS.values():
+        return ("Generator", value.bit_generator.state)
+    raise NotPlain(f"it holds a {kind.__name__}, which is not plain data")
+
+
+def decode(value: Any) -> Any:
+    kind = type(value)
+    if kind is dict:
+        return {key: decode(item) for key, item in value.items()}
+    if kind is tuple and value and type(value[0]) is str and value[0] == _TAG:
+        return _put_together(value[1], *map(decode, value[2:]))
+    return kind(map(decode, value)) if kind in (list, tuple) else value
+
+
+def _put_together(tag: str, content: Any, *details: Any) -> Any:
+    if tag == "bytes":
+        return bytes(content[1:])
+    if tag in ("array", "scalar"):
+        array = np.ndarray(details[1], details[0], bytearray(content))
+        return array.copy() if tag == "array" else array[()]
+    if tag == "dict":
+        return dict(content)
+    if tag == "deque":
+        return collections.deque(content, details[0])
+    if tag in _COLLECTIONS:
+        return _COLLECTIONS[tag](content)
+    if tag in _MAPPINGS:
+        return _MAPPINGS[tag](dict(content))
+    if tag == "defaultdict":
+        return collections.defaultdict(_FACTORIES[details[0]], content)
+    return _generator(tag, content)
+
+
+def _generator(tag: str, state: Any) -> Any:
+    if tag == "Random":
+        python_generator = random.Random()
+        python_generator.setstate(state)
+        return python_generator
+    if tag == "torch.Generator":
+        import torch
+
+        return torch.Generator().set_state(state)
+    bits: Any = _BIT_GENERATORS[state["bit_generator"]]()
+    if tag == "RandomState":
+        legacy_generator = np.random.RandomState(bits)
+        legacy_generator.set_state(state)
+        return legacy_generator
+    bits.state = state
+    return np.random.Generator(bits)

@@ -1,0 +1,35 @@
+"""A number that may change during a run, held in a tensor so that compiled code sees it change."""
+
+from typing import Annotated
+
+import torch
+from torch import Tensor, nn
+
+from alf_like.core._checks import Range
+from alf_like.core.schedulers import Progress, Scheduler
+
+ScheduledWeight = Annotated[float | Scheduler, Range(0)]
+ScheduledFraction = Annotated[float | Scheduler, Range(0, 1)]
+
+
+class Hyperparameter(nn.Module):
+    """A constant or a scheduler, read through the 0-d tensor `value`.
+
+    Keep it as an attribute of an algorithm or of one of its modules. The trainer then updates it
+    before each iteration and logs it as `values/<attribute name>`.
+    """
+
+    value: Tensor
+
+    def __init__(self, source: float | Scheduler) -> None:
+        super().__init__()
+        self.source = source
+        self.register_buffer("value", torch.zeros(()), persistent=False)
+        self.follow(Progress())
+
+    def follow(self, progress: Progress) -> None:
+        source = self.source
+        self.value.fill_(source(progress) if isinstance(source, Scheduler) else source)
+
+    def extra_repr(self) -> str:
+        return repr(self.source)

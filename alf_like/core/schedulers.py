@@ -1,0 +1,144 @@
+"""Values that follow the progress of a run."""
+
+import bisect
+import dataclasses
+from collections.abc import Sequence
+from typing import Literal
+
+from alf_like.core._checks import NonNegative, Positive
+from alf_like.core._configurable import configurable
+from alf_like.core.errors import ConfigError
+
+ProgressType = Literal["percent", "iterations", "env_steps"]
+
+
+@dataclasses.dataclass
+class Progress:
+    """A run's counters, and its budget. A budget of 0 is no limit."""
+
+    iteration: int = 0
+    env_steps: int = 0
+    updates: int = 0
+    num_iterations: int = 0
+    num_env_steps: int = 0
+
+    @property
+    def has_budget(self) -> bool:
+        return bool(self.num_iterations or self.num_env_steps)
+
+    @property
+    def fraction(self) -> float:
+        """How much of the budget is spent, from 0 to 1. Of two limits, the nearer counts."""
+        by_iterations = self.num_iterations and self.iteration / self.num_iterations
+        by_env_steps = self.num_env_steps and self.env_steps / self.num_env_steps
+        return min(1.0, max(by_iterations, by_env_steps))
+
+    def _parts_done(self, num_parts: int) -> int:
+        """How many of `num_parts` equal parts of the budget are spent, without rounding error."""
+        return max(
+            self.num_iterations and self.iteration * num_parts // self.num_iterations,
+            self.num_env_steps and self.env_steps * num_parts // self.num_env_steps,
+        )
+
+    def state_dict(self) -> dict[str, int]:
+        return {"iteration": self.iteration, "env_steps": self.env_steps, "updates": self.updates}
+
+    def load_state_dict(self, state: dict[str, int]) -> None:
+        vars(self).update(state)
+
+
+class Scheduler:
+    """A function of progress. A subclass writes `value_at`."""
+
+    def __init__(self, progress_type: ProgressType) -> None:
+        self.progress_type = progress_type
+
+    def value_at(self, progress: float) -> float:
+        raise NotImplementedError
+
+    def extremes(self) -> Sequence[float]:
+        """The values to check against the range of the parameter that is scheduled."""
+        return [self.value_at(0)]
+
+    def __call__(self, progress: Progress) -> float:
+        if self.progress_type == "percent":
+            return self.value_at(progress.fraction)
+        by_iterations = self.progress_type == "iterations"
+        return self.value_at(progress.iteration if by_iterations else progress.env_steps)
+
+    def __repr__(self) -> str:
+        settings = ", ".join(f"{k}={v!r}" for k, v in vars(self).items() if k[0] != "_")
+        return f"{type(self).__name__}({settings})"
+
+
+class _Piecewise(Scheduler):
+    def __init__(
+        self, progress_type: ProgressType, schedule: Sequence[tuple[float, float]]
+    ) -> None:
+        super().__init__(progress_type)
+        self.schedule = list(schedule)
+        self._points = [point for point, _ in schedule]
+        self._values = [float(value) for _, value in schedule]
+        name = f"{type(self).__name__}.schedule"
+        if not schedule or self._points != sorted(self._points):
+            raise ConfigError(f"{name} needs (progress, value) pairs in rising progress.", name)
+        if progress_type == "percent" and self._points[-1] > 1:
+            raise ConfigError(
+                f"{name} goes up to {self._points[-1]:g}, but 'percent' runs from 0 to 1. "
+                "Scale it, or set progress_type to 'iterations' or 'env_steps'.",
+                name,
+            )
+
+    def extremes(self) -> Sequence[float]:
+        return self._values
+
+
+@configurable
+class LinearScheduler(_Piecewise):
+    """Straight lines through the `(progress, value)` pairs, and flat outside them."""
+
+    def __init__(
+        self, progress_type: ProgressType, schedule: Sequence[tuple[NonNegative, float]]
+    ) -> None:
+        super().__init__(progress_type, schedule)
+
+    def value_at(self, progress: float) -> float:
+        points, values = self._points, self._values
+        after = bisect.bisect_right(points, progress)
+        if after in (0, len(points)):
+            return values[max(after - 1, 0)]
+        share = (progress - points[after - 1]) / (points[after] - points[after - 1])
+        return values[after - 1] + share * (values[after] - values[after - 1])
+
+
+@configurable
+class StepScheduler(_Piecewise):
+    """Each `(progress, value)` pair holds *until* its progress, as in ALF; the last for ever."""
+
+    def __init__(
+        self, progress_type: ProgressType, schedule: Sequence[tuple[NonNegative, float]]
+    ) -> None:
+        super().__init__(progress_type, schedule)
+
+    def value_at(self, progress: float) -> float:
+        return self._values[min(bisect.bisect_right(self._points, progress), len(self._points) - 1)]
+
+
+@configurable
+class ExponentialScheduler(Scheduler):
+    """`initial_value * decay_rate ** (progress / decay_time)`."""
+
+    def __init__(
+        self,
+        progress_type: ProgressType,
+        initial_value: float,
+        decay_rate: Positive,
+        decay_time: Positive,
+    ) -> None:
+        super().__init__(progress_type)
+        self.initial_value = initial_value
+        self.decay_rate = decay_rate
+        self.decay_time = decay_time
+
+    def value_at(self, progress: float) -> float:
+        return self.initial_value * self.decay_rate ** (progress / self.decay_time)

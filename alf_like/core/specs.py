@@ -1,0 +1,72 @@
+"""Descriptions of tensors. This module does not load torch, since workers use it."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from alf_like.core.nest import Nest, flatten
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class TensorSpec:
+    """The shape (without batch axes), NumPy type and inclusive bounds of a tensor.
+
+    A discrete spec holds categories, numbered from 0 to `maximum` for each element.
+    """
+
+    shape: tuple[int, ...] = ()
+    dtype: str = "float32"
+    minimum: Any = -math.inf
+    maximum: Any = math.inf
+    is_discrete: bool = False
+
+    @classmethod
+    def discrete(cls, num_categories: Any) -> TensorSpec:
+        """One choice among `num_categories`, or an array of independent choices."""
+        counts = np.asarray(num_categories)
+        return cls(counts.shape, "int64", 0, counts - 1, is_discrete=True)
+
+    @classmethod
+    def from_tensor(cls, tensor: Tensor, outer_rank: int = 0) -> TensorSpec:
+        return cls(tuple(tensor.shape[outer_rank:]), str(tensor.dtype).removeprefix("torch."))
+
+    @property
+    def numel(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def num_categories(self) -> tuple[int, ...]:
+        """For a discrete spec, the number of categories of each element."""
+        return tuple(int(top) + 1 for top in np.broadcast_to(self.maximum, self.shape).flat)
+
+    @property
+    def is_bounded(self) -> bool:
+        return bool(np.isfinite(self.minimum).all() and np.isfinite(self.maximum).all())
+
+    def zeros(self, *outer_shape: int) -> Tensor:
+        import torch
+
+        return torch.zeros((*outer_shape, *self.shape), dtype=getattr(torch, self.dtype))
+
+    def __str__(self) -> str:
+        if self.is_discrete:
+            return f"discrete, with {' x '.join(map(str, self.num_categories))} choices"
+        return f"{'' if self.is_bounded else 'unbounded '}{self.dtype} of shape {self.shape}"
+
+
+def outer_shape(nest: Nest, spec: Nest) -> tuple[int, ...]:
+    """The batch axes of `nest`: `(B,)` when acting and `(T, B)` when training."""
+    tensor, leaf_spec = flatten(nest)[0], flatten(spec)[0]
+    return tuple(tensor.shape[: tensor.ndim - len(leaf_spec.shape)])
+
+
+def action_mask(observation: Nest) -> Any:
+    """A Dict observation's `action_mask`, which is non-zero for legal actions, or None."""
+    return observation.get("action_mask") if isinstance(observation, dict) else None

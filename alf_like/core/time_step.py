@@ -1,0 +1,137 @@
+"""What flows between environments, algorithms and the learner."""
+
+from __future__ import annotations
+
+import dataclasses
+from typing import TYPE_CHECKING, NamedTuple
+
+from alf_like.core.nest import Nest, map_structure
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+
+class StepType:
+    """Where a time step lies in its episode."""
+
+    FIRST = 0
+    MID = 1
+    LAST = 2
+
+
+class TimeStep(NamedTuple):
+    """What an environment shows after `prev_action`.
+
+    A true ending is LAST with discount 0. A time limit is LAST with discount 1 and the real final
+    observation. The move from LAST to FIRST is a filler: its action is ignored, it has no loss
+    and it is no environment step.
+    """
+
+    step_type: Tensor
+    reward: Tensor
+    discount: Tensor
+    observation: Nest
+    prev_action: Tensor
+    env_id: Tensor
+    env_info: dict[str, Tensor]
+
+    def is_first(self) -> Tensor:
+        return self.step_type == StepType.FIRST
+
+    def is_last(self) -> Tensor:
+        return self.step_type == StepType.LAST
+
+
+class AlgStep(NamedTuple):
+    """An algorithm's answer to a time step: the action, the next state, and what to store."""
+
+    output: Tensor
+    state: Nest = ()
+    info: Nest = ()
+
+
+class LossInfo(NamedTuple):
+    """What `train_step` hands to the learner.
+
+    Attributes:
+        loss: One loss, or a dictionary of named ones. Each is either `[T, B]`, which the learner
+            averages over the valid steps, or a scalar, which it takes as it is. A loss may leave
+            out the last steps of the window, if they start no transition to train on.
+        mask: An optional `[T, B]` mask of the algorithm's own, on top of `Experience.valid`.
+        extra: Named values to log under `values/`, averaged like the losses.
+    """
+
+    loss: Tensor | dict[str, Tensor]
+    mask: Tensor | None = None
+    extra: dict[str, Tensor] | None = None
+
+
+class Experience(NamedTuple):
+    """Consecutive steps of several environments. Every leaf is `[T, B, ...]`.
+
+    `action[t]` was taken on seeing `time_step[t]` with recurrent state `state[t]`, and earned
+    `reward[t + 1]`. `valid[t]` says that step t starts a real transition that is to be trained
+    on. The last step of an unroll has no action yet: it is not valid, and serves to bootstrap.
+    """
+
+    time_step: TimeStep
+    action: Tensor
+    state: Nest
+    rollout_info: Nest
+    valid: Tensor
+
+    @property
+    def observation(self) -> Nest:
+        return self.time_step.observation
+
+    @property
+    def reward(self) -> Tensor:
+        return self.time_step.reward
+
+    @property
+    def discount(self) -> Tensor:
+        return self.time_step.discount
+
+    @property
+    def initial_state(self) -> Nest:
+        """The recurrent state before the first step, `[B, ...]`."""
+        return map_structure(lambda leaf: leaf[0], self.state)
+
+    def network_inputs(self) -> tuple[Nest, Nest, Tensor]:
+        """The observations, initial state and step types, as a network takes them."""
+        return self.observation, self.initial_state, self.time_step.step_type
+
+    def steps(self, start: int | None = None, stop: int | None = None) -> Experience:
+        """A slice along time."""
+        return map_structure(lambda leaf: leaf[start:stop], self)
+
+    def transitions(self) -> tuple[Experience, Experience]:
+        """The steps that start a transition and the steps that end it, `[T - 1, B]` each."""
+        return self.steps(stop=-1), self.steps(start=1)
+
+
+@dataclasses.dataclass(frozen=True)
+class Window:
+    """The steps that an algorithm needs around those it trains on, when it uses replay.
+
+    A batch has `burn_in + mini_batch_length + look_ahead` steps.
+
+    Attributes:
+        length: The default for `mini_batch_length`.
+        bootstraps: Whether the last of those steps only ends a transition, as for a TD learner.
+        burn_in: Steps before them, to warm up a recurrent state.
+        look_ahead: Steps after them, for n-step returns.
+    """
+
+    length: int = 2
+    bootstraps: bool = True
+    burn_in: int = 0
+    look_ahead: int = 0
+
+    @property
+    def num_trained(self) -> int:
+        return self.length - self.bootstraps
+
+    @property
+    def num_steps(self) -> int:
+        return self.burn_in + self.length + self.look_ahead

@@ -1,0 +1,21 @@
+"""Collected experience: unrolls, replay, and the transformers between them and an algorithm."""
+
+from alf_like.data.replay_buffer import ReplayBuffer
+from alf_like.data.transformers import (
+    DataTransformer,
+    FrameStacker,
+    ObservationNormalizer,
+    RewardClipping,
+    RewardScaling,
+)
+from alf_like.data.unroll import Unroll
+
+__all__ = [
+    "DataTransformer",
+    "FrameStacker",
+    "ObservationNormalizer",
+    "ReplayBuffer",
+    "RewardClipping",
+    "RewardScaling",
+    "Unroll",
+]

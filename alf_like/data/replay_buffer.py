@@ -1,0 +1,148 @@
+"""A preallocated ring of raw steps that holds each observation once."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from alf_like.core._configurable import configurable
+from alf_like.core._table import Table
+from alf_like.core.nest import flatten, map_structure
+from alf_like.core.time_step import Experience, Window
+
+
+@configurable(denylist=["spec", "num_environments", "max_length", "window", "history"])
+class ReplayBuffer:
+    """The last `max_length` steps of each environment, read as windows of consecutive steps.
+
+    Rows are numbered from the start of the run; row r holds one step of every environment. Rows
+    `oldest` to `count - 1` are complete. Row `count` has the newest time step, and no action yet.
+    Reading is tensor maths on fixed tensors, so it compiles along with the update.
+
+    Args:
+        spec: The specs of one step.
+        window: What to read around the steps that are trained on.
+        history: How many steps before a window the data transformers need.
+        enable_checkpoint: Whether checkpoints hold the contents. Without them a resumed run starts
+            with an empty buffer, and so is not exact.
+    """
+
+    def __init__(
+        self,
+        spec: Experience,
+        num_environments: int,
+        max_length: int,
+        window: Window,
+        history: int = 0,
+        enable_checkpoint: bool = True,
+    ) -> None:
+        self.enable_checkpoint = enable_checkpoint
+        self.max_length = max_length
+        self.window = window
+        self.oldest = self.count = 0
+        self._batch_size = num_environments
+        # Rows before the oldest serve as history and burn-in, but start no window.
+        self._lead = history + window.burn_in
+        self._capacity = self._lead + max_length + 1
+        self._table = Table(spec, (self._capacity, num_environments))
+        self._steps: Experience = map_structure(lambda x: x.flatten(0, 1), self._table.tensors)
+        self._cursor_array = np.zeros(3, np.int64)
+        self._cursor = torch.from_numpy(self._cursor_array)
+        offsets = torch.arange(-self._lead, window.length + window.look_ahead).unsqueeze(1)
+        self._offsets = offsets * num_environments
+        self._is_trained = (offsets >= 0) & (offsets < window.num_trained)
+
+    @property
+    def size(self) -> int:
+        """The number of steps held, fillers included, summed over environments."""
+        return (self.count - self.oldest) * self._batch_size
+
+    @property
+    def can_sample(self) -> bool:
+        return self.count - self.oldest >= self.window.length + self.window.look_ahead
+
+    def add(self, rows: np.ndarray[Any, Any] | Experience) -> None:
+        """Append an unroll `[T + 1, B]`, as a nest or as packed rows that have this layout."""
+        if isinstance(rows, np.ndarray):
+            self._write(self._table.bytes, rows)
+            added = len(rows) - 1
+        else:
+            for ring, leaf in zip(flatten(self._table.arrays), flatten(rows), strict=True):
+                self._write(ring, leaf.numpy(force=True))
+            added = len(rows.action) - 1
+        self._move_cursor(
+            max(self.oldest, self.count + added - self.max_length), self.count + added
+        )
+
+    def _write(self, ring: np.ndarray[Any, Any], rows: np.ndarray[Any, Any]) -> None:
+        start = self.count % self._capacity
+        room = self._capacity - start
+        if len(rows) <= room:
+            ring[start : start + len(rows)] = rows
+        else:
+            ring[start:] = rows[:room]
+            ring[: len(rows) - room] = rows[room:]
+
+    def clear(self) -> None:
+        self._move_cursor(self.count, self.count)
+
+    def _move_cursor(self, oldest: int, count: int) -> None:
+        self.oldest, self.count = oldest, count
+        num_starts = count - oldest - self.window.length - self.window.look_ahead + 1
+        cursor, batch_size = self._cursor_array, self._batch_size
+        cursor[0] = oldest * batch_size
+        cursor[1] = count * batch_size
+        cursor[2] = num_starts * batch_size
+
+    def sample(self, batch_size: int) -> Experience:
+        """Uniformly drawn windows of complete rows: `[history + window steps, batch_size]`."""
+        draws = torch.rand(batch_size, dtype=torch.float64) * self._cursor[2]
+        return self._read(draws.long() + self._cursor[0] + self._offsets, self._is_trained)
+
+    def window_starts(self) -> Tensor:
+        """Positions for `gather` whose windows train on each step in the buffer once."""
+        rows = torch.arange(self.oldest, self.count, self.window.num_trained).unsqueeze(1)
+        return (rows * self._batch_size + torch.arange(self._batch_size)).flatten()
+
+    def gather(self, starts: Tensor) -> Experience:
+        """The windows at `starts`. A start of -1 is padding, and has no valid step."""
+        positions, end = starts + self._offsets, self._cursor[1]
+        needed_ahead = max(1, self.window.bootstraps + self.window.look_ahead)
+        has_future = positions + (needed_ahead - 1) * self._batch_size < end
+        # Steps that do not exist repeat a real one, so that no stale memory reaches the maths.
+        newest = end + starts % self._batch_size
+        positions = torch.where(starts >= 0, torch.minimum(positions, newest), newest)
+        return self._read(positions, self._is_trained & has_future & (starts >= 0))
+
+    def _read(self, positions: Tensor, wanted: Tensor) -> Experience:
+        index = positions % (self._capacity * self._batch_size)
+        steps: Experience = map_structure(lambda leaf: leaf[index], self._steps)
+        return steps._replace(valid=wanted & ~steps.time_step.is_last())
+
+    def state_dict(self) -> dict[str, Any]:
+        """Everything but the complete rows, which a checkpoint saves in chunks."""
+        newest = self._table.bytes[self.count % self._capacity]
+        return {"oldest": self.oldest, "count": self.count, "newest": torch.tensor(newest)}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._move_cursor(max(state["oldest"], state["count"] - self.max_length), state["count"])
+        self._table.bytes[self.count % self._capacity] = state["newest"].numpy()
+
+    def _rows_in_use(self) -> range:
+        return range(max(0, self.oldest - self._lead), self.count)
+
+    def _memory(self, start: int, stop: int) -> list[memoryview]:
+        """The storage of rows `start` to `stop - 1`: two pieces if they wrap around the ring."""
+        first = start % self._capacity
+        last = first + stop - start
+        pieces = [self._table.bytes[first:last], self._table.bytes[: max(0, last - self._capacity)]]
+        return [piece.reshape(-1).data for piece in pieces if len(piece)]
+
+    def _forget(self) -> None:
+        """Start again from nothing, after the saved rows turned out to be unusable."""
+        self._table.bytes[: self._lead + 1] = 0
+        self._table.bytes[self._capacity - self._lead :] = 0
+        self._move_cursor(0, 0)

@@ -1,0 +1,217 @@
+"""Data transformers. Experience is stored raw; they run when acting and again on each batch."""
+
+import dataclasses
+import math
+from collections.abc import Callable, Sequence
+from typing import Annotated, Any
+
+import optree
+import torch
+from torch import Tensor, nn
+
+from alf_like.core._checks import Positive, Range
+from alf_like.core._configurable import configurable
+from alf_like.core.errors import ConfigError
+from alf_like.core.hyperparameter import Hyperparameter
+from alf_like.core.nest import Nest, flatten, map_structure
+from alf_like.core.schedulers import Scheduler
+from alf_like.core.specs import TensorSpec, action_mask
+from alf_like.core.time_step import Experience, TimeStep
+
+
+class DataTransformer(nn.Module):
+    """Maps time steps `[history + T, B, ...]` to time steps `[T, B, ...]`, in `forward`.
+
+    Attributes:
+        transformed_observation_spec: What the observations look like afterwards.
+        history: How many earlier steps it looks at.
+    """
+
+    history = 0
+
+    def __init__(self, observation_spec: Nest) -> None:
+        super().__init__()
+        self.transformed_observation_spec = observation_spec
+
+    def observe(self, time_step: TimeStep) -> None:
+        """Gather statistics. Each collected step comes once. `forward` must not change yet."""
+
+    def refresh(self) -> None:
+        """Start using the statistics gathered so far. Called before each unroll."""
+
+
+def _without_mask(observation: Nest) -> Nest:
+    if action_mask(observation) is None:
+        return observation
+    return {key: value for key, value in observation.items() if key != "action_mask"}
+
+
+def _with_mask(observation: Nest, mask: Any) -> Nest:
+    return observation if mask is None else observation | {"action_mask": mask}
+
+
+class _RunningMoments(nn.Module):
+    """Mean and variance, merged batch by batch (Chan et al., 1979)."""
+
+    count: Tensor
+    mean: Tensor
+    variance: Tensor
+    shift: Tensor
+    scale: Tensor
+
+    def __init__(self, shape: tuple[int, ...]) -> None:
+        super().__init__()
+        self.register_buffer("count", torch.zeros((), dtype=torch.float64))
+        self.register_buffer("mean", torch.zeros(shape, dtype=torch.float64))
+        self.register_buffer("variance", torch.ones(shape, dtype=torch.float64))
+        self.register_buffer("shift", torch.zeros(shape))
+        self.register_buffer("scale", torch.ones(shape))
+
+    def observe(self, values: Tensor) -> None:
+        values = values.flatten(0, 1).double()
+        variance, mean = torch.var_mean(values, 0, correction=0)
+        share = len(values) / self.count.add_(len(values))
+        spread = share * (1 - share) * (mean - self.mean).square()
+        self.variance.lerp_(variance, share).add_(spread)
+        self.mean.lerp_(mean, share)
+
+    def refresh(self) -> None:
+        self.shift.copy_(self.mean)
+        self.scale.copy_((self.variance + 1e-8).rsqrt())
+
+
+@configurable(denylist=["observation_spec"])
+class ObservationNormalizer(DataTransformer):
+    """Gives each element mean 0 and variance 1, within `clipping` deviations.
+
+    Discrete observations and the action mask are left alone.
+    """
+
+    def __init__(self, observation_spec: Nest, clipping: Annotated[float, Range(0)] = 10.0) -> None:
+        specs = _without_mask(observation_spec)
+        normalized = map_structure(lambda s: s if s.is_discrete else TensorSpec(s.shape), specs)
+        super().__init__(_with_mask(normalized, action_mask(observation_spec)))
+        self._limit = clipping or math.inf  # 0 turns clipping off, as in ALF.
+        self._indices = [i for i, spec in enumerate(flatten(specs)) if not spec.is_discrete]
+        self.moments: Any = nn.ModuleList(
+            _RunningMoments(flatten(specs)[i].shape) for i in self._indices
+        )
+
+    def forward(self, time_step: TimeStep) -> TimeStep:
+        leaves, structure = optree.tree_flatten(_without_mask(time_step.observation))
+        for i, moments in zip(self._indices, self.moments):
+            standard = (leaves[i] - moments.shift) * moments.scale
+            leaves[i] = standard.clamp(-self._limit, self._limit)
+        observation = _with_mask(structure.unflatten(leaves), action_mask(time_step.observation))
+        return time_step._replace(observation=observation)
+
+    def observe(self, time_step: TimeStep) -> None:
+        leaves = flatten(_without_mask(time_step.observation))
+        for i, moments in zip(self._indices, self.moments):
+            moments.observe(leaves[i])
+
+    def refresh(self) -> None:
+        for moments in self.moments:
+            moments.refresh()
+
+
+@configurable(denylist=["observation_spec"])
+class RewardScaling(DataTransformer):
+    """Multiplies rewards by `scale`."""
+
+    def __init__(
+        self, observation_spec: Nest, scale: Annotated[Positive | Scheduler, Range(0)]
+    ) -> None:
+        super().__init__(observation_spec)
+        self.reward_scale = Hyperparameter(scale)
+
+    def forward(self, time_step: TimeStep) -> TimeStep:
+        return time_step._replace(reward=time_step.reward * self.reward_scale.value)
+
+
+@configurable(denylist=["observation_spec"])
+class RewardClipping(DataTransformer):
+    """Clips rewards to `minmax`."""
+
+    def __init__(self, observation_spec: Nest, minmax: tuple[float, float] = (-1.0, 1.0)) -> None:
+        super().__init__(observation_spec)
+        if minmax[0] > minmax[1]:
+            name = "RewardClipping.minmax"
+            raise ConfigError(f"{name} is (lowest, highest), not {minmax}.", name)
+        self._minmax = minmax
+
+    def forward(self, time_step: TimeStep) -> TimeStep:
+        return time_step._replace(reward=time_step.reward.clamp(*self._minmax))
+
+
+@configurable(denylist=["observation_spec"])
+class FrameStacker(DataTransformer):
+    """Stacks the last `stack_size` observations, oldest first, on a new leading axis.
+
+    An episode's first observation stands in for those before it. The action mask is not stacked.
+    """
+
+    def __init__(
+        self, observation_spec: Nest, stack_size: Annotated[int, Range(1, 1000)] = 4
+    ) -> None:
+        stacked = map_structure(
+            lambda spec: dataclasses.replace(spec, shape=(stack_size, *spec.shape)),
+            _without_mask(observation_spec),
+        )
+        super().__init__(_with_mask(stacked, action_mask(observation_spec)))
+        self.history = stack_size - 1
+
+    def forward(self, time_step: TimeStep) -> TimeStep:
+        history, is_first = self.history, time_step.is_first()
+
+        def stack(leaf: Tensor) -> Tensor:
+            first = is_first.reshape(is_first.shape + (1,) * (leaf.ndim - 2))
+            frames, reached_first = [leaf[history:]], first[history:]
+            for back in range(1, history + 1):
+                earlier = slice(history - back, -back)
+                frames.append(torch.where(reached_first, frames[-1], leaf[earlier]))
+                reached_first = reached_first | first[earlier]
+            return torch.stack(frames[::-1], 2)
+
+        present = map_structure(lambda leaf: leaf[history:], time_step)
+        stacked = map_structure(stack, _without_mask(time_step.observation))
+        return present._replace(observation=_with_mask(stacked, action_mask(present.observation)))
+
+
+class _Chain(DataTransformer):
+    """A run's transformers, in order."""
+
+    def __init__(
+        self, observation_spec: Nest, ctors: Sequence[Callable[..., DataTransformer]] = ()
+    ) -> None:
+        links = []
+        for ctor in ctors:
+            links.append(ctor(observation_spec))
+            observation_spec = links[-1].transformed_observation_spec
+        super().__init__(observation_spec)
+        self.links: Any = nn.ModuleList(links)
+        self.history = sum(link.history for link in links)
+        self.has_statistics = any(type(t).observe is not DataTransformer.observe for t in links)
+
+    def forward(self, time_step: TimeStep) -> TimeStep:
+        for link in self.links:
+            time_step = link(time_step)
+        return time_step
+
+    def transform_experience(self, raw: Experience) -> Experience:
+        """`raw` without its first `history` steps, and with its time steps transformed."""
+        if not self.links:
+            return raw
+        present = raw.steps(self.history) if self.history else raw
+        return present._replace(time_step=self(raw.time_step))
+
+    def observe(self, time_step: TimeStep) -> None:
+        later_history = self.history
+        for link in self.links:
+            later_history -= link.history
+            link.observe(map_structure(lambda x, skip=later_history: x[skip:], time_step))
+            time_step = link(time_step)
+
+    def refresh(self) -> None:
+        for link in self.links:
+            link.refresh()

@@ -1,0 +1,197 @@
+"""Between Gymnasium's spaces and values, and alf_like's specs and rows."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+
+from alf_like.core.errors import ConfigError, TrainingError
+from alf_like.core.nest import Nest, flatten
+from alf_like.core.specs import TensorSpec, action_mask
+from alf_like.core.time_step import TimeStep
+
+_Array = np.ndarray[Any, Any]
+_ENV_NAME = "create_environment.env_name"
+_KEPT_TYPES = ("uint8", "int8", "int16", "int32", "int64", "bool")
+
+
+@dataclasses.dataclass(frozen=True)
+class _Leaf:
+    """One Box or discrete space, as plain data."""
+
+    kind: str
+    dtype: str
+    low: _Array
+    high: _Array
+
+    @property
+    def spec(self) -> TensorSpec:
+        if self.kind != "Box":
+            return TensorSpec.discrete(self.high - self.low + 1)
+        dtype = self.dtype if self.dtype in _KEPT_TYPES else "float32"
+        return TensorSpec(self.low.shape, dtype, self.low, self.high)
+
+
+def _describe(space: spaces.Space[Any], role: str) -> Nest:
+    """A space as dictionaries and tuples of lists, which can be saved."""
+    if role == "observation" and isinstance(space, spaces.Dict) and space.spaces:
+        return {key: _describe(inner, role) for key, inner in space.items()}
+    if role == "observation" and isinstance(space, spaces.Tuple) and space.spaces:
+        return tuple(_describe(inner, role) for inner in space)
+    low: Any
+    high: Any
+    if isinstance(space, spaces.Box):
+        kind, low, high = "Box", space.low, space.high
+    elif isinstance(space, spaces.Discrete):
+        kind, low, high = "Discrete", space.start, space.start + space.n - 1
+    elif isinstance(space, spaces.MultiDiscrete):
+        kind, low, high = "MultiDiscrete", space.start, space.start + space.nvec - 1
+    elif isinstance(space, spaces.MultiBinary):
+        kind, low, high = "MultiBinary", np.zeros(space.shape, int), np.ones(space.shape, int)
+    else:
+        nested = ", or a Dict or Tuple of them" if role == "observation" else ""
+        raise ConfigError(
+            f"the environment's {role} space has a {type(space).__name__}. An {role} can be Box, "
+            f"Discrete, MultiDiscrete or MultiBinary{nested}. Convert it in a wrapper "
+            "(create_environment.gym_env_wrappers).",
+            _ENV_NAME,
+        )
+    if kind != "Box":
+        low, high = np.asarray(low, np.int64), np.asarray(high, np.int64)
+    return [kind, str(space.dtype), low, high]
+
+
+def _map_leaves(function: Callable[[_Leaf], Any], description: Nest) -> Nest:
+    if isinstance(description, dict):
+        return {key: _map_leaves(function, description[key]) for key in sorted(description)}
+    if isinstance(description, tuple):
+        return tuple(_map_leaves(function, inner) for inner in description)
+    return function(_Leaf(*description))
+
+
+def _paths(description: Nest, path: tuple[Any, ...] = ()) -> Iterator[tuple[Any, ...]]:
+    if isinstance(description, list):
+        yield path
+        return
+    keys = sorted(description) if isinstance(description, dict) else range(len(description))
+    for key in keys:
+        yield from _paths(description[key], (*path, key))
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Interface:
+    """What an environment shows and takes. Its fields are plain data, saved with the policy.
+
+    To an algorithm, discrete values start at 0, and a continuous action's bounds are -1 and 1.
+    """
+
+    observation: Nest
+    action: list[Any]
+    reward_shape: tuple[int, ...]
+    info_keys: tuple[str, ...]
+    max_episode_steps: int | None
+
+    @classmethod
+    def of(cls, env: Any, info_keys: tuple[str, ...]) -> Interface:
+        has_vector_reward = env.has_wrapper_attr("reward_space")
+        interface = cls(
+            _describe(env.observation_space, "observation"),
+            _describe(env.action_space, "action"),
+            env.get_wrapper_attr("reward_space").shape if has_vector_reward else (),
+            info_keys,
+            env.spec and env.spec.max_episode_steps,
+        )
+        interface._check_action_mask()
+        return interface
+
+    def _check_action_mask(self) -> None:
+        mask, action = action_mask(self.observation_spec), self.action_spec
+        if mask is None:
+            return
+        wanted = (sum(action.num_categories),) if action.is_discrete else None
+        if getattr(mask, "shape", ()) != wanted:
+            need = f"must have shape {wanted}" if wanted else "needs discrete actions"
+            raise ConfigError(
+                f"the observation's 'action_mask' {need}: one entry for each action. "
+                "If it is something else, rename it.",
+                _ENV_NAME,
+            )
+
+    @functools.cached_property
+    def observation_spec(self) -> Nest:
+        return _map_leaves(lambda leaf: leaf.spec, self.observation)
+
+    @functools.cached_property
+    def action_spec(self) -> TensorSpec:
+        leaf = _Leaf(*self.action)
+        if leaf.kind != "Box":
+            return leaf.spec
+        bound = np.where(np.isfinite(leaf.low) & np.isfinite(leaf.high), 1.0, np.inf)
+        return TensorSpec(leaf.low.shape, "float32", -bound, bound)
+
+    @property
+    def reward_spec(self) -> TensorSpec:
+        return TensorSpec(self.reward_shape)
+
+    @property
+    def time_step_spec(self) -> TimeStep:
+        specs: Any = (
+            TensorSpec((), "int32"),
+            self.reward_spec,
+            TensorSpec(),
+            self.observation_spec,
+            self.action_spec,
+            TensorSpec((), "int32"),
+            {key: TensorSpec() for key in self.info_keys},
+        )
+        return TimeStep(*specs)
+
+    def action_converter(self) -> Callable[[_Array], Any]:
+        """A function from a batch of an algorithm's actions to a sequence of the environment's."""
+        leaf = _Leaf(*self.action)
+        low, high, dtype = leaf.low, leaf.high, leaf.dtype
+        if leaf.kind == "Discrete":
+            start = int(low)
+            return lambda actions: (actions + start).tolist() if start else actions.tolist()
+        if leaf.kind != "Box":
+            return lambda actions: (actions + low).astype(dtype)
+        bounded = np.isfinite(low) & np.isfinite(high)
+        ends = np.where(bounded, low, -1).astype(float), np.where(bounded, high, 1).astype(float)
+        centre, radius = (ends[1] + ends[0]) / 2, (ends[1] - ends[0]) / 2
+        is_whole = np.dtype(dtype).kind != "f"
+
+        def convert(actions: _Array) -> _Array:
+            scaled = np.minimum(np.maximum(actions * radius + centre, low), high)
+            return (np.rint(scaled) if is_whole else scaled).astype(dtype)
+
+        return convert
+
+    def observation_writer(self, arrays: Nest) -> Callable[[int, Any], None]:
+        """A function that stores one environment's observation in a row of `arrays`."""
+        leaves = flatten(_map_leaves(lambda leaf: leaf, self.observation))
+        starts = [leaf.low if leaf.kind != "Box" and leaf.low.any() else None for leaf in leaves]
+        shapes = [leaf.low.shape for leaf in leaves]
+        plan = list(zip(_paths(self.observation), shapes, starts, flatten(arrays)))
+
+        def write(row: int, observation: Any) -> None:
+            for path, shape, start, array in plan:
+                value = observation
+                try:
+                    for key in path:
+                        value = value[key]
+                    if getattr(value, "shape", None) != shape and np.shape(value) != shape:
+                        raise ValueError(f"its shape is {np.shape(value)}")
+                    array[row] = value if start is None else value - start
+                except (LookupError, TypeError, ValueError) as error:
+                    name = "observation" + "".join(f"[{key!r}]" for key in path)
+                    raise TrainingError(
+                        f"{name} does not fit the environment's observation space, which has an "
+                        f"array of shape {shape} there ({type(error).__name__}: {error})."
+                    ) from None
+
+        return write

@@ -1,0 +1,35 @@
+"""Networks, their heads and their action distributions.
+
+A network is called as `network(observation, state, step_type)` and returns `(output, state)`. The
+observation is `[B, ...]` or `[T, B, ...]`; the other two matter only to a recurrent network.
+"""
+
+from alf_like.networks import _activations  # noqa: F401  (registers gin names)
+from alf_like.networks.actors import ActorDistributionNetwork, ActorNetwork
+from alf_like.networks.critics import CriticNetwork, QNetwork, ValueNetwork
+from alf_like.networks.distributions import Categorical, Distribution, Normal, SquashedNormal
+from alf_like.networks.encoder import EncodingNetwork, Network
+from alf_like.networks.projections import (
+    CategoricalProjectionNetwork,
+    NormalProjectionNetwork,
+    clipped_exp,
+)
+from alf_like.networks.target import TargetNetwork
+
+__all__ = [
+    "ActorDistributionNetwork",
+    "ActorNetwork",
+    "Categorical",
+    "CategoricalProjectionNetwork",
+    "CriticNetwork",
+    "Distribution",
+    "EncodingNetwork",
+    "Network",
+    "Normal",
+    "NormalProjectionNetwork",
+    "QNetwork",
+    "SquashedNormal",
+    "TargetNetwork",
+    "ValueNetwork",
+    "clipped_exp",
+]

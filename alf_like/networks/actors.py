@@ -1,0 +1,85 @@
+"""Policies. `EncodingNetwork` describes the layer parameters."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor, nn
+
+from alf_like.core._configurable import configurable
+from alf_like.core.nest import Nest
+from alf_like.core.specs import TensorSpec, action_mask
+from alf_like.networks.distributions import Distribution
+from alf_like.networks.encoder import (
+    Activation,
+    ConvLayers,
+    EncodingNetwork,
+    FcLayers,
+    LayerSize,
+    _Encoded,
+    linear,
+)
+from alf_like.networks.projections import CategoricalProjectionNetwork, NormalProjectionNetwork
+
+
+@configurable(denylist=["observation_spec", "action_spec"])
+class ActorDistributionNetwork(_Encoded):
+    """A distribution over actions. An observation's `action_mask` rules illegal ones out."""
+
+    def __init__(
+        self,
+        observation_spec: Nest,
+        action_spec: TensorSpec,
+        fc_layer_params: FcLayers = (64, 64),
+        conv_layer_params: ConvLayers = None,
+        lstm_hidden_size: LayerSize | None = None,
+        activation: Activation = torch.tanh,
+        orthogonal_init: bool = True,
+        continuous_projection_net_ctor: Callable[..., nn.Module] = NormalProjectionNetwork,
+    ) -> None:
+        super().__init__()
+        self.encoder = EncodingNetwork(
+            observation_spec,
+            fc_layer_params,
+            conv_layer_params,
+            lstm_hidden_size,
+            activation,
+            orthogonal_init,
+        )
+        self._is_discrete = action_spec.is_discrete
+        head = CategoricalProjectionNetwork if self._is_discrete else continuous_projection_net_ctor
+        self.projection = head(self.encoder.output_size, action_spec)
+
+    def forward(
+        self, observation: Nest, state: Nest = (), step_type: Tensor | None = None
+    ) -> tuple[Distribution, Nest]:
+        features, state = self.encoder(observation, state, step_type)
+        if self._is_discrete:
+            return self.projection(features, action_mask(observation)), state
+        return self.projection(features), state
+
+
+@configurable(denylist=["observation_spec", "action_spec"])
+class ActorNetwork(_Encoded):
+    """A deterministic continuous action in [-1, 1]."""
+
+    def __init__(
+        self,
+        observation_spec: Nest,
+        action_spec: TensorSpec,
+        fc_layer_params: FcLayers = (256, 256),
+        conv_layer_params: ConvLayers = None,
+        lstm_hidden_size: LayerSize | None = None,
+        activation: Activation = torch.relu,
+    ) -> None:
+        super().__init__()
+        self.encoder = EncodingNetwork(
+            observation_spec, fc_layer_params, conv_layer_params, lstm_hidden_size, activation
+        )
+        self.head = linear(self.encoder.output_size, action_spec.numel)
+        self._shape = action_spec.shape
+
+    def forward(
+        self, observation: Nest, state: Nest = (), step_type: Tensor | None = None
+    ) -> tuple[Tensor, Nest]:
+        features, state = self.encoder(observation, state, step_type)
+        return self.head(features).tanh().reshape(features.shape[:-1] + self._shape), state

@@ -1,0 +1,93 @@
+"""Heads that turn features into an action distribution."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor, nn
+
+from alf_like.core._configurable import configurable
+from alf_like.core.specs import TensorSpec
+from alf_like.networks.distributions import Categorical, Normal, SquashedNormal
+from alf_like.networks.encoder import linear
+from alf_like.ops.masking import _ILLEGAL, mask_illegal
+
+# A small last layer makes the first policy nearly the same in every state.
+_HEAD_GAIN = 0.01
+
+
+@configurable(denylist=["value"])
+def clipped_exp(value: Tensor, clip_value_min: float = -20, clip_value_max: float = 2) -> Tensor:
+    """The exponential of `value`, clipped first."""
+    return value.clamp(clip_value_min, clip_value_max).exp()
+
+
+def _default_std_transform(value: Tensor) -> Tensor:
+    return value.clamp(-20, 2).exp()
+
+
+class CategoricalProjectionNetwork(nn.Module):
+    """Logits for a discrete action, or for each element of an array of them.
+
+    An action mask has one entry per logit: for an array, the elements' masks end to end.
+    """
+
+    def __init__(self, input_size: int, action_spec: TensorSpec) -> None:
+        super().__init__()
+        self._shape = action_spec.shape
+        self._counts = action_spec.num_categories
+        self.logits = linear(input_size, sum(self._counts), _HEAD_GAIN)
+
+    def forward(self, features: Tensor, action_mask: Tensor | None = None) -> Categorical:
+        logits = mask_illegal(self.logits(features), action_mask)
+        if self._shape:
+            widest = max(self._counts)
+            padded = [
+                nn.functional.pad(part, (0, widest - part.shape[-1]), value=_ILLEGAL)
+                for part in logits.split(list(self._counts), -1)
+            ]
+            logits = torch.stack(padded, -2).unflatten(-2, self._shape)
+        return Categorical(logits, len(self._shape))
+
+
+@configurable(denylist=["input_size", "action_spec"])
+class NormalProjectionNetwork(nn.Module):
+    """A normal distribution over continuous actions.
+
+    Args:
+        state_dependent_std: Whether the deviation is computed from the features or is a parameter.
+        scale_distribution: Whether tanh squashes samples into the bounds. If not, the environment
+            clips them.
+        std_transform: Makes the deviation positive. Unset, it is the exponential of a value
+            clipped to [-20, 2].
+        std_bias_initializer_value: What `std_transform` is given at the start.
+    """
+
+    def __init__(
+        self,
+        input_size: int,
+        action_spec: TensorSpec,
+        state_dependent_std: bool = False,
+        scale_distribution: bool = False,
+        std_transform: Callable[[Tensor], Tensor] | None = None,
+        std_bias_initializer_value: float = 0.0,
+    ) -> None:
+        super().__init__()
+        self._shape = action_spec.shape
+        self._family = SquashedNormal if scale_distribution else Normal
+        self._std_transform = std_transform or _default_std_transform
+        self.mean = linear(input_size, action_spec.numel, _HEAD_GAIN)
+        self.std: nn.Linear | nn.Parameter
+        if state_dependent_std:
+            self.std = linear(input_size, action_spec.numel, _HEAD_GAIN)
+            nn.init.constant_(self.std.bias, std_bias_initializer_value)
+        else:
+            self.std = nn.Parameter(
+                torch.full((action_spec.numel,), 1.0 * std_bias_initializer_value)
+            )
+
+    def forward(self, features: Tensor) -> Normal:
+        mean = self.mean(features)
+        std = self._std_transform(self.std if isinstance(self.std, Tensor) else self.std(features))
+        if len(self._shape) != 1:
+            mean, std = (part.reshape(part.shape[:-1] + self._shape) for part in (mean, std))
+        return self._family(mean, std, len(self._shape))

@@ -1,0 +1,25 @@
+"""Unreduced losses: each result has the shape of its arguments."""
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from alf_like.core._configurable import named_function
+
+
+@named_function
+def element_wise_squared_loss(target: Tensor, prediction: Tensor) -> Tensor:
+    """`(target - prediction) ** 2`."""
+    return (target - prediction).square()
+
+
+@named_function
+def element_wise_huber_loss(target: Tensor, prediction: Tensor) -> Tensor:
+    """Half the squared error up to an error of 1, and linear beyond."""
+    return functional.huber_loss(prediction, target, reduction="none")
+
+
+def clipped_surrogate_loss(ratio: Tensor, advantage: Tensor, epsilon: Tensor | float) -> Tensor:
+    """PPO's objective (Schulman et al., 2017, equation 7), negated."""
+    clipped = ratio.clamp(1 - epsilon, 1 + epsilon)  # type: ignore[arg-type]
+    return -torch.minimum(ratio * advantage, clipped * advantage)

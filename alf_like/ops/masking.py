@@ -1,0 +1,39 @@
+"""Maths over valid steps and legal actions."""
+
+import torch
+from torch import Tensor
+
+# Finite, so that a probability of 0 times its logarithm is 0 and not NaN.
+_ILLEGAL = -1e30
+
+
+def masked_mean(values: Tensor, mask: Tensor) -> Tensor:
+    """The mean of `values` where the boolean `mask` is set; 0 if it is set nowhere."""
+    return torch.where(mask, values, 0).sum() / mask.sum().clamp(min=1)
+
+
+def masked_normalize(values: Tensor, mask: Tensor) -> Tensor:
+    """`values`, shifted and scaled to mean 0 and variance 1 where `mask` is set."""
+    centred = values - masked_mean(values, mask)
+    return centred / (masked_mean(centred.square(), mask).sqrt() + 1e-8)
+
+
+def select(values: Tensor, index: Tensor) -> Tensor:
+    """`values[..., index]` for each batch element: `[..., A]` and `[...]` give `[...]`."""
+    return values.gather(-1, index.unsqueeze(-1)).squeeze(-1)
+
+
+def mask_illegal(scores: Tensor, action_mask: Tensor | None) -> Tensor:
+    """Logits or Q values in which illegal actions can never win.
+
+    A row without any legal action, as at the end of a game, is left as it is.
+    """
+    if action_mask is None:
+        return scores
+    legal = action_mask != 0
+    return torch.where(legal | ~legal.any(-1, keepdim=True), scores, _ILLEGAL)
+
+
+def random_legal_action(like: Tensor, action_mask: Tensor | None) -> Tensor:
+    """A uniform choice among the legal actions, for each row of `like`, which is `[..., A]`."""
+    return mask_illegal(torch.rand(like.shape, device=like.device), action_mask).argmax(-1)

@@ -1,0 +1,141 @@
+"""Which optimizer moves which parameters, against which losses, and how often."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from alf_like.core.errors import ConfigError
+from alf_like.optimizers.optimizer import Optimizer
+
+
+@dataclasses.dataclass(frozen=True)
+class Declaration:
+    """An optimizer's job. Without `members` or `losses`, it takes those that no other has."""
+
+    name: str
+    optimizer: Optimizer
+    owner: nn.Module
+    members: Sequence[nn.Module | nn.Parameter] | None
+    losses: tuple[str, ...] | None
+    period: int
+
+
+class Gradient(NamedTuple):
+    flat: Tensor
+    norm: Tensor
+    reached: Tensor | None  # Which elements the loss depends on, unless that is all of them.
+
+
+class ParameterGroup:
+    """An optimizer with its parameters, which become views of one flat tensor, and its state."""
+
+    def __init__(self, declaration: Declaration, parameters: dict[str, nn.Parameter]) -> None:
+        self.name = declaration.name
+        self.optimizer = declaration.optimizer
+        self.losses = declaration.losses
+        self.period = declaration.period
+        self.parameters = parameters
+        self._tensors = list(parameters.values())
+        self._sizes = [tensor.numel() for tensor in self._tensors]
+        self._flat = torch.cat([tensor.detach().reshape(-1) for tensor in self._tensors])
+        self._state = self.optimizer.to(self._flat.device).initial_state(self._flat)
+        self._addresses: list[int] = []
+        self.gather_parameters()
+
+    def gather_parameters(self) -> None:
+        """Point the parameters at the flat tensor, also after code has assigned to `.data`."""
+        if [tensor.data_ptr() for tensor in self._tensors] == self._addresses:
+            return
+        for tensor, view in zip(self._tensors, self.split(self._flat).values()):
+            tensor.data = view.copy_(tensor.detach())
+        self._addresses = [tensor.data_ptr() for tensor in self._tensors]
+
+    def split(self, flat: Tensor) -> dict[str, Tensor]:
+        """Views of a flat tensor, with the names and shapes of the parameters."""
+        parts = zip(self.parameters.items(), flat.split(self._sizes))
+        return {name: part.view_as(tensor) for (name, tensor), part in parts}
+
+    def gradient(self, loss: Tensor, retain_graph: bool) -> Gradient:
+        trainable = [tensor for tensor in self._tensors if tensor.requires_grad]
+        found: Sequence[Tensor | None] = [None] * len(trainable)
+        if trainable and loss.requires_grad:
+            found = torch.autograd.grad(
+                loss, trainable, retain_graph=retain_graph, allow_unused=True
+            )
+        remaining = iter(found)
+        parts = [next(remaining) if tensor.requires_grad else None for tensor in self._tensors]
+        flat = torch.cat(
+            [
+                self._flat.new_zeros(size) if part is None else part.reshape(-1)
+                for part, size in zip(parts, self._sizes)
+            ]
+        )
+        reached = None
+        if any(part is None for part in parts):
+            flags = (
+                self._flat.new_full((size,), part is not None, dtype=torch.bool)
+                for part, size in zip(parts, self._sizes)
+            )
+            reached = torch.cat(list(flags))
+        return Gradient(flat, flat.dot(flat).sqrt(), reached)
+
+    def apply(self, gradient: Gradient, gate: Tensor | None) -> None:
+        """Take a step, in place, unless the 0-d `gate` is false."""
+        clipped = self.optimizer._clipped(gradient.flat, gradient.norm, self._sizes)
+        parameters, state = self.optimizer.step(self._flat, clipped, self._state)
+        pairs = [(self._flat, parameters), *((self._state[key], state[key]) for key in state)]
+        for old, new in pairs:
+            if gradient.reached is not None and old.shape == self._flat.shape:
+                new = torch.where(gradient.reached, new, old)
+            old.copy_(new if gate is None else torch.where(gate, new, old))
+
+    def state_dict(self) -> dict[str, Any]:
+        return dict(self._state)
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        for key, tensor in self._state.items():
+            tensor.copy_(state[key])
+
+
+def assign_parameters(root: nn.Module, declarations: Sequence[Declaration]) -> list[ParameterGroup]:
+    """Give every trainable parameter of `root` to exactly one optimizer."""
+    kind = type(root).__name__
+    names = {id(p): name for name, p in root.named_parameters() if p.requires_grad}
+    owners: dict[int, Declaration] = {}
+    for declaration in (d for d in declarations if d.members is not None):
+        for member in declaration.members or ():
+            for parameter in member.parameters() if isinstance(member, nn.Module) else [member]:
+                if not parameter.requires_grad:
+                    continue
+                if id(parameter) not in names:
+                    raise ConfigError(
+                        f"{kind}: optimizer '{declaration.name}' has a parameter that is not part "
+                        "of the algorithm. Keep its module as an attribute."
+                    )
+                other = owners.setdefault(id(parameter), declaration)
+                if other is not declaration:
+                    raise ConfigError(
+                        f"{kind}: '{names[id(parameter)]}' belongs to two optimizers, "
+                        f"'{other.name}' and '{declaration.name}'. Give it to one, which can "
+                        "take several losses."
+                    )
+    # Children come after their parents, and have the first claim on what is theirs.
+    for declaration in (d for d in reversed(declarations) if d.members is None):
+        for parameter in declaration.owner.parameters():
+            owners.setdefault(id(parameter), declaration)
+    if orphans := [name for key, name in names.items() if key not in owners]:
+        raise ConfigError(
+            f"{kind}: no optimizer moves '{orphans[0]}'. Call add_optimizer for it, or freeze it "
+            "with requires_grad_(False)."
+        )
+    groups = []
+    for declaration in declarations:
+        owned = {n: p for n, p in root.named_parameters() if owners.get(id(p)) is declaration}
+        if trainable := {name: p for name, p in owned.items() if p.requires_grad}:
+            groups.append(ParameterGroup(declaration, trainable))
+    return groups

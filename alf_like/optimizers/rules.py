@@ -1,0 +1,127 @@
+"""Adam, AdamW, RAdam and SGD. Each takes the steps of its namesake in `torch.optim`."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from alf_like.core._checks import Fraction, NonNegative, Positive
+from alf_like.core._configurable import configurable
+from alf_like.core.errors import ConfigError
+from alf_like.core.hyperparameter import ScheduledWeight
+from alf_like.optimizers.optimizer import Optimizer
+
+_State = dict[str, Tensor]
+
+
+class _Adaptive(Optimizer):
+    """Keeps running means of the gradient and of its square."""
+
+    def __init__(
+        self,
+        lr: ScheduledWeight = 1e-3,
+        betas: tuple[Fraction, Fraction] = (0.9, 0.999),
+        eps: Positive = 1e-8,
+        weight_decay: NonNegative = 0.0,
+        gradient_clipping: Positive | None = None,
+        clip_by_global_norm: bool = False,
+    ) -> None:
+        super().__init__(lr, weight_decay, gradient_clipping, clip_by_global_norm)
+        if max(betas) == 1:
+            name = f"{type(self).__name__}.betas"
+            raise ConfigError(f"{name} must both be below 1, not {betas}.", name)
+        self.betas = betas
+        self.eps = eps
+
+    def initial_state(self, parameters: Tensor) -> _State:
+        return {
+            "count": parameters.new_zeros((), dtype=torch.int64),
+            "mean": torch.zeros_like(parameters),
+            "square": torch.zeros_like(parameters),
+        }
+
+    def _moments(self, gradient: Tensor, state: _State) -> tuple[_State, Tensor, Tensor]:
+        """The new state, and the two bias corrections `1 - beta ** count`."""
+        count = state["count"] + 1
+        first, second = (
+            -torch.expm1(count * math.log(beta)) if beta else torch.ones_like(self.lr.value)
+            for beta in self.betas
+        )
+        mean = state["mean"].lerp(gradient, 1 - self.betas[0])
+        square = state["square"].lerp(gradient * gradient, 1 - self.betas[1])
+        return {"count": count, "mean": mean, "square": square}, first, second
+
+    def _adam(self, parameters: Tensor, gradient: Tensor, state: _State) -> tuple[Tensor, _State]:
+        state, first, second = self._moments(gradient, state)
+        deviation = (state["square"] / second).sqrt() + self.eps
+        return parameters - state["mean"] / deviation * (self.lr.value / first), state
+
+
+@configurable
+class Adam(_Adaptive):
+    """Kingma and Ba, 2015. `weight_decay` is added to the gradient."""
+
+    def step(self, parameters: Tensor, gradient: Tensor, state: _State) -> tuple[Tensor, _State]:
+        return self._adam(parameters, self.decayed(gradient, parameters), state)
+
+
+@configurable
+class AdamW(_Adaptive):
+    """Adam with `weight_decay` applied to the parameters (Loshchilov and Hutter, 2019)."""
+
+    def __init__(
+        self,
+        lr: ScheduledWeight = 1e-3,
+        betas: tuple[Fraction, Fraction] = (0.9, 0.999),
+        eps: Positive = 1e-8,
+        weight_decay: NonNegative = 0.01,
+        gradient_clipping: Positive | None = None,
+        clip_by_global_norm: bool = False,
+    ) -> None:
+        super().__init__(lr, betas, eps, weight_decay, gradient_clipping, clip_by_global_norm)
+
+    def step(self, parameters: Tensor, gradient: Tensor, state: _State) -> tuple[Tensor, _State]:
+        return self._adam(parameters * (1 - self.lr.value * self.weight_decay), gradient, state)
+
+
+@configurable
+class RAdam(_Adaptive):
+    """Adam with its early variance rectified (Liu et al., 2020)."""
+
+    def step(self, parameters: Tensor, gradient: Tensor, state: _State) -> tuple[Tensor, _State]:
+        state, first, second = self._moments(self.decayed(gradient, parameters), state)
+        # rho is a small difference of large numbers in the first steps.
+        count, beta = state["count"].double(), self.betas[1]
+        rho_limit = 2 / (1 - beta) - 1
+        rho = rho_limit - 2 * count * beta**count / (1 - beta**count)
+        ratio = (rho - 4) * (rho - 2) * rho_limit / ((rho_limit - 4) * (rho_limit - 2) * rho)
+        rectified = (ratio.clamp(min=0) * second).sqrt() / (state["square"].sqrt() + self.eps)
+        scale = torch.where(rho > 5, rectified, 1.0)
+        return parameters - state["mean"] * scale * (self.lr.value / first), state
+
+
+@configurable
+class SGD(Optimizer):
+    """Gradient descent, with optional heavy-ball or Nesterov momentum."""
+
+    def __init__(
+        self,
+        lr: ScheduledWeight = 1e-2,
+        momentum: Fraction = 0.0,
+        nesterov: bool = False,
+        weight_decay: NonNegative = 0.0,
+        gradient_clipping: Positive | None = None,
+        clip_by_global_norm: bool = False,
+    ) -> None:
+        super().__init__(lr, weight_decay, gradient_clipping, clip_by_global_norm)
+        self.momentum = momentum
+        self.nesterov = nesterov
+
+    def initial_state(self, parameters: Tensor) -> _State:
+        return {"velocity": torch.zeros_like(parameters)}
+
+    def step(self, parameters: Tensor, gradient: Tensor, state: _State) -> tuple[Tensor, _State]:
+        gradient = self.decayed(gradient, parameters)
+        velocity = gradient.add(state["velocity"], alpha=self.momentum)
+        direction = gradient.add(velocity, alpha=self.momentum) if self.nesterov else velocity
+        return parameters - self.lr.value * direction, {"velocity": velocity}

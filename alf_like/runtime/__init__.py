@@ -1,0 +1,1 @@
+"""The machinery under a trainer: collecting, learning, graph capture, checkpoints, events."""

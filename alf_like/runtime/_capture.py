@@ -1,0 +1,207 @@
+"""Runs a step of the platform, such as acting or a whole update, as a compiled graph or eagerly.
+
+A slow result is acceptable and a silently different one is not. So a step falls back to eager
+code, with one log line, whenever a graph might not do what its Python does.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import logging
+import random
+import time
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+import numpy as np
+import optree
+import torch
+from torch import Tensor, nn
+
+from alf_like.core import summary
+from alf_like.core._streams import Stream
+from alf_like.core.errors import ConfigError
+from alf_like.core.nest import Nest, flatten, map_structure
+from alf_like.runtime import _inductor
+from alf_like.runtime._python_state import Snapshot, leaving_no_trace, recording_reads
+from alf_like.runtime._tracer import Trace, Untraceable, trace
+
+_log = logging.getLogger(__name__)
+
+MAX_GRAPHS = 8
+
+
+@dataclasses.dataclass(frozen=True)
+class CaptureMode:
+    enabled: bool
+    required: bool = False  # With `compile=True`, an eager update is an error.
+
+
+class _Graph:
+    """One variant of a step: traced when it is built, and compiled on request."""
+
+    def __init__(self, step: Callable[[Nest], None], root: nn.Module, data: Nest) -> None:
+        self.data = map_structure(lambda leaf: leaf.detach().clone(), data)
+        self.items: list[summary._Item] = []
+        self.run: Callable[[], Sequence[Tensor]] | None = None
+        with leaving_no_trace(root):
+            before, streams = Snapshot(root), _python_streams()
+            with recording_reads() as reads:
+                self.trace: Trace = trace(lambda: self._with_summaries(step))
+            if changed := before.changes():
+                raise Untraceable(f"it changes the Python attribute '{changed[0]}'; use a buffer")
+            if streams != _python_streams():
+                raise Untraceable("it draws from Python's or NumPy's random numbers; use torch's")
+        self._snapshot = Snapshot(root, only=reads)
+        self._tensors = [*root.parameters(), *root.buffers()]
+        self._addresses = list(map(Tensor.data_ptr, self._tensors))
+
+    def _with_summaries(self, step: Callable[[Nest], None]) -> list[Tensor]:
+        """Run the step, and make what it summarises the outputs: all scalars in the first."""
+        with summary._recording_to(self.items.append):
+            step(self.data)
+        scalars, others = [], []
+        for position, item in enumerate(self.items):
+            if not isinstance(item.value, Tensor):
+                continue
+            if item.kind == "scalar":
+                self.items[position] = item._replace(value=_Output(0, len(scalars)))
+                scalars.append(item.value.detach().float().mean())
+            else:
+                others.append(item.value)
+                self.items[position] = item._replace(value=_Output(-len(others), ...))
+        return ([torch.stack(scalars)] if scalars else []) + others[::-1]
+
+    def staleness(self) -> str | None:
+        """What has changed in Python that the graph took as fixed."""
+        if changed := self._snapshot.changes():
+            return (
+                f"it reads the Python attribute '{changed[0]}', which has changed; use a "
+                "Hyperparameter, or a buffer that is changed in place"
+            )
+        if list(map(Tensor.data_ptr, self._tensors)) != self._addresses:
+            return "a tensor's .data was assigned to; use copy_ instead"
+        return None
+
+    def record_summaries(self, outputs: Sequence[Tensor]) -> None:
+        for item in self.items:
+            if isinstance(item.value, _Output):
+                item = item._replace(value=outputs[item.value.position][item.value.index])
+            summary._record(item)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Output:
+    position: int
+    index: Any
+
+
+def _python_streams() -> tuple[Any, ...]:
+    numpy_state: Any = np.random.get_state()
+    return random.getstate(), numpy_state[1].tobytes(), numpy_state[2:]
+
+
+class Captured:
+    """A step `function(variant, data)` that works by writing to tensors and calling `summary`.
+
+    `variant` is any hashable that selects its control flow, and `data` is a nest of tensors or
+    None. Each variant and each shape of data gets a graph of its own.
+
+    Args:
+        name: What the step is, for the log.
+        root: The module whose Python attributes the step may read.
+        stream: Where its random numbers come from, compiled or not.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        function: Callable[[Any, Nest], None],
+        root: nn.Module,
+        stream: Stream,
+        mode: CaptureMode,
+    ) -> None:
+        self.is_compiled = mode.enabled
+        self._name = name
+        self._function = function
+        self._root = root
+        self._stream = stream
+        self._mode = mode
+        self._graphs: dict[Hashable, _Graph] = {}
+
+    def __call__(self, variant: Hashable = None, data: Nest = None) -> None:
+        graph = self._fresh_graph(variant, data) if self.is_compiled else None
+        if graph is None or graph.run is None:
+            with self._stream:
+                self._function(variant, data)
+            return
+        if data is not None:
+            for slot, leaf in zip(flatten(graph.data), flatten(data)):
+                slot.copy_(leaf.detach())
+        generator = self._stream.generator
+        for draw in graph.trace.draws:
+            draw(generator=generator)
+        outputs = graph.run()
+        if graph.items and summary.should_record_summaries():
+            graph.record_summaries(outputs)
+
+    def _fresh_graph(self, variant: Hashable, data: Nest) -> _Graph | None:
+        graph = self._graphs.get(variant) if data is None else None
+        if graph is None or graph.run is None:
+            graph = self.trace(variant, data)
+            self.compile()
+        if graph is not None and (reason := graph.staleness()):
+            self._fall_back(reason)
+        return graph if self.is_compiled else None
+
+    def trace(self, variant: Hashable = None, data: Nest = None) -> _Graph | None:
+        """Trace this variant, unless that has been done. It changes nothing."""
+        key = variant
+        if data is not None:
+            leaves, structure = optree.tree_flatten(data)
+            key = (variant, structure, *((leaf.shape, leaf.dtype) for leaf in leaves))
+        if not self.is_compiled or key in self._graphs:
+            return self._graphs.get(key)
+        try:
+            if len(self._graphs) == MAX_GRAPHS:
+                raise Untraceable(f"it comes in more than {MAX_GRAPHS} shapes or variants")
+            self._graphs[key] = _Graph(lambda d: self._function(variant, d), self._root, data)
+        except Untraceable as problem:
+            self._fall_back(str(problem))
+        return self._graphs.get(key)
+
+    def compile(self) -> None:
+        """Compile whatever has been traced."""
+        for graph in [graph for graph in self._graphs.values() if graph.run is None]:
+            _log.info("Compiling %s. It is cached for later runs.", self._name)
+            start = time.monotonic()
+            try:
+                with leaving_no_trace(self._root):
+                    graph.run = _inductor.compile_trace(graph.trace)
+            except Exception as error:
+                _log.debug("The compiler failed.", exc_info=True)
+                self._fall_back(f"the compiler failed ({str(error).strip().splitlines()[0]})")
+                return
+            _log.info("Compiled %s in %.0f s.", self._name, time.monotonic() - start)
+
+    def _fall_back(self, reason: str) -> None:
+        if self._mode.required:
+            raise ConfigError(
+                f"compile is True, but {self._name} cannot be compiled: {reason}. "
+                "Or set TrainerConfig.compile = 'auto' to let it run eagerly.",
+                "TrainerConfig.compile",
+            )
+        _log.warning("Running %s eagerly: %s.", self._name, reason)
+        self.is_compiled = False
+        self._graphs.clear()
+
+    def start_afresh(self) -> None:
+        """Forget whether an earlier start of the run was eager."""
+        self.is_compiled = self._mode.enabled
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"is_compiled": self.is_compiled}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """A step that has fallen back stays eager, as it does in an unbroken run."""
+        self.is_compiled &= state["is_compiled"] or self._mode.required

@@ -1,0 +1,129 @@
+"""Writes summaries as TensorBoard events."""
+
+from __future__ import annotations
+
+import collections
+import logging
+import textwrap
+import time
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from tensorboard.compat.proto import event_pb2
+from tensorboard.summary.writer.record_writer import RecordWriter
+from torch.utils.tensorboard import summary as protos
+
+from alf_like.core.summary import _Item
+
+_log = logging.getLogger(__name__)
+
+_BY_ENV_STEPS = ("Metrics/AverageReturn", "Metrics/AverageEpisodeLength")
+
+
+class _EventFile:
+    """One folder's events, which all share one step axis.
+
+    TensorBoard drops earlier files' points from `first_step` on, so a resumed curve never doubles
+    back. Unlike `SummaryWriter` this has no thread, which a full disk would kill.
+    """
+
+    def __init__(self, folder: Path, first_step: int) -> None:
+        folder.mkdir(parents=True, exist_ok=True)
+        # Readers take files in the order of their names.
+        number = len(list(folder.glob("events.out.tfevents.*")))
+        self._path = folder / f"events.out.tfevents.{number:06d}.{int(time.time())}"
+        self._file = self._path.open("wb")
+        self._records = RecordWriter(self._file)
+        self._has_warned = False
+        self._write(0, file_version="brain.Event:2")
+        # One of TensorBoard's readers ignores the first such marker in a folder.
+        start = event_pb2.SessionLog(status=event_pb2.SessionLog.START)
+        self._write(first_step, session_log=start)
+
+    def _write(self, step: int, **content: Any) -> None:
+        event = event_pb2.Event(wall_time=time.time(), step=step, **content)
+        self._guarded(self._records.write, event.SerializeToString())
+
+    def _guarded(self, action: Any, *arguments: Any) -> None:
+        try:
+            action(*arguments)
+        except OSError as error:
+            if not self._has_warned:
+                _log.warning("Summaries cannot be written to %s: %s.", self._path, error.strerror)
+            self._has_warned = True
+
+    def add(self, step: int, summary: Any) -> None:
+        self._write(step, summary=summary)
+
+    def add_scalar(self, step: int, tag: str, value: float) -> None:
+        self._write(step, summary={"value": [{"tag": tag, "simple_value": value}]})
+
+    def flush(self) -> None:
+        self._guarded(self._file.flush)
+
+    def close(self) -> None:
+        self._guarded(self._file.close)
+
+
+class EventWriter:
+    """The events of `train/` or `eval/`. Items wait for `write`, so each step gets one point."""
+
+    def __init__(self, folder: Path, first_step: int, first_env_step: int) -> None:
+        self._file = _EventFile(folder, first_step)
+        self._by_env_steps = _EventFile(folder / "env_steps", first_env_step)
+        self._scalars: dict[tuple[int, str], list[float]] = collections.defaultdict(list)
+        self._others: dict[tuple[int, str], _Item] = {}
+
+    def add(self, item: _Item, step: int) -> None:
+        value = item.value
+        if isinstance(value, torch.Tensor):
+            value = value.detach().cpu()
+            value = (value if value.dtype == torch.uint8 else value.float()).numpy()
+        if item.kind == "scalar":
+            self._scalars[step, item.name].append(
+                float(np.mean(value) if np.ndim(value) else value)
+            )
+        else:
+            copy = str(value) if item.kind == "text" else np.array(value)
+            self._others[step, item.name] = item._replace(value=copy)
+
+    def add_metrics(self, values: dict[str, float], step: int, env_steps: int) -> None:
+        for tag, value in values.items():
+            self._scalars[step, tag] = [value]
+            if tag in _BY_ENV_STEPS:
+                against_steps = tag.replace("Metrics/", "Metrics_vs_EnvironmentSteps/")
+                self._by_env_steps.add_scalar(env_steps, against_steps, value)
+
+    def write(self) -> None:
+        if not self._scalars and not self._others:
+            return
+        for (step, tag), values in sorted(self._scalars.items()):
+            self._file.add_scalar(step, tag, sum(values) / len(values))
+        for (step, _), item in sorted(self._others.items()):
+            if (summary := _to_proto(item)) is not None:
+                self._file.add(step, summary)
+        self._scalars.clear()
+        self._others.clear()
+        self._file.flush()
+        self._by_env_steps.flush()
+
+    def close(self) -> None:
+        self._file.close()
+        self._by_env_steps.close()
+
+
+def _to_proto(item: _Item) -> Any:
+    if item.kind == "text":
+        # Indented, it is a code block, in which Markdown and HTML stay text.
+        lines = "\n".join(item.value.encode(errors="replace").decode().splitlines())
+        summary = protos.text(item.name, textwrap.indent(lines, "    ", lambda _: True))
+        summary.value[0].tag = item.name
+        return summary
+    if item.kind == "image":
+        pixels = item.value
+        layout = "HW" if pixels.ndim == 2 else "CHW" if len(pixels) in (1, 3, 4) else "HWC"
+        return protos.image(item.name, pixels, dataformats=layout)
+    finite = item.value[np.isfinite(item.value)].astype(float)
+    return protos.histogram(item.name, finite, bins=30) if finite.size else None

@@ -1,0 +1,283 @@
+"""The update: masks, differentiates, clips and steps, for every algorithm alike."""
+
+from __future__ import annotations
+
+import dataclasses
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from alf_like.core import summary
+from alf_like.core._streams import Stream, isolated_streams
+from alf_like.core.errors import ConfigError, TrainingError
+from alf_like.core.nest import flatten_with_names
+from alf_like.core.schedulers import Progress
+from alf_like.core.time_step import Experience, LossInfo
+from alf_like.data.unroll import Unroll
+from alf_like.optimizers._groups import Gradient, ParameterGroup, assign_parameters
+from alf_like.runtime._agent import Agent
+from alf_like.runtime._capture import Captured, CaptureMode
+from alf_like.runtime._losses import Reduction, followed_losses, total
+from alf_like.runtime._replay import Replay
+
+_Gradients = list[tuple[ParameterGroup, Gradient]]
+
+
+class NonFiniteUpdate(TrainingError):
+    """An update was skipped because of a NaN or an infinity. `batch` is what it was given."""
+
+    def __init__(self, message: str, batch: dict[str, Tensor]) -> None:
+        super().__init__(message)
+        self.batch = batch
+
+
+@dataclasses.dataclass(frozen=True)
+class LearnerSettings:
+    summarize_grads_and_vars: bool
+    debug_summaries: bool
+
+
+@dataclasses.dataclass(frozen=True)
+class _Variant:
+    """What decides an update's control flow. Each value gets a graph of its own."""
+
+    is_unroll: bool
+    stepping: tuple[bool, ...]
+
+
+class _TrainingMode:
+    """`module.train()` for the length of a block, at a fraction of the cost."""
+
+    def __init__(self, root: nn.Module) -> None:
+        training = [vars(module) for module in root.train().modules() if module.training]
+        root.eval()
+        self._flags = [flags for flags in training if not flags["training"]]
+
+    def __enter__(self) -> None:
+        for flags in self._flags:
+            flags["training"] = True
+
+    def __exit__(self, *exception: object) -> None:
+        for flags in self._flags:
+            flags["training"] = False
+
+
+class Learner:
+    """Owns the optimizers' state, and runs each whole update as one `Captured` step."""
+
+    def __init__(
+        self,
+        agent: Agent,
+        unroll: Unroll,
+        replay: Replay | None,
+        settings: LearnerSettings,
+        progress: Progress,
+        stream: Stream,
+        mode: CaptureMode,
+    ) -> None:
+        self._agent = agent
+        self._algorithm = algorithm = agent.algorithm
+        self._unroll = unroll
+        self._replay = replay
+        self._settings = settings
+        self._progress = progress
+        self._stream = stream
+        self.groups = assign_parameters(algorithm, agent.declarations())
+        self._training_mode = _TrainingMode(algorithm)
+        self._was_finite = torch.ones((), dtype=torch.bool)
+        self._was_finite_array = self._was_finite.numpy()
+        self._prepares = algorithm._overrides("prepare_batch")
+        self._summarizes_rollout = algorithm._overrides("summarize_rollout")
+        self._has_after_train_iter = algorithm._overrides("after_train_iter")
+        self._has_periods = any(group.period > 1 for group in self.groups)
+        self._variants = [_Variant(kind, (True,) * len(self.groups)) for kind in (False, True)]
+        self.update = Captured("the update", self._update, agent, stream, mode)
+
+    def _variant(self, is_unroll: bool, number: int) -> _Variant:
+        if not self._has_periods:
+            return self._variants[is_unroll]
+        return _Variant(is_unroll, tuple(number % group.period == 0 for group in self.groups))
+
+    def trace(self) -> None:
+        """Trace the next update ahead of time, if its batch does not come from eager code."""
+        if self._replay is None or not self._prepares:
+            self.update.trace(self._variant(self._replay is None, self._progress.updates + 1))
+
+    def train_from_unroll(self, unroll: Unroll | Experience) -> int:
+        if isinstance(unroll, Unroll):
+            self._run(True, None)
+            return unroll.length * unroll._table.shape[1]
+        self._run(True, unroll)
+        return unroll.valid[1:].numel()
+
+    def train_from_replay_buffer(self) -> int:
+        assert self._replay is not None
+        num_samples = 0
+        for batch_samples in self._replay.batches():
+            batch = None
+            if self._prepares:
+                with self._stream, torch.no_grad():
+                    batch = self._algorithm.prepare_batch(self._replay.batch())
+            self._run(False, batch)
+            num_samples += batch_samples
+        return num_samples
+
+    def _run(self, is_unroll: bool, batch: Experience | None) -> None:
+        self._progress.updates += 1
+        variant = self._variant(is_unroll, self._progress.updates)
+        if not self.update.is_compiled:
+            self._gather_parameters()
+        stream_state = self._stream.generator.get_state()
+        self.update(variant, batch)
+        if not self._was_finite_array:
+            self._stream.generator.set_state(stream_state)
+            with self._stream, summary._recording_to(None):
+                batch = self._batch(variant, batch)
+                with self._training_mode:
+                    losses = self._reduction(variant, batch).losses()
+                raise self._non_finite(losses, self._gradients(losses, variant.stepping), batch)
+
+    def _gather_parameters(self) -> None:
+        for group in self.groups:
+            group.gather_parameters()
+
+    def _update(self, variant: _Variant, given: Experience | None) -> None:
+        """One whole update. It only writes to tensors and calls `summary`."""
+        batch = self._batch(variant, given)
+        with self._training_mode, torch.enable_grad():
+            reduction = self._reduction(variant, batch)
+            losses = reduction.losses()
+            self._check_followed(losses)
+            gradients = self._gradients(losses, variant.stepping)
+        with torch.no_grad():
+            self._apply(losses, gradients)
+            self._algorithm.after_update()
+            if summary.should_record_summaries():
+                summary.scalar("loss", total(losses.values()))
+                self._summarize(reduction, losses, gradients)
+                if self._settings.debug_summaries:
+                    _summarize_batch(batch)
+
+    def _batch(self, variant: _Variant, given: Experience | None) -> Experience:
+        with torch.no_grad():
+            if variant.is_unroll:
+                unroll = self._agent.with_state(given or self._unroll.experience())
+                return self._algorithm.preprocess_experience(unroll)
+            assert self._replay is not None
+            return given or self._replay.batch()
+
+    def _reduction(self, variant: _Variant, batch: Experience) -> Reduction:
+        info = self._algorithm.train_step(batch)
+        if variant.is_unroll or self._replay is None:
+            return Reduction(info, batch.valid, 0, len(batch.valid) - 1)
+        window = self._replay.buffer.window
+        return Reduction(info, batch.valid, window.burn_in, window.num_trained)
+
+    def _check_followed(self, losses: dict[str, Tensor]) -> None:
+        followed = followed_losses(self.groups, losses)
+        for group, names in zip(self.groups, followed):
+            missing = [name for name in group.losses or () if name not in names]
+            if (missing or not names) and not self._has_after_train_iter:
+                raise ConfigError(
+                    f"optimizer '{group.name}' follows {missing or 'the remaining losses'}, but "
+                    f"train_step returns only {list(losses)}."
+                )
+
+    def _gradients(self, losses: dict[str, Tensor], stepping: tuple[bool, ...]) -> _Gradients:
+        """Each optimizer's gradient, of its own losses alone. All are taken before any step."""
+        followed = followed_losses(self.groups, losses)
+        jobs = [
+            (g, names) for g, names, due in zip(self.groups, followed, stepping) if names and due
+        ]
+        return [
+            (group, group.gradient(total(losses[n] for n in names), group is not jobs[-1][0]))
+            for group, names in jobs
+        ]
+
+    def _apply(self, losses: dict[str, Tensor], gradients: _Gradients) -> None:
+        """Step every optimizer, or none if anything is not finite."""
+        checked = total([*losses.values(), *(gradient.norm for _, gradient in gradients)])
+        is_finite = checked.isfinite()
+        self._was_finite.copy_(is_finite)
+        # Eager code can simply look at the flag, which is cheaper than gating every write.
+        gate = is_finite if self.update.is_compiled else None
+        if gate is not None or self._was_finite_array:
+            for group, gradient in gradients:
+                group.apply(gradient, gate)
+
+    def _summarize(
+        self, reduction: Reduction, losses: dict[str, Tensor], gradients: _Gradients
+    ) -> None:
+        for name, loss in losses.items():
+            summary.scalar(f"loss/{name}", loss)
+        for name, value in reduction.extras().items():
+            summary.scalar(f"values/{name}", value)
+        for group, gradient in gradients:
+            summary.scalar(f"grad_norm/{group.name}", gradient.norm)
+            if self._settings.summarize_grads_and_vars:
+                for name, part in group.split(gradient.flat).items():
+                    summary.histogram(f"summarize_grads/{name}", part)
+                    summary.histogram(f"summarize_vars/{name}", group.parameters[name])
+
+    def _non_finite(
+        self, losses: dict[str, Tensor], gradients: _Gradients, batch: Experience
+    ) -> NonFiniteUpdate:
+        culprits = [f"the loss '{n}' is {float(v)}" for n, v in losses.items() if not v.isfinite()]
+        culprits = culprits or [
+            f"the gradient of '{name}' is not finite"
+            for group, gradient in gradients
+            for name, part in group.split(gradient.flat).items()
+            if not part.square().sum().isfinite()
+        ]
+        cause = culprits[0] if culprits else "a loss or a gradient is not finite"
+        return NonFiniteUpdate(
+            f"{cause}, at update {self._progress.updates} in iteration "
+            f"{self._progress.iteration + 1}. The update was not applied.",
+            {name: leaf.detach().cpu() for name, leaf in flatten_with_names(batch)},
+        )
+
+    def finish_iteration(self, unroll: Unroll) -> None:
+        if self._summarizes_rollout and summary.should_record_summaries():
+            with isolated_streams(), torch.no_grad():
+                self._algorithm.summarize_rollout(self._agent.with_state(unroll.experience()))
+        if self._has_after_train_iter:
+            experience = self._agent.with_state(unroll.experience())
+            rollout_info, unroll.rollout_info = unroll.rollout_info, None
+            with self._stream, torch.enable_grad():
+                info = self._algorithm.after_train_iter(experience, rollout_info)
+                if info is not None:
+                    self._train_auxiliary(info, experience)
+
+    def _train_auxiliary(self, info: LossInfo, experience: Experience) -> None:
+        self._gather_parameters()
+        reduction = Reduction(info, experience.valid, 0, len(experience.valid) - 1)
+        losses = reduction.losses()
+        iteration = self._progress.iteration + 1
+        gradients = self._gradients(losses, self._variant(True, iteration).stepping)
+        with torch.no_grad():
+            self._apply(losses, gradients)
+            if not self._was_finite_array:
+                raise self._non_finite(losses, gradients, experience)
+            if summary.should_record_summaries():
+                self._summarize(reduction, losses, gradients)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {
+            "optimizers": {group.name: group.state_dict() for group in self.groups},
+            "update": self.update.state_dict(),
+            "stream": self._stream.state_dict(),
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        for group in self.groups:
+            group.load_state_dict(state["optimizers"][group.name])
+        self.update.load_state_dict(state["update"])
+        self._stream.load_state_dict(state["stream"])
+
+
+def _summarize_batch(batch: Experience) -> None:
+    named = {"reward": batch.reward, "action": batch.action, "rollout_info": batch.rollout_info}
+    for name, leaf in flatten_with_names(named):
+        summary.histogram(f"batch/{name}", leaf)
+    summary.scalar("batch/valid_share", batch.valid)

@@ -1,0 +1,86 @@
+"""Reduces an algorithm's losses to numbers, and finds the ones that each optimizer follows."""
+
+from __future__ import annotations
+
+import functools
+import operator
+from collections.abc import Collection, Iterable, Sequence
+
+import torch
+from torch import Tensor
+
+from alf_like.core.errors import ConfigError, _suggest
+from alf_like.core.time_step import LossInfo
+from alf_like.optimizers._groups import ParameterGroup
+
+
+def total(losses: Iterable[Tensor]) -> Tensor:
+    return functools.reduce(operator.add, losses)
+
+
+class Reduction:
+    """Averages the values of one `LossInfo` over the valid steps of its batch.
+
+    Args:
+        valid: `[T, B]`.
+        first: The step at which a value that is shorter than the batch starts.
+        num_trained: How many steps such a value must cover at least.
+    """
+
+    def __init__(self, info: LossInfo, valid: Tensor, first: int, num_trained: int) -> None:
+        if not isinstance(info, LossInfo):
+            raise ConfigError(f"train_step must return a LossInfo, not {type(info).__name__}.")
+        self._info, self._valid = info, valid
+        self._first, self._num_trained = first, num_trained
+        if info.mask is not None:
+            rows = self._rows("mask", info.mask)
+            self._valid = torch.zeros_like(valid)
+            self._valid[rows] = valid[rows] & info.mask.bool()
+        self._count = self._valid.sum().clamp(min=1)
+
+    def _fits(self, value: Tensor) -> bool:
+        steps, batch = self._valid.shape
+        if value.ndim != 2 or value.shape[1] != batch:
+            return False
+        return len(value) == steps or self._num_trained <= len(value) <= steps - self._first
+
+    def _rows(self, name: str, value: Tensor) -> slice:
+        if not self._fits(value):
+            shape = (self._num_trained, self._valid.shape[1])
+            raise ConfigError(
+                f"LossInfo's {name} has shape {tuple(value.shape)}. It must be {shape}, for time "
+                "and batch, or a scalar. Sum over any further axes."
+            )
+        first = 0 if len(value) == len(self._valid) else self._first
+        return slice(first, first + len(value))
+
+    def _mean(self, name: str, value: Tensor) -> Tensor:
+        if value.ndim == 0:
+            return value
+        return torch.where(self._valid[self._rows(name, value)], value, 0).sum() / self._count
+
+    def losses(self) -> dict[str, Tensor]:
+        named = self._info.loss if isinstance(self._info.loss, dict) else {"main": self._info.loss}
+        for name, value in named.items():
+            if not isinstance(value, Tensor):
+                raise ConfigError(f"loss '{name}' must be a tensor, not {type(value).__name__}.")
+        return {name: self._mean(f"loss '{name}'", value) for name, value in named.items()}
+
+    def extras(self) -> dict[str, Tensor]:
+        values = {name: torch.as_tensor(v).detach() for name, v in (self._info.extra or {}).items()}
+        return {
+            name: self._mean(name, value.float()) if self._fits(value) else value.float().mean()
+            for name, value in values.items()
+        }
+
+
+def followed_losses(groups: Sequence[ParameterGroup], names: Collection[str]) -> list[list[str]]:
+    """For each group, those of `names` that it follows."""
+    claimed = {name for group in groups for name in group.losses or ()}
+    rest = [name for name in names if name not in claimed]
+    if rest and all(group.losses is not None for group in groups):
+        raise ConfigError(
+            f"no optimizer follows the loss '{rest[0]}'.{_suggest(rest[0], claimed)} Name it in "
+            "add_optimizer's `losses`, or move it to LossInfo.extra if it is only for the log."
+        )
+    return [rest if g.losses is None else [n for n in g.losses if n in names] for g in groups]

@@ -1,0 +1,113 @@
+"""Connects an algorithm to its replay buffer: what goes in, and the batches that come out."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Iterator
+
+import torch
+
+from alf_like.core._streams import Stream
+from alf_like.core.errors import ConfigError
+from alf_like.core.nest import flatten, map_structure
+from alf_like.core.specs import TensorSpec
+from alf_like.core.time_step import Experience, Window
+from alf_like.data.replay_buffer import ReplayBuffer
+from alf_like.data.unroll import Unroll
+from alf_like.runtime._agent import Agent
+from alf_like.runtime._python_state import leaving_no_trace
+
+
+@dataclasses.dataclass(frozen=True)
+class ReplaySettings:
+    length: int
+    window: Window
+    mini_batch_size: int
+    num_updates_per_train_iter: int
+    whole_buffer: bool
+    clear: bool
+
+
+class Replay:
+    """Stores unrolls raw, with the `rollout_info` that `preprocess_experience` gives them."""
+
+    def __init__(
+        self, agent: Agent, unroll: Unroll, settings: ReplaySettings, stream: Stream
+    ) -> None:
+        self._agent = agent
+        self._settings = settings
+        self._stream = stream
+        self._history = agent.transformers.history
+        self._preprocesses = agent.algorithm._overrides("preprocess_experience")
+        spec: Experience = unroll._table.spec
+        if self._preprocesses:
+            with leaving_no_trace(agent):
+                info = self._preprocessed(unroll).rollout_info
+            spec = spec._replace(
+                rollout_info=map_structure(lambda x: TensorSpec.from_tensor(x, 2), info)
+            )
+        num_environments = unroll._table.shape[1]
+        self.buffer = ReplayBuffer(
+            spec, num_environments, settings.length, settings.window, self._history
+        )
+        self._batch_size = settings.mini_batch_size
+        if settings.whole_buffer:
+            rows = unroll.length if settings.clear else settings.length
+            num_windows = -(-rows // settings.window.num_trained) * num_environments
+            self._batch_size = min(self._batch_size, num_windows)
+        self._starts = torch.zeros(self._batch_size, dtype=torch.int64)
+
+    def _preprocessed(self, unroll: Unroll) -> Experience:
+        algorithm, given = self._agent.algorithm, self._agent.with_state(unroll.experience())
+        with torch.no_grad():
+            result = algorithm.preprocess_experience(given)
+        name = f"{type(algorithm).__name__}.preprocess_experience"
+        kept = (flatten(e._replace(rollout_info=())) for e in (given, result))
+        if any(a is not b for a, b in zip(*kept, strict=True)):
+            raise ConfigError(
+                f"{name} may replace only `rollout_info`, since replay stores steps raw. To change "
+                "rewards or observations, use a DataTransformer, or do it in train_step."
+            )
+        if any(leaf.shape[:2] != given.valid.shape for leaf in flatten(result.rollout_info)):
+            raise ConfigError(
+                f"{name} must give `rollout_info` for every step of the unroll, the last one "
+                f"included: each leaf has to start with the shape {tuple(given.valid.shape)}."
+            )
+        return unroll._raw.steps(self._history)._replace(rollout_info=result.rollout_info)
+
+    def add(self, unroll: Unroll) -> None:
+        if self._preprocesses:
+            with self._stream:
+                self.buffer.add(self._preprocessed(unroll))
+        else:
+            self.buffer.add(unroll._table.bytes[self._history :])
+
+    def batches(self) -> Iterator[int]:
+        """Step through an iteration's batches, each for `batch` to read. Yields its samples."""
+        settings, size = self._settings, self._batch_size
+        steps = settings.window.num_trained
+        if settings.whole_buffer:
+            starts = self.buffer.window_starts()
+            padding = starts.new_full([-len(starts) % size], -1)
+            for _ in range(settings.num_updates_per_train_iter if len(starts) else 0):
+                order = torch.randperm(len(starts), generator=self._stream.generator)
+                for number, part in enumerate(torch.cat([starts[order], padding]).split(size)):
+                    self._starts.copy_(part)
+                    yield min(size, len(starts) - number * size) * steps
+        elif self.buffer.can_sample:
+            for _ in range(settings.num_updates_per_train_iter):
+                yield size * steps
+        else:
+            return
+        if settings.clear:
+            self.buffer.clear()
+
+    def batch(self) -> Experience:
+        """The current batch, transformed. This is tensor maths, captured with the update."""
+        if self._settings.whole_buffer:
+            raw = self.buffer.gather(self._starts)
+        else:
+            raw = self.buffer.sample(self._batch_size)
+        if (device := self._agent.device).type != "cpu":
+            raw = map_structure(lambda leaf: leaf.to(device), raw)
+        return self._agent.with_state(self._agent.transformers.transform_experience(raw))

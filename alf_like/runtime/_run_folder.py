@@ -1,0 +1,149 @@
+"""A run's lock, `status.json` and `train.log`."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import logging
+import logging.handlers
+import math
+import os
+import socket
+import threading
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import filelock
+
+from alf_like.core.errors import ConfigError
+from alf_like.core.schedulers import Progress
+from alf_like.runtime._files import replace_text, to_json
+
+_STATUS_SECONDS = 2.0
+
+
+def read_status(root: Path) -> dict[str, Any]:
+    """The contents of `status.json`, or nothing if it cannot be read."""
+    try:
+        status = json.loads((root / "status.json").read_bytes())
+    except (OSError, ValueError):
+        return {}
+    return status if isinstance(status, dict) else {}
+
+
+@contextlib.contextmanager
+def locked(root: Path) -> Iterator[None]:
+    """Hold the folder, creating it if need be. The system frees the lock when the process ends."""
+    lock = filelock.FileLock(root / ".lock")
+    try:
+        root.mkdir(parents=True, exist_ok=True)
+        lock.acquire(timeout=0)
+    except filelock.Timeout:
+        pid = read_status(root).get("pid")
+        raise ConfigError(
+            f"{root} is in use by another trainer{f' (pid {pid})' if pid else ''}. Stop that one, "
+            "or choose another --root_dir."
+        ) from None
+    except OSError as error:
+        raise ConfigError(
+            f"{root} cannot be used as a run's folder: {error.strerror}. Choose another --root_dir."
+        ) from None
+    try:
+        yield
+    finally:
+        lock.release()
+
+
+def _as_json(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _as_json(item) for key, item in value.items()}
+    return None if isinstance(value, float) and not math.isfinite(value) else value
+
+
+class Status:
+    """Keeps `status.json` fresh from a thread, so that it is also fresh in a long iteration."""
+
+    def __init__(self, root: Path, progress: Progress) -> None:
+        self._path = root / "status.json"
+        self._progress = progress
+        self._writing = threading.Lock()
+        self._done = threading.Event()
+        self._thread = threading.Thread(target=self._beat, name="status", daemon=True)
+        self.fields: dict[str, Any] = {
+            "state": "running",
+            "pid": os.getpid(),
+            "host": socket.gethostname(),
+            "compiled": False,
+            "checkpoint_iteration": None,
+            "weights_sha256": None,
+            "eval": {},
+            "best": None,
+            "exact_resume": True,
+            "inexact_resumes": [],
+            "error": None,
+        }
+
+    def start(self) -> None:
+        self.write()
+        self._thread.start()
+
+    def _beat(self) -> None:
+        while not self._done.wait(_STATUS_SECONDS):
+            self.write()
+
+    def snapshot(self) -> dict[str, Any]:
+        return _as_json(self.fields | vars(self._progress) | {"time": round(time.time(), 1)})
+
+    def write(self, **changes: Any) -> None:
+        # A full disk must not end the run, and the next checkpoint reports it.
+        with self._writing, contextlib.suppress(OSError):
+            self.fields.update(changes)
+            replace_text(self._path, to_json(self.snapshot()), durable=False)
+
+    def close(self, **changes: Any) -> None:
+        self._done.set()
+        self.write(**changes)
+
+
+class _LogFile(logging.FileHandler):
+    def handleError(self, record: logging.LogRecord) -> None:
+        """The console has the line too, so a full disk needs no traceback for each."""
+
+    def close(self) -> None:
+        with contextlib.suppress(OSError):
+            super().close()
+
+
+class RunLog:
+    """Sends alf_like's log to the console and, once the folder may be touched, to `train.log`."""
+
+    def __init__(self, console: logging.Handler) -> None:
+        self._logger = logging.getLogger("alf_like")
+        self._console = console
+        # Without a target it only collects.
+        self._for_file = logging.handlers.MemoryHandler(capacity=1)
+
+    def __enter__(self) -> RunLog:
+        self._previous = self._logger.level, self._logger.propagate
+        self._logger.setLevel(logging.DEBUG)
+        self._logger.propagate = False
+        self._logger.addHandler(self._console)
+        self._logger.addHandler(self._for_file)
+        return self
+
+    def open_file(self, root: Path) -> None:
+        file = _LogFile(root / "train.log", encoding="utf-8", errors="backslashreplace")
+        file.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s"))
+        self._for_file.setTarget(file)
+        self._for_file.flush()
+
+    def __exit__(self, *exception: object) -> None:
+        for handler in (self._console, self._for_file):
+            self._logger.removeHandler(handler)
+        if self._for_file.target is not None:
+            self._for_file.target.close()
+        self._for_file.close()
+        self._logger.setLevel(self._previous[0])
+        self._logger.propagate = self._previous[1]

@@ -1,0 +1,8 @@
+"""`TrainerConfig`, the one training loop, and what it takes to run RL in it."""
+
+from alf_like.trainers.callbacks import Callback
+from alf_like.trainers.config import TrainerConfig
+from alf_like.trainers.rl_trainer import RLTrainer
+from alf_like.trainers.trainer import Run, Trainer
+
+__all__ = ["Callback", "RLTrainer", "Run", "Trainer", "TrainerConfig"]

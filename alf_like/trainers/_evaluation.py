@@ -1,0 +1,108 @@
+"""Runs a policy for whole episodes, without changing anything about it."""
+
+from __future__ import annotations
+
+import statistics
+from collections.abc import Callable
+
+import numpy as np
+import torch
+
+from alf_like.core import summary
+from alf_like.core._streams import derive_seed
+from alf_like.core.nest import Nest
+from alf_like.core.time_step import AlgStep, TimeStep
+from alf_like.environments.batched import BatchedEnvironment, _Episode
+from alf_like.runtime._actor import Actor, Decide, where_rows
+from alf_like.runtime._agent import Agent
+from alf_like.runtime._collector import episode_metrics
+from alf_like.runtime._python_state import leaving_no_trace
+
+DEFAULT_EPISODE_CAP = 10_000
+
+
+def evaluation_policy(agent: Agent, epsilon_greedy: float) -> Decide:
+    """Greedy, but with chance `epsilon_greedy` each action is sampled as in training."""
+    algorithm = agent.algorithm
+
+    def decide(time_step: TimeStep, state: Nest) -> AlgStep:
+        step = algorithm.predict_step(time_step, state)
+        samples = torch.rand(len(step.output), device=step.output.device) < epsilon_greedy
+        sampled = algorithm.rollout_step(time_step, state).output
+        return step._replace(output=where_rows(samples, sampled, step.output))
+
+    return decide if epsilon_greedy else algorithm.predict_step
+
+
+class Evaluator:
+    """Plays episodes in rounds, one on each environment, so short ones are not favoured.
+
+    Args:
+        max_episode_steps: Where to cut an episode off. Unset, that is `DEFAULT_EPISODE_CAP` for an
+            environment without a time limit.
+        after_step: Called after each step. It may raise to give up.
+    """
+
+    def __init__(
+        self,
+        agent: Agent,
+        environment: BatchedEnvironment,
+        epsilon_greedy: float,
+        max_episode_steps: int | None,
+        after_step: Callable[[], None] = lambda: None,
+    ) -> None:
+        self._agent = agent
+        self._environment = environment
+        self._decide = evaluation_policy(agent, epsilon_greedy)
+        has_limit = environment._interface.max_episode_steps is not None
+        self._cap = max_episode_steps or (None if has_limit else DEFAULT_EPISODE_CAP)
+        self._after_step = after_step
+        self.num_cut_off = 0
+
+    def episodes(self, count: int, seed: int) -> tuple[list[_Episode], list[float]]:
+        """The episodes, and the values of their first states. Each has a seed of its own."""
+        episodes: list[_Episode] = []
+        values: list[float] = []
+        size = self._environment.batch_size
+        self.num_cut_off = 0
+        with leaving_no_trace(self._agent, seed), summary._recording_to(None):
+            for first in range(0, count, size):
+                seeds = [derive_seed(seed, "episode", first + row) for row in range(size)]
+                self._play_round(seeds, min(size, count - first), episodes, values)
+        return episodes, values
+
+    def _play_round(
+        self, seeds: list[int], count: int, episodes: list[_Episode], values: list[float]
+    ) -> None:
+        environment = self._environment
+        actor = Actor(self._agent, environment.batch_size)
+        environment._reset(seeds)
+        environment._finished.clear()
+        actor.observe(environment._table)
+        with torch.no_grad():
+            value = self._agent.algorithm.predict_value(*actor.inputs())
+        values += [] if value is None else value[:count].tolist()
+        totals = np.zeros(environment.batch_size)
+        done: dict[int, _Episode] = {}
+        length = 0
+        while len(done) < count and length != self._cap:
+            actor.act(self._decide)
+            environment._step(actor.action)
+            actor.observe(environment._table)
+            length += 1
+            totals += environment._table.arrays.reward.reshape(len(totals), -1).sum(1)
+            for episode in environment._finished:
+                if episode.env_id < count:
+                    done.setdefault(episode.env_id, episode)
+            environment._finished.clear()
+            self._after_step()
+        self.num_cut_off += count - len(done)
+        has_success = any("SuccessRate" in episode.extras for episode in done.values())
+        extras = {"SuccessRate": 0.0} if has_success else {}
+        for row in range(count):
+            episodes.append(done.get(row) or _Episode(row, float(totals[row]), length, extras))
+
+    def metrics(self, count: int, seed: int) -> dict[str, float]:
+        episodes, values = self.episodes(count, seed)
+        initial_value = {"Metrics/InitialValue": statistics.fmean(values)} if values else {}
+        return episode_metrics(episodes) | initial_value

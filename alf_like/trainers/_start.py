@@ -1,0 +1,85 @@
+"""Decides, before anything is built or written, what a command means for its folder."""
+
+from __future__ import annotations
+
+import dataclasses
+import secrets
+from pathlib import Path
+
+from alf_like.core.schedulers import Progress
+from alf_like.runtime._checkpoints import Checkpoint, CheckpointStore, Damaged
+from alf_like.trainers._record import Change, RunRecord, current_record, refuse
+from alf_like.trainers.config import TrainerConfig
+
+
+@dataclasses.dataclass(frozen=True)
+class Start:
+    """
+    Attributes:
+        stored: The record of the run that the folder holds.
+        finished: That run's last checkpoint, if there is nothing left to do.
+    """
+
+    seed: int
+    stored: RunRecord | None = None
+    finished: Checkpoint | None = None
+
+
+def budget_of(config: TrainerConfig) -> Progress:
+    return Progress(
+        num_iterations=config.num_iterations or 0, num_env_steps=config.num_env_steps or 0
+    )
+
+
+def plan_start(config: TrainerConfig, root: Path, stored: RunRecord | None) -> Start:
+    """Raises `ConfigError` if `config` would mix another experiment into the folder."""
+    if stored is None:
+        return Start(secrets.randbelow(2**31) if config.random_seed is None else config.random_seed)
+    seed = stored.seed if config.random_seed is None else config.random_seed
+    # Until things are built their defaults are not known, so the stored ones stand in.
+    wanted = current_record(config, seed)
+    wanted = dataclasses.replace(wanted, defaults=stored.defaults + wanted.defaults)
+    changes = stored.changes_in(wanted)
+    if foreign := [change for change in changes if change.is_another_experiment]:
+        raise refuse(foreign, f"{root} holds another experiment. Give this one a new --root_dir:")
+    last = _last_checkpoint_if_finished(root)
+    if last is None:
+        return Start(seed, stored)
+    progress = budget_of(config)
+    progress.load_state_dict(
+        {name: last.manifest["progress"][name] for name in progress.state_dict()}
+    )
+    if not progress._parts_done(1):
+        return Start(seed, stored)
+    if changes := RunRecord(**last.manifest["run"]).changes_in(wanted):
+        raise refuse(
+            changes,
+            f"the run in {root} has finished. To go on with these changes, raise its budget too; "
+            "to start again, use a new --root_dir:",
+        )
+    return Start(seed, stored, last)
+
+
+def _last_checkpoint_if_finished(root: Path) -> Checkpoint | None:
+    folders = CheckpointStore(root).folders()
+    try:
+        checkpoint = Checkpoint.open(folders[0][2]) if folders else None
+        if checkpoint is None or not checkpoint.manifest["finished"]:
+            return None
+        checkpoint.read("policy")
+        checkpoint.read("training")
+    except Damaged:
+        return None
+    return checkpoint
+
+
+def check_changes(root: Path, stored: RunRecord, wanted: RunRecord) -> list[Change]:
+    """The changes to a run that is about to resume. Refuses those that cannot be applied."""
+    changes = stored.changes_in(wanted)
+    fixed = [change for change in changes if change.is_structural]
+    if fixed and CheckpointStore(root).folders():
+        raise refuse(
+            fixed,
+            f"the run in {root} cannot go on with these changes. Undo them, or use a new --root_dir:",
+        )
+    return changes

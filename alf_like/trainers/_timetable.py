@@ -1,0 +1,103 @@
+"""When summaries, evaluations and checkpoints are due, and what evaluation has found so far."""
+
+import dataclasses
+import math
+from typing import Any
+
+from alf_like.core.schedulers import Progress
+from alf_like.trainers.config import TrainerConfig
+
+_STEPS_PER_SUMMARY = 1000
+_EVALUATIONS_PER_BUDGET = 10
+_STEPS_PER_EVALUATION = 20_000  # For a run without a budget.
+
+
+class Timetable:
+    """Follows only the counters, never a clock, so a resumed run does as an unbroken one.
+
+    Attributes:
+        latest: The results of the latest evaluation.
+        best: The `iteration` and `score` of the best one.
+    """
+
+    def __init__(self, config: TrainerConfig, progress: Progress, steps_per_iteration: int) -> None:
+        self._progress = progress
+        self._steps_per_iteration = steps_per_iteration
+        self._previous = progress.state_dict()
+        self._evaluated_at: int | None = None
+        self.evaluation_is_due = False
+        self.checkpoint_is_due = False
+        self.latest: dict[str, float] = {}
+        self.best: dict[str, Any] | None = None
+        self.configure(config)
+
+    def configure(self, config: TrainerConfig) -> None:
+        def iterations(steps: int) -> int:
+            return math.ceil(steps / self._steps_per_iteration)
+
+        self._evaluates = config.evaluate
+        self._num_checkpoints = config.num_checkpoints
+        self._summary_interval = config.summary_interval or iterations(_STEPS_PER_SUMMARY)
+        self._eval_interval = config.eval_interval
+        if config.eval_interval is None and not self._progress.has_budget:
+            self._eval_interval = iterations(_STEPS_PER_EVALUATION)
+        self._count_marks()
+
+    def _count_marks(self) -> None:
+        previous = dataclasses.replace(self._progress, **self._previous)
+        self._checkpoint_marks = previous._parts_done(self._num_checkpoints)
+        self._evaluation_marks = previous._parts_done(_EVALUATIONS_PER_BUDGET)
+
+    @property
+    def is_spent(self) -> bool:
+        return self._progress._parts_done(1) > 0 and self._progress.iteration > 0
+
+    def next_is_summarized(self) -> bool:
+        """The first iteration is, every `summary_interval`-th, and any that may be the last."""
+        progress = self._progress
+        number = progress.iteration + 1
+        return (
+            number % self._summary_interval == 0
+            or number in (1, progress.num_iterations)
+            or 0 < progress.num_env_steps <= progress.env_steps + self._steps_per_iteration
+        )
+
+    def end_iteration(self) -> None:
+        progress = self._progress
+        self._previous = progress.state_dict()
+        marks = progress._parts_done(self._num_checkpoints)
+        self.checkpoint_is_due |= marks > self._checkpoint_marks
+        self._checkpoint_marks = marks
+        if self._eval_interval is not None:
+            is_due = progress.iteration % self._eval_interval == 0
+        else:
+            marks = progress._parts_done(_EVALUATIONS_PER_BUDGET)
+            is_due, self._evaluation_marks = marks > self._evaluation_marks, marks
+        self.evaluation_is_due = is_due and self._evaluates
+
+    def ask_for_final_evaluation(self) -> None:
+        self.evaluation_is_due = self._evaluates and self._evaluated_at != self._progress.iteration
+
+    def note_evaluation(self, results: dict[str, float], score: float) -> bool:
+        """Returns whether it is the best so far. Of equal scores, the later is."""
+        self.evaluation_is_due = False
+        self.latest, self._evaluated_at = results, self._progress.iteration
+        is_best = self.best is None or score >= self.best["score"]
+        if is_best:
+            self.best = {"iteration": self._progress.iteration, "score": score}
+        return is_best
+
+    def state_dict(self) -> dict[str, Any]:
+        return {
+            "previous": self._previous,
+            "evaluated_at": self._evaluated_at,
+            "evaluation_is_due": self.evaluation_is_due,
+            "latest": self.latest,
+            "best": self.best,
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._previous, self._evaluated_at = state["previous"], state["evaluated_at"]
+        self.evaluation_is_due = state["evaluation_is_due"] and self._evaluates
+        self.latest, self.best = state["latest"], state["best"]
+        self._count_marks()

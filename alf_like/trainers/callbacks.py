@@ -1,0 +1,73 @@
+"""Users' own periodic work."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from alf_like.core._plain import decode, encode
+from alf_like.core.errors import ConfigError
+
+
+class Callback:
+    """Work for `TrainerConfig.callbacks`. Override the methods that you need.
+
+    They run between iterations, and their `alf_like.summary` calls are always written.
+    """
+
+    interval = 1
+    """`on_iteration` runs after every this many iterations."""
+
+    def on_start(self, trainer: Any) -> None:
+        """Before the first iteration of this process, so after each resume too."""
+
+    def on_iteration(self, trainer: Any) -> None:
+        pass
+
+    def on_evaluation(self, trainer: Any, results: dict[str, float]) -> None:
+        pass
+
+    def on_end(self, trainer: Any) -> None:
+        """When the run has finished or has been stopped, after its last checkpoint."""
+
+    def state_dict(self) -> dict[str, Any]:
+        """Plain data to keep in checkpoints."""
+        return {}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        pass
+
+
+class _FunctionCallback(Callback):
+    def __init__(self, function: Callable[[Any], Any]) -> None:
+        self._function = function
+
+    def on_iteration(self, trainer: Any) -> None:
+        self._function(trainer)
+
+
+class _Callbacks(list[Callback]):
+    def __init__(self, given: Sequence[Callback | Callable[..., Any]]) -> None:
+        for item in given:
+            built = item() if inspect.isclass(item) else item
+            callback = built if isinstance(built, Callback) else _FunctionCallback(built)
+            if not isinstance(callback.interval, int) or callback.interval < 1:
+                raise ConfigError(
+                    f"{type(callback).__name__}.interval must be a whole number, at least 1.",
+                    "TrainerConfig.callbacks",
+                )
+            self.append(callback)
+
+    def _by_name(self) -> dict[str, Callback]:
+        """Keyed so that adding or removing one kind of callback leaves the others their state."""
+        names = [type(callback).__name__ for callback in self]
+        return {f"{name}/{names[:i].count(name)}": self[i] for i, name in enumerate(names)}
+
+    def state_dict(self) -> dict[str, Any]:
+        return {name: encode(callback.state_dict()) for name, callback in self._by_name().items()}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        for name, callback in self._by_name().items():
+            if name in state:
+                callback.load_state_dict(decode(state[name]))

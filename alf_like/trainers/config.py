@@ -1,0 +1,96 @@
+"""`TrainerConfig`: everything about a run that is not the algorithm or the environment."""
+
+import dataclasses
+import os
+from collections.abc import Callable, Sequence
+from typing import Annotated, Any, Literal
+
+from alf_like.algorithms.base import Algorithm
+from alf_like.core._checks import Count, Fraction, Positive, PositiveCount, Range
+from alf_like.core._configurable import configurable
+from alf_like.data.transformers import DataTransformer
+from alf_like.trainers.callbacks import Callback
+
+_TransformerCtor = Callable[..., DataTransformer]
+
+# For what neither the user nor the algorithm's `defaults` set.
+_FALLBACKS: dict[str, Any] = {
+    "unroll_length": 8,
+    "unroll_with_grad": False,
+    "use_rollout_state": True,
+    "initial_collect_steps": 0,
+    "num_updates_per_train_iter": 1,
+    "mini_batch_size": 64,
+    "whole_replay_buffer_training": False,
+    "data_transformer_ctor": (),
+}
+
+
+@configurable(denylist=["root_dir"])
+@dataclasses.dataclass(kw_only=True)
+class TrainerConfig:
+    """The settings of a run. docs/configuration.md explains each.
+
+    A training setting that is None takes the algorithm's default.
+    """
+
+    algorithm_ctor: Callable[..., Algorithm]
+    root_dir: str | os.PathLike[str] = "runs/run"
+    ml_type: Literal["rl"] | None = None
+    random_seed: Annotated[int, Range(0, 2**63)] | None = None
+    num_iterations: Count | None = None
+    num_env_steps: Count | None = None
+    max_wall_time: Positive | None = None
+    device: str = "cpu"
+    num_threads: Annotated[int, Range(1, 1024)] = 1
+    compile: Literal["auto", True, False] = "auto"
+
+    unroll_length: Annotated[int, Range(1, 10_000_000)] | None = None
+    unroll_with_grad: bool | None = None
+    use_rollout_state: bool | None = None
+    initial_collect_steps: Count | None = None
+    num_updates_per_train_iter: PositiveCount | None = None
+    mini_batch_size: Annotated[int, Range(1, 10_000_000)] | None = None
+    mini_batch_length: Annotated[int, Range(1, 100_000)] | None = None
+    whole_replay_buffer_training: bool | None = None
+    clear_replay_buffer: bool | None = None
+    replay_buffer_length: PositiveCount | None = None
+    data_transformer_ctor: _TransformerCtor | Sequence[_TransformerCtor] | None = None
+
+    num_checkpoints: PositiveCount = 10
+    checkpoint_interval_seconds: Positive | None = 900.0
+    keep_checkpoints: Annotated[int, Range(2)] | None = None
+    evaluate: bool = True
+    eval_interval: PositiveCount | None = None
+    num_eval_episodes: PositiveCount = 10
+    max_eval_episode_steps: PositiveCount | None = None
+    epsilon_greedy: Fraction = 0.0
+    summary_interval: PositiveCount | None = None
+    debug_summaries: bool = False
+    summarize_grads_and_vars: bool = False
+    update_counter_every_mini_batch: bool = False
+    profiling: bool = False
+    callbacks: Sequence[Callback | Callable[..., Any]] = ()
+
+    def __post_init__(self) -> None:
+        self._given = {
+            field.name: getattr(self, field.name)
+            for field in dataclasses.fields(self)
+            if field.name != "root_dir" and getattr(self, field.name) != field.default
+        }
+        prefix = "TrainerConfig."
+        wanted = {k.removeprefix(prefix): v for k, v in self._algorithm_defaults.items()}
+        for name, value in (_FALLBACKS | wanted).items():
+            if getattr(self, name, ...) is None:
+                setattr(self, name, value)
+        if self.clear_replay_buffer is None:
+            self.clear_replay_buffer = self.whole_replay_buffer_training
+
+    @property
+    def _algorithm_defaults(self) -> dict[str, Any]:
+        return getattr(getattr(self.algorithm_ctor, "func", self.algorithm_ctor), "defaults", {})
+
+    @property
+    def _transformer_ctors(self) -> Sequence[_TransformerCtor]:
+        ctors = self.data_transformer_ctor or ()
+        return [ctors] if callable(ctors) else ctors

@@ -1,0 +1,249 @@
+"""`RLTrainer`: the loop with environments, a collector and a replay buffer."""
+
+from __future__ import annotations
+
+import dataclasses
+import logging
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from alf_like.algorithms._protocols import Attachments
+from alf_like.algorithms.base import OffPolicyAlgorithm
+from alf_like.core import _gin_session
+from alf_like.core._configurable import using_defaults
+from alf_like.core._streams import Stream, derive_seed, isolated_streams
+from alf_like.core.errors import ConfigError
+from alf_like.core.nest import flatten_with_names
+from alf_like.environments import BatchedEnvironment, create_environment
+from alf_like.environments._spaces import Interface
+from alf_like.runtime import _inductor
+from alf_like.runtime._agent import Agent
+from alf_like.runtime._capture import CaptureMode
+from alf_like.runtime._collector import Collector, CollectorSettings, episode_metrics
+from alf_like.runtime._learner import Learner, LearnerSettings
+from alf_like.runtime._replay import Replay, ReplaySettings
+from alf_like.trainers._evaluation import Evaluator
+from alf_like.trainers.config import TrainerConfig
+from alf_like.trainers.trainer import Trainer, _Parts
+
+_log = logging.getLogger(__name__)
+
+# `compile='auto'` compiles a run that has at least this many updates, an acting step counting as
+# a tenth of one. Below that, compiling small networks takes longer than it saves.
+_WORTH_COMPILING = 20_000
+_DEFAULT_REPLAY_STEPS = 100_000
+_EVAL_BATCH_SIZE = 10
+
+
+class RLTrainer(Trainer):
+    """Trains an `OnPolicyAlgorithm` or an `OffPolicyAlgorithm`.
+
+    Args:
+        environment_ctor: Without gin, `functools.partial(create_environment, "CartPole-v1")`.
+    """
+
+    _score_tag = "Metrics/AverageReturn"
+
+    def __init__(
+        self,
+        config: TrainerConfig,
+        environment_ctor: Callable[..., BatchedEnvironment] = create_environment,
+    ) -> None:
+        super().__init__(config)
+        self._environment_ctor = environment_ctor
+
+    def _build(self, seed: int, compiles: bool | None) -> _Parts:
+        config: Any = self.config  # Its training settings are no longer None.
+        device = _checked_device(config.device)
+        self._seed = seed
+        environment = self._environment_ctor(seed=derive_seed(seed, "training"))
+        self._cleanup.enter_context(environment)
+        with isolated_streams(derive_seed(seed, "weights")):
+            agent = Agent(
+                environment._interface, config.algorithm_ctor, config._transformer_ctors, device
+            )
+        is_off_policy = isinstance(agent.algorithm, OffPolicyAlgorithm)
+        size = environment.batch_size
+        replay_settings = _replay_settings(config, agent, size) if is_off_policy else None
+        compiles = _compiles(config, device, size, replay_settings, compiles)
+        mode = CaptureMode(compiles, required=config.compile is True)
+        settings = CollectorSettings(
+            config.unroll_length,
+            config.initial_collect_steps * is_off_policy,
+            config.use_rollout_state,
+            config.unroll_with_grad,
+        )
+        acting, learning = (Stream(derive_seed(seed, name)) for name in ("acting", "learning"))
+        self._collector = collector = Collector(
+            agent, environment, settings, self.progress, acting, mode
+        )
+        replay = replay_settings and Replay(agent, collector.latest, replay_settings, learning)
+        logs = LearnerSettings(config.summarize_grads_and_vars, config.debug_summaries)
+        learner = Learner(agent, collector.latest, replay, logs, self.progress, learning, mode)
+        agent.algorithm._attachments = Attachments(collector, replay, learner, self._safe_point)
+        if config.evaluate:
+            self._evaluator = self._build_evaluator(agent)
+        return _Parts(
+            agent,
+            learner,
+            {"collector": collector},
+            replay.buffer if replay else None,
+            [collector.acting, learner.update],
+            compiles,
+            config.unroll_length * size,
+        )
+
+    def _build_evaluator(self, agent: Agent) -> Evaluator:
+        config = self.config
+        with isolated_streams():
+            environment = _evaluation_environment(
+                self._environment_ctor, agent.interface, self._seed, config.num_eval_episodes
+            )
+        self._cleanup.enter_context(environment)
+        limit = config.max_eval_episode_steps
+        return Evaluator(agent, environment, config.epsilon_greedy, limit, self._stop_if_signalled)
+
+    def _stop_if_signalled(self) -> None:
+        if self._requests.stop_signal is not None:
+            self._stop_if_asked()
+
+    def _after_restore(self, lost_replay: str | None) -> list[str]:
+        if lost_replay is None:
+            return self._collector.inexact
+        self._collector.collect_initial_steps_again()
+        return [*self._collector.inexact, f"the replay buffer starts empty, as {lost_replay}"]
+
+    def _training_metrics(self) -> dict[str, float]:
+        metrics = episode_metrics(self._collector.recent_episodes)
+        metrics["Metrics/NumberOfEpisodes"] = self._collector.num_episodes
+        metrics["Metrics/EnvironmentSteps"] = self.progress.env_steps
+        if self._parts.buffer is not None:
+            metrics["replay/size"] = self._parts.buffer.size
+        return metrics
+
+    def _evaluate(self) -> dict[str, float]:
+        seed = derive_seed(self._seed, "evaluation", self.progress.iteration)
+        results = self._evaluator.metrics(self.config.num_eval_episodes, seed)
+        if self._evaluator.num_cut_off:
+            _log.info(
+                "%d evaluation episodes were cut off (TrainerConfig.max_eval_episode_steps).",
+                self._evaluator.num_cut_off,
+            )
+        return results
+
+
+def _evaluation_environment(
+    ctor: Callable[..., BatchedEnvironment],
+    trained_on: Interface,
+    seed: int,
+    max_batch_size: int,
+    **arguments: Any,
+) -> BatchedEnvironment:
+    """The environment of the scope `eval/`, which must look to the policy like the training one."""
+    defaults = {"create_environment.num_parallel_environments": _EVAL_BATCH_SIZE}
+    with _gin_session.scoped("eval"), using_defaults(defaults):
+        environment = ctor(
+            seed=derive_seed(seed, "evaluation"), max_batch_size=max_batch_size, **arguments
+        )
+    theirs, ours = (
+        [
+            f"{name} is {spec}"
+            for name, spec in flatten_with_names(
+                {
+                    "observation": i.observation_spec,
+                    "action": i.action_spec,
+                    "reward": i.reward_spec,
+                }
+            )
+        ]
+        for i in (environment._interface, trained_on)
+    )
+    same_keys = environment._interface.info_keys == trained_on.info_keys
+    if [t.replace("unbounded ", "") for t in theirs] != [
+        t.replace("unbounded ", "") for t in ours
+    ] or not same_keys:
+        environment.close()
+        raise ConfigError(
+            "the evaluation environment must have the spaces and info_keys of the training one. "
+            f"There, {', '.join(theirs)}; in training, {', '.join(ours)}.",
+            "eval/create_environment.env_name",
+        )
+    return environment
+
+
+def _checked_device(name: str) -> torch.device:
+    kind, colon, index = name.partition(":")
+    if name == "cpu":
+        return torch.device(name)
+    if kind != "cuda" or (colon and not index.isdecimal()):
+        problem = f"must be 'cpu', 'cuda' or 'cuda:N', not {name!r}."
+    elif int(index or 0) >= torch.cuda.device_count():
+        problem = f"is {name!r}, but torch finds no such GPU here. Use 'cpu'."
+    else:
+        return torch.device(name)
+    raise ConfigError(f"TrainerConfig.device {problem}", "TrainerConfig.device")
+
+
+def _replay_settings(config: Any, agent: Agent, num_environments: int) -> ReplaySettings:
+    window = agent.algorithm.window
+    window = dataclasses.replace(window, length=config.mini_batch_length or window.length)
+    if window.num_trained < 1:
+        raise ConfigError(
+            f"TrainerConfig.mini_batch_length must be at least 2 for "
+            f"{type(agent.algorithm).__name__}: a transition takes two time steps.",
+            "TrainerConfig.mini_batch_length",
+        )
+    is_whole, clears = config.whole_replay_buffer_training, config.clear_replay_buffer
+    needed = max(config.unroll_length, 0 if is_whole else window.length + window.look_ahead)
+    length = config.replay_buffer_length
+    if is_whole and clears:  # It never holds more than the initial collection and one unroll.
+        initial = -(-config.initial_collect_steps // num_environments)
+        length = min(length or needed + initial, needed + initial)
+    length = length or max(needed, _DEFAULT_REPLAY_STEPS // num_environments)
+    if length < needed:
+        raise ConfigError(
+            f"TrainerConfig.replay_buffer_length is {length}, too short for one unroll or one "
+            f"window. Make it at least {needed}.",
+            "TrainerConfig.replay_buffer_length",
+        )
+    return ReplaySettings(
+        length, window, config.mini_batch_size, config.num_updates_per_train_iter, is_whole, clears
+    )
+
+
+def _compiles(
+    config: Any,
+    device: torch.device,
+    num_environments: int,
+    replay: ReplaySettings | None,
+    earlier_choice: bool | None,
+) -> bool:
+    """What `TrainerConfig.compile` comes to. It never depends on a timing."""
+    if config.compile is False:
+        return False
+    wanted = config.compile is True or earlier_choice
+    if config.compile == "auto" and earlier_choice is None:
+        wanted = _planned_work(config, num_environments, replay) >= _WORTH_COMPILING
+    obstacle = None
+    if device.type != "cpu":
+        obstacle = "only the CPU has a compiled path"
+    elif not _inductor.has_compiler():
+        obstacle = "there is no C++ compiler (install g++, or set CXX)"
+    if obstacle and config.compile is True:
+        raise ConfigError(f"compile is True, but {obstacle}.", "TrainerConfig.compile")
+    if obstacle and wanted:
+        _log.warning("Running eagerly, which is slower: %s.", obstacle)
+    return bool(wanted) and not obstacle
+
+
+def _planned_work(config: Any, num_environments: int, replay: ReplaySettings | None) -> float:
+    steps = config.unroll_length * num_environments
+    limits = [config.num_iterations, config.num_env_steps and config.num_env_steps / steps]
+    iterations = min(filter(None, limits), default=float("inf"))
+    updates = 1 if replay is None else replay.num_updates_per_train_iter
+    if replay is not None and replay.whole_buffer:
+        windows = replay.length * num_environments / replay.window.num_trained
+        updates *= max(1, round(windows / replay.mini_batch_size))
+    return iterations * (updates + config.unroll_length / 10)

@@ -1,0 +1,123 @@
+"""`alf_like.load_policy`."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from alf_like.core import _gin_session, summary
+from alf_like.core._streams import isolated_streams
+from alf_like.core._table import Table
+from alf_like.core.errors import ConfigError, TrainingError
+from alf_like.core.schedulers import Progress
+from alf_like.core.time_step import StepType
+from alf_like.runtime._actor import Actor
+from alf_like.runtime._agent import Agent, Schedules, saved_interface
+from alf_like.runtime._checkpoints import CheckpointStore
+from alf_like.trainers import TrainerConfig
+from alf_like.trainers._record import RunRecord
+
+
+@dataclasses.dataclass(frozen=True)
+class _Loaded:
+    agent: Agent
+    config: TrainerConfig
+    iteration: int
+
+
+@contextlib.contextmanager
+def _loaded(root_dir: str | os.PathLike[str], which: str | int) -> Iterator[_Loaded]:
+    """A checkpoint's agent, on the CPU, with the run's bindings in force inside the block."""
+    root = Path(root_dir).expanduser()
+    checkpoint, state = CheckpointStore(root).read_policy(which)
+    configuration = RunRecord(**checkpoint.manifest["run"]).configuration()
+    configuration.module_folders += [os.getcwd(), str(root.resolve())]
+    configuration.bindings = [b for b in configuration.bindings if b.parameter != "callbacks"]
+    if not any(binding.parameter == "algorithm_ctor" for binding in configuration.bindings):
+        raise ConfigError(
+            f"the run in {root} was given an algorithm that gin cannot name, so it cannot be "
+            "rebuilt. Train with a class that is decorated with @alf_like.configurable."
+        )
+    with _gin_session.activated(configuration):
+        config = TrainerConfig()  # type: ignore[call-arg]
+        with isolated_streams(seed=0):
+            cpu = torch.device("cpu")
+            agent = Agent(
+                saved_interface(state), config.algorithm_ctor, config._transformer_ctors, cpu
+            )
+        try:
+            agent.load_policy_state(state)
+        except RuntimeError as error:
+            raise ConfigError(
+                f"{checkpoint.folder} does not fit the algorithm's code as it is now. Go back to "
+                f"the revision that trained it. {error}"
+            ) from None
+        Schedules(agent, Progress(**checkpoint.manifest["progress"]))
+        yield _Loaded(agent, config, checkpoint.iteration)
+
+
+class Policy:
+    """A trained agent for one environment, from raw observations to the environment's actions.
+
+    Attributes:
+        algorithm: The algorithm, with its weights.
+        iteration: The iteration of the checkpoint.
+    """
+
+    def __init__(self, loaded: _Loaded) -> None:
+        agent = self._agent = loaded.agent
+        self.algorithm = agent.algorithm
+        self.iteration = loaded.iteration
+        self._bindings = _gin_session.keeping_bindings()
+        self._table = Table(agent.interface.time_step_spec, (1,))
+        self._write_observation = agent.interface.observation_writer(self._table.arrays.observation)
+        self._convert_actions = agent.interface.action_converter()
+        self._actor = Actor(agent, 1)
+        self.reset()
+
+    def reset(self) -> None:
+        """Start a new episode: forget the recurrent state and the stacked frames."""
+        self._table.bytes[...] = 0
+        self._table.arrays.step_type[0] = StepType.FIRST
+        self._table.arrays.discount[0] = 1
+
+    def _observe(self, observation: Any, reward: Any) -> None:
+        try:
+            self._write_observation(0, observation)
+        except TrainingError as error:
+            raise ValueError(f"{error} Pass one observation, as the environment gave it.") from None
+        self._table.arrays.reward[0] = reward
+        self._actor.observe(self._table)
+
+    def act(self, observation: Any, reward: Any = 0.0) -> Any:
+        """The greedy action, for `env.step`. `reward` is for algorithms that look at it."""
+        self._observe(observation, reward)
+        with self._bindings(), summary._recording_to(None):
+            self._actor.act(self.algorithm.predict_step)
+        self._table.arrays.step_type[0] = StepType.MID
+        self._table.arrays.prev_action[:] = self._actor.action
+        return self._convert_actions(self._actor.action)[0]
+
+    def value(self, observation: Any, reward: Any = 0.0) -> float:
+        """V(s), or Q(s, greedy action), for the observation that `act` would be given next."""
+        history = self._actor.table.bytes.copy()
+        self._observe(observation, reward)
+        with self._bindings(), summary._recording_to(None), torch.no_grad():
+            value = self.algorithm.predict_value(*self._actor.inputs())
+            number = None if value is None else float(value[0])
+        self._actor.table.bytes[...] = history
+        if number is None:
+            raise NotImplementedError(f"{type(self.algorithm).__name__} has no predict_value")
+        return number
+
+
+def load_policy(root_dir: str | os.PathLike[str], checkpoint: str | int = "latest") -> Policy:
+    """The policy of a run, at its `"latest"` or `"best"` checkpoint, or at an iteration."""
+    with _loaded(root_dir, checkpoint) as loaded:
+        return Policy(loaded)

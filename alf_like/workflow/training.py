@@ -1,0 +1,61 @@
+"""`alf_like.train`."""
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+
+from alf_like.core import _gin_session
+from alf_like.core._gin_file import Configuration, read_configuration
+from alf_like.core._signals import handling_signals
+from alf_like.core.errors import ConfigError
+from alf_like.trainers import RLTrainer, Run, TrainerConfig
+from alf_like.trainers._record import RunRecord
+
+_Path = str | os.PathLike[str]
+
+
+def train(
+    gin_file: _Path | Sequence[_Path] | None = None,
+    gin_params: str | Sequence[str] = (),
+    root_dir: _Path | None = None,
+) -> Run:
+    """Train, or resume the run in `root_dir`, as the `train` command does.
+
+    Args:
+        gin_file: A path or the name of a bundled example, or a list of them. Without one, the
+            configuration is the one stored in `root_dir`.
+        gin_params: Bindings, such as `"TrainerConfig.random_seed=1"`, that win over the files'.
+        root_dir: The run's folder. By default `runs/<name of the last gin file>`.
+
+    Raises:
+        ConfigError: The configuration or the folder cannot be used.
+        TrainingError: The run failed.
+    """
+    with handling_signals():
+        configuration, root = _resolve(gin_file, gin_params, root_dir)
+        with _gin_session.activated(configuration):
+            return RLTrainer(TrainerConfig(root_dir=root)).train()  # type: ignore[call-arg]
+
+
+def _resolve(
+    gin_file: _Path | Sequence[_Path] | None,
+    gin_params: str | Sequence[str],
+    root_dir: _Path | None,
+) -> tuple[Configuration, Path]:
+    given = [gin_file] if isinstance(gin_file, str | os.PathLike) else gin_file or []
+    files = [os.fspath(file) for file in given]
+    params = [gin_params] if isinstance(gin_params, str) else list(gin_params)
+    if not files and not root_dir:
+        raise ConfigError(
+            "give a --gin_file to train, such as the example ppo_cart_pole, or the --root_dir of a "
+            "run to resume."
+        )
+    configuration = read_configuration(files, params)
+    root = Path(root_dir or Path("runs", Path(files[-1]).name.removesuffix(".gin"))).expanduser()
+    if not files:
+        stored = RunRecord.read(root)
+        if stored is not None:
+            configuration = stored.configuration() + configuration
+        elif not params:
+            raise ConfigError(f"{root} holds no run to resume. Give a --gin_file to start one.")
+    return configuration, root
