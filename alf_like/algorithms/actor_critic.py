@@ -95,7 +95,7 @@ class ActorCriticLoss(nn.Module):
 
 
 class _ActorCritic(Algorithm):
-    """A policy and a value function. A2C and PPO differ in their loss and in how they reuse data."""
+    """A policy and a value function. A2C and PPO differ in their loss and their use of data."""
 
     defaults = {"Adam.gradient_clipping": 0.5, "Adam.clip_by_global_norm": True, "Adam.eps": 1e-5}
 

@@ -35,7 +35,7 @@ def configurable(target: Any = None, /, *, denylist: Sequence[str] = ()) -> Any:
 
 def _register(target: Any, denylist: Sequence[str]) -> Any:
     if inspect.isclass(target):
-        target.__init__ = _checking(target.__init__, target)  # type: ignore[misc]
+        target.__init__ = _checking(target.__init__, target)  # type: ignore[method-assign]
     else:
         target = _checking(target, target)
     # A notebook cell that runs again defines the same name again.

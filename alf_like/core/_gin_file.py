@@ -152,7 +152,8 @@ class _Reader:
             elif isinstance(statement, config_parser.ImportStatement):
                 self.result.imports[statement.module] = where
             elif isinstance(statement, config_parser.BindingStatement):
-                self.result.bindings.append(Binding(*statement[:4], where))
+                scope, name, parameter, value, _ = statement
+                self.result.bindings.append(Binding(scope, name, parameter, value, where))
 
     def _include(self, path: Path, where: str, parents: tuple[Path, ...]) -> None:
         if path.resolve() in parents:

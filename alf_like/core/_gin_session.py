@@ -153,7 +153,7 @@ def _bind(binding: Binding, macros: Mapping[str, Any]) -> None:
         ) from None
     with contextlib.suppress(_KnownOnlyLater):
         target = record.wrapped
-        function = target.__init__ if inspect.isclass(target) else target  # type: ignore[misc]
+        function = target.__init__ if inspect.isclass(target) else target
         checked_argument(record.name, function, binding.parameter, _map_leaves(_stand_in, expanded))
 
 

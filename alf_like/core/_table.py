@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import itertools
 from collections.abc import Sequence
 from typing import Any
 
@@ -52,7 +51,7 @@ class Table:
         self._start = -self._memory.ctypes.data % _ALIGNMENT
         self.bytes = self._memory[self._start :][:size].reshape(*self.shape, row_bytes(spec))
         leaves, structure = optree.tree_flatten(spec)
-        self.arrays = structure.unflatten(itertools.starmap(self._view, zip(leaves, offsets)))
+        self.arrays: Nest = structure.unflatten(map(self._view, leaves, offsets))
 
     def _view(self, leaf: TensorSpec, offset: int) -> np.ndarray[Any, Any]:
         strides = self.bytes.strides[:-1] + np.empty(leaf.shape, leaf.dtype).strides

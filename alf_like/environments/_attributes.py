@@ -43,7 +43,7 @@ def _subspaces(space: Any) -> Iterator[Any]:
 
 def _is_simple_object(value: Any) -> bool:
     """Whether all the state of `value` is in its `__dict__`."""
-    kind = type(value)
+    kind: Any = type(value)
     has_slots = any(getattr(base, "__slots__", ()) for base in kind.__mro__)
     return hasattr(value, "__dict__") and kind.__new__ is object.__new__ and not has_slots
 

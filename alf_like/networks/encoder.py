@@ -1,5 +1,6 @@
 """Turns any nest of observations into one feature vector."""
 
+import itertools
 import math
 from collections.abc import Callable, Sequence
 from typing import Annotated
@@ -49,7 +50,7 @@ class _Input(nn.Module):
             counts = torch.tensor(spec.num_categories)
             categories = torch.cat([torch.arange(count) for count in spec.num_categories])
             self.register_buffer("categories", categories, persistent=False)
-            self.register_buffer("elements", counts.repeat_interleave(), persistent=False)
+            self.register_buffer("elements", torch.repeat_interleave(counts), persistent=False)
 
     def forward(self, leaf: Tensor) -> Tensor:
         spec = self._spec
@@ -137,7 +138,7 @@ class EncodingNetwork(Network):
         )
         sizes = [sum(module.size for module in self.inputs), *(fc_layer_params or ())]  # type: ignore[misc]
         gain = math.sqrt(2) if orthogonal_init else None
-        self.layers = nn.ModuleList(linear(a, b, gain) for a, b in zip(sizes, sizes[1:]))
+        self.layers = nn.ModuleList(linear(a, b, gain) for a, b in itertools.pairwise(sizes))
         self.lstm = nn.LSTMCell(sizes[-1], lstm_hidden_size) if lstm_hidden_size else None
         self.output_size: int = lstm_hidden_size or sizes[-1]
         self._activation = activation

@@ -169,8 +169,8 @@ class Schedules:
             is_percent = isinstance(source, Scheduler) and source.progress_type == "percent"
             if is_percent and not self._progress.has_budget:
                 raise ConfigError(
-                    f"the schedule of {tag} follows 'percent' of the budget, and there is none. Set "
-                    "TrainerConfig.num_env_steps or num_iterations, or use another progress_type.",
+                    f"the schedule of {tag} follows 'percent' of the budget, and there is none. "
+                    "Set TrainerConfig.num_env_steps, or use another progress_type.",
                     f"{type(source).__name__}.progress_type",
                 )
             hyperparameter.follow(self._progress)

@@ -60,7 +60,8 @@ class _Graph:
         """Run the step, and make what it summarises the outputs: all scalars in the first."""
         with summary._recording_to(self.items.append):
             step(self.data)
-        scalars, others = [], []
+        scalars: list[Tensor] = []
+        others: list[Tensor] = []
         for position, item in enumerate(self.items):
             if not isinstance(item.value, Tensor):
                 continue

@@ -109,7 +109,7 @@ class CheckpointStore:
             newest = next(self.readable(), None)
             if newest is None or newest.manifest["best"] is None:
                 raise ConfigError(
-                    f"{self._root} has no best checkpoint, as it has not been evaluated. Use 'latest'."
+                    f"{self._root} was not evaluated, so no checkpoint is best. Use 'latest'."
                 )
             which = newest.manifest["best"]["iteration"]
         if which != "latest":
@@ -117,7 +117,8 @@ class CheckpointStore:
         if not folders:
             numbers = ", ".join(str(n) for n in sorted({entry[0] for entry in self.folders()}))
             raise ConfigError(
-                f"{self._root} has no checkpoint {which!r}. Choose 'latest', 'best' or one of: {numbers}."
+                f"{self._root} has no checkpoint {which!r}. "
+                f"Choose 'latest', 'best' or one of: {numbers}."
             )
         for _, _, folder in folders:
             try:

@@ -7,13 +7,13 @@ import warnings
 from collections.abc import Callable, Sequence
 
 import torch
-
 from torch import Tensor
 
 from alf_like.core._signals import hidden_from_children
 from alf_like.runtime._tracer import Trace
 
-_OPTIONS = {"cpp_wrapper": os.environ.get("CPPW", "1") == "1", "compile_threads": 1}
+# With the C++ wrapper a graph is one call and one compilation, instead of one for each kernel.
+_OPTIONS = {"cpp_wrapper": True, "compile_threads": 1}
 
 
 def has_compiler() -> bool:
@@ -24,8 +24,8 @@ def has_compiler() -> bool:
 
 def compile_trace(trace: Trace) -> Callable[[], Sequence[Tensor]]:
     """A function that runs the graph on its inputs. Inductor keeps its own cache on disk."""
-    import torch._inductor
+    from torch import _inductor
 
     with hidden_from_children(), torch.no_grad(), warnings.catch_warnings(action="ignore"):
-        compiled = torch._inductor.compile(trace.graph, list(trace.inputs), _OPTIONS)
+        compiled = _inductor.compile(trace.graph, list(trace.inputs), _OPTIONS)
     return functools.partial(compiled, *trace.inputs)

@@ -94,10 +94,9 @@ class Saver:
         self._warn_of_undeclared_state()
         with isolated_streams():
             policy, training = self._agent.policy_state(), self._training_state()
-        for name, value in policy["weights"].items():
-            if isinstance(value, Tensor) and not value.isfinite().all():
-                if name in dict(self._agent.algorithm.named_parameters()):
-                    raise TrainingError(f"the weights '{name}' are not finite, and were not saved.")
+        for name, value in self._agent.algorithm.named_parameters():
+            if not value.isfinite().all():
+                raise TrainingError(f"the weights '{name}' are not finite, and were not saved.")
         chunks = None
         if self._buffer is not None and self._chunks is not None:
             is_cheap = self._buffer.size == 0

@@ -80,6 +80,6 @@ def check_changes(root: Path, stored: RunRecord, wanted: RunRecord) -> list[Chan
     if fixed and CheckpointStore(root).folders():
         raise refuse(
             fixed,
-            f"the run in {root} cannot go on with these changes. Undo them, or use a new --root_dir:",
+            f"the run in {root} cannot take these changes. Undo them, or use a new --root_dir:",
         )
     return changes

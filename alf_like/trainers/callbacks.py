@@ -50,7 +50,7 @@ class _FunctionCallback(Callback):
 class _Callbacks(list[Callback]):
     def __init__(self, given: Sequence[Callback | Callable[..., Any]]) -> None:
         for item in given:
-            built = item() if inspect.isclass(item) else item
+            built: Any = item() if inspect.isclass(item) else item
             callback = built if isinstance(built, Callback) else _FunctionCallback(built)
             if not isinstance(callback.interval, int) or callback.interval < 1:
                 raise ConfigError(

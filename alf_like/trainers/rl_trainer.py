@@ -79,7 +79,9 @@ class RLTrainer(Trainer):
         self._collector = collector = Collector(
             agent, environment, settings, self.progress, acting, mode
         )
-        replay = replay_settings and Replay(agent, collector.latest, replay_settings, learning)
+        replay = None
+        if replay_settings is not None:
+            replay = Replay(agent, collector.latest, replay_settings, learning)
         logs = LearnerSettings(config.summarize_grads_and_vars, config.debug_summaries)
         learner = Learner(agent, collector.latest, replay, logs, self.progress, learning, mode)
         agent.algorithm._attachments = Attachments(collector, replay, learner, self._safe_point)

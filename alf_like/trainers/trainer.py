@@ -30,6 +30,7 @@ from alf_like.runtime._capture import Captured
 from alf_like.runtime._checkpoints import Checkpoint
 from alf_like.runtime._console import Console
 from alf_like.runtime._learner import Learner, NonFiniteUpdate
+from alf_like.runtime._memory import keep_freed_memory
 from alf_like.runtime._profiler import Profiler
 from alf_like.runtime._run_folder import RunLog, Status, locked, read_status
 from alf_like.trainers._record import Change, RunRecord, current_record
@@ -117,6 +118,7 @@ class Trainer:
             else:
                 self._cleanup.callback(torch.set_num_threads, torch.get_num_threads())
                 torch.set_num_threads(self.config.num_threads)
+                keep_freed_memory()
                 self._cleanup.enter_context(isolated_streams(start.seed))
                 self._prepare(start)
                 self._open_folder(start, log)

@@ -1,0 +1,32 @@
+# `make train` and `make test` do all the set-up. PYTHON must be 3.11 or later.
+PYTHON ?= python3
+VENV := .venv
+BIN := $(VENV)/bin
+SETUP := pyproject.toml setup.py constraints.txt
+INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
+
+.PHONY: train test lint benchmark
+
+train: $(VENV)/.installed-render
+	$(BIN)/python -m alf_like.bin.train --gin_file ppo_cart_pole
+
+test: $(VENV)/.installed-dev
+	$(BIN)/python -m pytest --numprocesses 2 -q
+
+lint: $(VENV)/.installed-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+benchmark: $(VENV)/.installed-benchmark
+	$(BIN)/python benchmarks/speed.py
+	$(BIN)/python benchmarks/learning.py
+
+$(BIN)/python:
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/.installed-%: $(SETUP) | $(BIN)/python
+	@echo "Installing alf_like[$*] into $(VENV). The first time takes a few minutes."
+	$(INSTALL) ".[$*]"
+	@touch $@
