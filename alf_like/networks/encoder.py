@@ -61,6 +61,14 @@ class _Input(nn.Module):
         return leaf / 255 if spec.dtype == "uint8" else leaf.float()
 
 
+def _has_channels_last(shape: Sequence[int]) -> bool:
+    """Two equal neighbours are the sides of a square. Failing that, channels are the fewest."""
+    if len(shape) < 3:
+        return False
+    first, middle, last = shape[-3:]
+    return middle != last and (first == middle or last < first)
+
+
 class _ImageInput(nn.Module):
     """Convolutions over `[..., H, W]` or `[..., H, W, C]`. Leading axes become channels."""
 
@@ -71,7 +79,7 @@ class _ImageInput(nn.Module):
         shape = spec.shape
         self._rank = len(shape)
         self._scale = 1 / 255 if spec.dtype == "uint8" else 1.0
-        self._channels_last = len(shape) > 2 and shape[-1] < shape[-3]
+        self._channels_last = _has_channels_last(shape)
         height, width = shape[-3:-1] if self._channels_last else shape[-2:]
         channels = spec.numel // (height * width)
         self._shape = (channels, height, width)
@@ -101,6 +109,13 @@ class _ImageInput(nn.Module):
         for layer in self.layers:
             images = self._activation(layer(images))
         return images.reshape(*outer, self.size)
+
+
+def _reset_at_first(state: Nest, step_type: Tensor | None) -> Nest:
+    if step_type is None:
+        return state
+    goes_on = (step_type != StepType.FIRST).unsqueeze(-1)
+    return tuple(part * goes_on for part in state)
 
 
 class EncodingNetwork(Network):
@@ -164,13 +179,11 @@ class EncodingNetwork(Network):
         if self.lstm is None:
             return features, state
         if len(outer) == 1:
-            state = self.lstm(features, state)
+            state = self.lstm(features, _reset_at_first(state, step_type))
             return state[0], state
         outputs = []
         for t, step_features in enumerate(features):
-            if step_type is not None:
-                goes_on = (step_type[t] != StepType.FIRST).unsqueeze(-1)
-                state = tuple(part * goes_on for part in state)
+            state = _reset_at_first(state, None if step_type is None else step_type[t])
             state = self.lstm(step_features, state)
             outputs.append(state[0])
         return torch.stack(outputs), state

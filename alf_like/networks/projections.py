@@ -38,15 +38,18 @@ class CategoricalProjectionNetwork(nn.Module):
         self.logits = linear(input_size, sum(self._counts), _HEAD_GAIN)
 
     def forward(self, features: Tensor, action_mask: Tensor | None = None) -> Categorical:
-        logits = mask_illegal(self.logits(features), action_mask)
-        if self._shape:
-            widest = max(self._counts)
-            padded = [
-                nn.functional.pad(part, (0, widest - part.shape[-1]), value=_ILLEGAL)
-                for part in logits.split(list(self._counts), -1)
-            ]
-            logits = torch.stack(padded, -2).unflatten(-2, self._shape)
-        return Categorical(logits, len(self._shape))
+        logits = self.logits(features)
+        if not self._shape:
+            return Categorical(mask_illegal(logits, action_mask))
+        counts = list(self._counts)
+        parts = logits.split(counts, -1)
+        if action_mask is not None:
+            parts = tuple(map(mask_illegal, parts, action_mask.split(counts, -1)))
+        widest = max(counts)
+        padded = [
+            nn.functional.pad(part, (0, widest - part.shape[-1]), value=_ILLEGAL) for part in parts
+        ]
+        return Categorical(torch.stack(padded, -2).unflatten(-2, self._shape), len(self._shape))
 
 
 @configurable(denylist=["input_size", "action_spec"])
