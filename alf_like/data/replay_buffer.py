@@ -78,7 +78,8 @@ class ReplayBuffer:
         )
 
     def _write(self, ring: np.ndarray[Any, Any], rows: np.ndarray[Any, Any]) -> None:
-        start = self.count % self._capacity
+        skipped = max(0, len(rows) - self._capacity)
+        rows, start = rows[skipped:], (self.count + skipped) % self._capacity
         room = self._capacity - start
         if len(rows) <= room:
             ring[start : start + len(rows)] = rows

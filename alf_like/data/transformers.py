@@ -100,7 +100,7 @@ class ObservationNormalizer(DataTransformer):
     def forward(self, time_step: TimeStep) -> TimeStep:
         leaves, structure = optree.tree_flatten(_without_mask(time_step.observation))
         for i, moments in zip(self._indices, self.moments):
-            standard = (leaves[i] - moments.shift) * moments.scale
+            standard = (leaves[i].float() - moments.shift) * moments.scale
             leaves[i] = standard.clamp(-self._limit, self._limit)
         observation = _with_mask(structure.unflatten(leaves), action_mask(time_step.observation))
         return time_step._replace(observation=observation)
