@@ -5,13 +5,14 @@ import dataclasses
 import inspect
 import math
 import numbers
+import sys
 import types
 import typing
 from typing import Annotated, Any, Literal
 
 from alf_like.core.errors import _suggest
 
-_LITERALS = (types.NoneType, bool, int, float, str, list, tuple, dict)
+_LITERALS = (types.NoneType, bool, int, float, complex, str, bytes, list, tuple, dict)
 _SEQUENCES = (list, tuple, collections.abc.Sequence)
 _MAPPINGS = (dict, collections.abc.Mapping)
 _UNIONS = (typing.Union, types.UnionType)
@@ -59,7 +60,7 @@ Positive = Annotated[float, Range(0, include_low=False)]
 def checked(value: Any, annotation: Any) -> Any:
     """`value`, with whole floats made integers where a count is expected. Raises `BadValue`.
 
-    Annotations that are not understood accept anything.
+    An annotation that is missing (None) or not understood accepts anything.
     """
     try:
         return _fit(value, annotation)
@@ -78,7 +79,8 @@ def _fit(value: Any, annotation: Any) -> Any:
                 bounds.check(value)
         return value
     if origin in _UNIONS:
-        for choice in arguments:
+        # Where `int | float` tells a count from a share, 1.0 has to stay a float.
+        for choice in sorted(arguments, key=lambda choice: choice is not type(value)):
             try:
                 return _fit(value, choice)
             except _WrongType:
@@ -104,7 +106,9 @@ def _fit_items(value: Any, origin: Any, arguments: tuple[Any, ...]) -> Any:
 
 
 def _is_number(value: Any) -> bool:
-    return isinstance(value, numbers.Real) and not isinstance(value, bool) and value == value
+    if isinstance(value, int):
+        return not isinstance(value, bool) and abs(value) <= sys.float_info.max
+    return isinstance(value, numbers.Real) and value == value
 
 
 def _is_ours(kind: Any) -> bool:
@@ -127,10 +131,11 @@ def _accepts(value: Any, origin: Any, arguments: tuple[Any, ...]) -> bool:
         is_array = not isinstance(value, _LITERALS) and hasattr(value, "dtype")
         return is_array or _is_number(value)
     if origin is int or origin in _SEQUENCES:
-        return not (isinstance(value, _LITERALS) or callable(value) or _is_ours(type(value)))
+        is_known = isinstance(value, (*_LITERALS, numbers.Number)) or _is_ours(type(value))
+        return not (is_known or callable(value))
     if origin in _MAPPINGS:
         return isinstance(value, collections.abc.Mapping)
-    if origin is None or origin is types.NoneType:
+    if origin is types.NoneType:
         return value is None
     if origin in (bool, str) or _is_ours(origin):
         return isinstance(value, origin)

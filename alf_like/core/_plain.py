@@ -24,19 +24,30 @@ _BIT_GENERATORS = {
     )
 }
 _FACTORIES: dict[str, Any] = {kind.__name__: kind for kind in (int, float, list, set, dict)}
-_COLLECTIONS: dict[str, Any] = {"set": set, "frozenset": frozenset}
+_COLLECTIONS: dict[str, Any] = {"set": set, "frozenset": frozenset, "tuple": tuple}
 _MAPPINGS: dict[str, Any] = {"Counter": collections.Counter, "OrderedDict": collections.OrderedDict}
 _MAX_DEPTH = 50
+_MAX_INT_BITS = 2000  # torch does not load integers of more than 255 bytes.
 
 
 class NotPlain(TypeError):
     """The value holds an object that is not data."""
 
 
+def _is_scalar(value: Any) -> bool:
+    if type(value) is int:
+        return value.bit_length() <= _MAX_INT_BITS
+    return type(value) in _SCALARS
+
+
+def _looks_tagged(value: Any) -> bool:
+    return type(value) is tuple and bool(value) and type(value[0]) is str and value[0] == _TAG
+
+
 def encode(value: Any, copy_tensors: bool = False, _depth: int = 0) -> Any:
     """A copy of `value` that can be saved. It shares the tensors, unless told to copy them."""
     kind = type(value)
-    if kind in _SCALARS:
+    if _is_scalar(value):
         return value
     if _depth > _MAX_DEPTH:
         raise NotPlain(f"it refers to itself, or is nested more than {_MAX_DEPTH} deep")
@@ -44,10 +55,10 @@ def encode(value: Any, copy_tensors: bool = False, _depth: int = 0) -> Any:
     def inner(item: Any) -> Any:
         return encode(item, copy_tensors, _depth + 1)
 
-    if kind in (list, tuple):
+    if kind in (list, tuple) and not _looks_tagged(value):
         return kind(map(inner, value))
     if kind is dict:
-        if all(type(key) in _SCALARS for key in value):
+        if all(map(_is_scalar, value)):
             return {key: inner(item) for key, item in value.items()}
         return (_TAG, "dict", inner(list(value.items())))
     if kind is bytes:
@@ -65,6 +76,8 @@ def _take_apart(value: Any) -> tuple[Any, ...]:
     if (kind is np.ndarray or isinstance(value, np.generic)) and value.dtype.kind in "biufcSUMm":
         tag = "array" if kind is np.ndarray else "scalar"
         return (tag, value.tobytes(), value.dtype.str, value.shape)
+    if kind is int:
+        return ("int", hex(value))
     if kind is collections.deque:
         return ("deque", list(value), value.maxlen)
     if kind in _COLLECTIONS.values():
@@ -86,7 +99,7 @@ def decode(value: Any) -> Any:
     kind = type(value)
     if kind is dict:
         return {key: decode(item) for key, item in value.items()}
-    if kind is tuple and value and type(value[0]) is str and value[0] == _TAG:
+    if _looks_tagged(value):
         return _put_together(value[1], *map(decode, value[2:]))
     return kind(map(decode, value)) if kind in (list, tuple) else value
 
@@ -97,6 +110,8 @@ def _put_together(tag: str, content: Any, *details: Any) -> Any:
     if tag in ("array", "scalar"):
         array = np.ndarray(details[1], details[0], bytearray(content))
         return array.copy() if tag == "array" else array[()]
+    if tag == "int":
+        return int(content, 16)
     if tag == "dict":
         return dict(content)
     if tag == "deque":
