@@ -21,7 +21,7 @@ def reloaded(value):
 
 scalars = st.one_of(
     st.none(), st.booleans(), st.integers(), st.floats(), st.complex_numbers(), st.binary()
-) | st.text("a\0é\ud800𝛼")
+) | st.text("a\0é\ud800\U0001f600")
 keys = st.integers() | st.binary() | st.tuples(st.integers(), st.booleans())
 values = st.recursive(
     scalars,
