@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import collections
+import copy
 import inspect
 import itertools
 import logging
 import pathlib
+import random
 from collections.abc import Iterator
 from typing import Any
 
@@ -15,11 +18,15 @@ import numpy as np
 from alf_like.core._plain import NotPlain, decode, encode
 
 # These describe how the environment was built, and a new one is built in the same way.
-_SETTINGS = {"env", "spec", "_cached_spec", "_saved_kwargs", "metadata", "_metadata"}
+_SETTINGS = {"spec", "_cached_spec", "_saved_kwargs", "metadata", "_metadata"}
 _SETTINGS |= {"_ezpickle_args", "_ezpickle_kwargs"}
 _STATELESS = (type, pathlib.PurePath, np.dtype, np.ufunc, logging.Logger, range, slice)
-_MUTABLE = (list, dict, set, np.ndarray, np.random.Generator, np.random.RandomState)
+_SEQUENCES = (list, tuple, collections.deque)
+_GENERATORS = (np.random.Generator, np.random.RandomState, random.Random)
+_MUTABLE = (list, dict, set, collections.deque, np.ndarray, *_GENERATORS)
 _MAX_OBJECT_DEPTH = 3
+
+_Path = tuple[Any, ...]
 
 
 def layers(env: Any) -> Iterator[Any]:
@@ -28,6 +35,33 @@ def layers(env: Any) -> Iterator[Any]:
         yield env
         env = env.env
     yield env
+
+
+def copy_layers(env: Any, opaque: list[str], before_reset: bool = False) -> dict[str, Any]:
+    """The plain state of every layer. The names of what is left out are added to `opaque`."""
+    holders = list(layers(env))
+    states = [copy_state(holder, opaque, before_reset=before_reset) for holder in holders]
+    seen: dict[int, _Path] = {}
+    links: list[tuple[_Path, _Path]] = []
+    for number, (holder, state) in enumerate(zip(holders, states)):
+        _find_links(holder, state, (number,), seen, links)
+    return {"states": states, "links": encode(links)}
+
+
+def restore_layers(env: Any, saved: dict[str, Any], wrappers_only: bool = False) -> list[str]:
+    """Undo `copy_layers`. Returns the names of the helper objects that `env` does not have."""
+    holders = list(layers(env))
+    missing: list[str] = []
+    restored: dict[int, Any] = {}
+    for holder, state in zip(holders, saved["states"], strict=True):
+        if not wrappers_only or isinstance(holder, gymnasium.Wrapper):
+            restore_state(holder, state, restored, missing)
+    for path, original in [] if missing or wrappers_only else decode(saved["links"]):
+        value: Any = holders
+        for key in original:
+            value = _items(value)[key]
+        _put(holders, path, value)
+    return missing
 
 
 def _saves_itself(holder: Any) -> bool:
@@ -48,21 +82,34 @@ def _is_simple_object(value: Any) -> bool:
     return hasattr(value, "__dict__") and kind.__new__ is object.__new__ and not has_slots
 
 
-def copy_state(holder: Any, opaque: list[str], depth: int = 0) -> dict[str, Any]:
+def _attributes(holder: Any) -> dict[str, Any]:
+    skipped = _SETTINGS if isinstance(holder, gymnasium.Env) else set()
+    if isinstance(holder, gymnasium.Wrapper):  # Any other `env` is part of the state.
+        skipped = skipped | {"env"}
+    return {name: value for name, value in vars(holder).items() if name not in skipped}
+
+
+def copy_state(
+    holder: Any, opaque: list[str], depth: int = 0, before_reset: bool = False
+) -> dict[str, Any]:
     """The plain state of an object. The names of what is left out are added to `opaque`."""
-    state: dict[str, Any] = {"values": {}, "spaces": {}, "objects": {}}
-    attributes = {name: value for name, value in vars(holder).items() if name not in _SETTINGS}
+    kind = type(holder).__name__
+    state: dict[str, Any] = {"kind": kind, "values": {}, "spaces": {}, "objects": {}}
+    attributes = _attributes(holder)
     if _saves_itself(holder):
         try:
             state["own"] = _detached(holder.state_dict())
         except NotPlain as problem:
-            opaque.append(f"{type(holder).__name__}.state_dict() ({problem})")
+            opaque.append(f"{kind}.state_dict() ({problem})")
+        except Exception:
+            if not before_reset:  # Until then, what it reads may not exist.
+                raise
         attributes = {
             name: value
             for name, value in attributes.items()
             if name == "_np_random" or isinstance(value, gymnasium.Space)
         }
-    shared = _sharing_memory(attributes) if isinstance(holder, gymnasium.Env) else set()
+    views = set() if isinstance(holder, gymnasium.Wrapper) else _overlapping_arrays(attributes)
     for name, value in attributes.items():
         if isinstance(value, _STATELESS) or inspect.isroutine(value) or inspect.ismodule(value):
             continue
@@ -70,14 +117,14 @@ def copy_state(holder: Any, opaque: list[str], depth: int = 0) -> dict[str, Any]
             state["spaces"][name] = encode([space._np_random for space in _subspaces(value)])
             continue
         try:
-            if name in shared and not isinstance(holder, gymnasium.Wrapper):
+            if name in views:
                 raise NotPlain
             state["values"][name] = _detached(value)
         except NotPlain:
-            if name not in shared and depth < _MAX_OBJECT_DEPTH and _is_simple_object(value):
-                state["objects"][name] = copy_state(value, opaque, depth + 1)
+            if depth < _MAX_OBJECT_DEPTH and _is_simple_object(value):
+                state["objects"][name] = copy_state(value, opaque, depth + 1, before_reset)
             else:
-                opaque.append(f"{type(holder).__name__}.{name}")
+                opaque.append(f"{kind}.{name}")
     return state
 
 
@@ -85,24 +132,107 @@ def _detached(value: Any) -> Any:
     return encode(value, copy_tensors=True)
 
 
-def _sharing_memory(attributes: dict[str, Any]) -> set[str]:
-    """Attributes that change together, which separate copies would not."""
-    mutable = [item for item in attributes.items() if isinstance(item[1], _MUTABLE)]
-    shared: set[str] = set()
-    for (name, value), (other_name, other) in itertools.combinations(mutable, 2):
-        are_arrays = isinstance(value, np.ndarray) and isinstance(other, np.ndarray)
-        if value is other or (are_arrays and np.may_share_memory(value, other)):
-            shared |= {name, other_name}
-    return shared
+def _overlapping_arrays(attributes: dict[str, Any]) -> set[str]:
+    """Views of one another, which change together as separate copies would not."""
+    arrays = [item for item in attributes.items() if isinstance(item[1], np.ndarray)]
+    overlapping: set[str] = set()
+    for (name, value), (other_name, other) in itertools.combinations(arrays, 2):
+        if value is not other and np.may_share_memory(value, other):
+            overlapping |= {name, other_name}
+    return overlapping
 
 
-def restore_state(holder: Any, state: dict[str, Any]) -> None:
-    for name, value in state["values"].items():
-        vars(holder)[name] = decode(value)
+def _find_links(
+    value: Any,
+    state: dict[str, Any] | None,
+    path: _Path,
+    seen: dict[int, _Path],
+    links: list[tuple[_Path, _Path]],
+) -> None:
+    """Note each further path to one mutable thing, such as a generator that a helper was given."""
+    is_mutable = state is not None or isinstance(value, _MUTABLE)
+    if is_mutable and seen.setdefault(id(value), path) is not path:
+        links.append((path, seen[id(value)]))
+    elif state is not None:
+        for name in (*state["values"], *state["objects"]):
+            _find_links(vars(value)[name], state["objects"].get(name), (*path, name), seen, links)
+    elif isinstance(value, (dict, *_SEQUENCES)):
+        for key, item in value.items() if isinstance(value, dict) else enumerate(value):
+            if isinstance(item, (tuple, *_MUTABLE)):
+                _find_links(item, None, (*path, key), seen, links)
+
+
+def _items(value: Any) -> Any:
+    return value if isinstance(value, (dict, *_SEQUENCES)) else vars(value)
+
+
+def _put(container: Any, path: _Path, value: Any) -> Any:
+    """`container` with `value` at `path`. Only a tuple has to be made anew."""
+    if not path:
+        return value
+    key, items = path[0], _items(container)
+    item = _put(items[key], path[1:], value)
+    if item is items[key]:
+        return container
+    if isinstance(container, tuple):
+        return (*container[:key], item, *container[key + 1 :])
+    items[key] = item
+    return container
+
+
+def _refill(present: Any, value: Any) -> bool:
+    """Load `value` into `present`, if things out of our sight may well refer to that."""
+    if type(present) is not type(value):
+        return False
+    if isinstance(value, np.random.Generator):
+        if type(present.bit_generator) is not type(value.bit_generator):
+            return False
+        present.bit_generator.state = value.bit_generator.state
+    elif isinstance(value, random.Random):
+        present.setstate(value.getstate())
+    elif isinstance(value, np.random.RandomState):
+        present.set_state(value.get_state(legacy=False))
+    elif isinstance(value, np.ndarray) and _is_foreign_memory(present):
+        if (present.shape, present.dtype) != (value.shape, value.dtype):
+            return False
+        present[...] = value
+    else:
+        return False
+    return True
+
+
+def _is_foreign_memory(array: np.ndarray[Any, Any]) -> bool:
+    """Whether `array` is a window on memory that is not NumPy's, such as a simulator's."""
+    owner: Any = array
+    while isinstance(owner, np.ndarray):
+        owner = owner.base
+    return owner is not None and array.flags.writeable
+
+
+def restore_state(
+    holder: Any, state: dict[str, Any], restored: dict[int, Any], missing: list[str]
+) -> None:
+    """`restored` has what is already filled, by id: two names for it may have parted since."""
+    attributes = vars(holder)
+    for name, saved in state["values"].items():
+        # Decoding shares tensors, and the environment may change its own in place.
+        present, value = attributes.get(name), decode(copy.deepcopy(saved))
+        if id(present) not in restored and _refill(present, value):
+            restored[id(present)] = present
+        else:
+            attributes[name] = value
     for name, generators in state["spaces"].items():
-        for space, generator in zip(_subspaces(getattr(holder, name)), decode(generators)):
-            space._np_random = generator
+        if isinstance(attributes.get(name), gymnasium.Space):
+            for space, generator in zip(_subspaces(attributes[name]), decode(generators)):
+                space._np_random = generator
     for name, inner in state["objects"].items():
-        restore_state(getattr(holder, name), inner)
+        present = attributes.get(name)
+        if type(present).__name__ != inner["kind"]:
+            missing.append(f"{state['kind']}.{name}")
+            continue
+        if id(present) in restored:
+            present = attributes[name] = copy.copy(present)
+        restored[id(present)] = present
+        restore_state(present, inner, restored, missing)
     if "own" in state:
-        holder.load_state_dict(decode(state["own"]))
+        holder.load_state_dict(decode(copy.deepcopy(state["own"])))

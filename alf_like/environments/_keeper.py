@@ -2,18 +2,26 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
-from typing import Any
+from typing import Any, NamedTuple
+
+import numpy as np
 
 from alf_like.core._plain import decode, encode
 from alf_like.core._streams import derive_seed
-from alf_like.environments._attributes import copy_state, layers, restore_state
+from alf_like.environments._attributes import copy_layers, restore_layers
 
 MAX_REPLAYED_STEPS = 100_000
 
 
 class CannotRestore(Exception):
     pass
+
+
+class Replayed(NamedTuple):
+    observation: Any
+    rewards: list[Any]
 
 
 class Keeper:
@@ -32,19 +40,16 @@ class Keeper:
         env.action_space.seed(derive_seed(seed, "action space"))
         env.observation_space.seed(derive_seed(seed, "observation space"))
         # Only after a reset do the attributes show what kind of environment this is.
-        before = self._copy([])
+        before = copy_layers(env, [], before_reset=True)
         self._first: Any = self._reset_with(self._episode_seed(0))
         opaque: list[str] = []
-        self._copy(opaque)
+        copy_layers(env, opaque)
         self._replays = bool(opaque)
         self._start = before if self._replays else None
         self.step = self._step_and_record if self._replays else env.step
 
     def _episode_seed(self, episode: int) -> int:
         return derive_seed(self._seed, "episode", episode)
-
-    def _copy(self, opaque: list[str]) -> list[dict[str, Any]]:
-        return [copy_state(layer, opaque) for layer in layers(self._env)]
 
     def reset(self, seed: int | None = None) -> tuple[Any, dict[str, Any]]:
         """Start an episode. One with a given `seed` is for evaluation, and is never saved."""
@@ -57,7 +62,7 @@ class Keeper:
             return first
         if not self._replays:
             return self._env.reset()
-        self._start = self._copy([])
+        self._start = copy_layers(self._env, [])
         return self._reset_with(self._episode_seed(self._num_episodes - 1))
 
     def _reset_with(self, seed: int) -> tuple[Any, dict[str, Any]]:
@@ -77,20 +82,27 @@ class Keeper:
         state: dict[str, Any] = {"num_episodes": self._num_episodes}
         opaque: list[str] = []
         if not self._replays:
-            state["layers"] = self._copy(opaque)
+            state["layers"] = copy_layers(self._env, opaque)
         elif len(self._actions) <= MAX_REPLAYED_STEPS:
-            state |= {"layers": self._start, "actions": encode(self._actions)}
+            # One array is saved and loaded far faster than thousands of small ones.
+            are_arrays = self._actions and not isinstance(self._actions[0], int)
+            actions = np.array(self._actions) if are_arrays else self._actions
+            state |= {"layers": self._start, "actions": encode(actions)}
         else:
+            state["layers"] = self._start
             state["problem"] = f"it is over {MAX_REPLAYED_STEPS:,} steps into its episode"
         if opaque:
             state["problem"] = f"{', '.join(opaque)} is not plain data"
         return state
 
-    def restore(self, state: dict[str, Any]) -> Any:
-        """Go back to `state`. Returns the observation that a replay ends with, to be verified."""
+    def restore(self, state: dict[str, Any]) -> Replayed | None:
+        """Go back to `state`. Returns what a replay came to, to be verified."""
         self._num_episodes, self._first = state["num_episodes"], None
         try:
             if "problem" in state:
+                # The episode is lost, but what a wrapper has learned need not be.
+                with contextlib.suppress(Exception):
+                    restore_layers(self._env, state["layers"], wrappers_only=True)
                 raise CannotRestore(state["problem"])
             return self._restore(state)
         except Exception as error:
@@ -100,13 +112,17 @@ class Keeper:
                 raise
             raise CannotRestore(f"restoring it raised {type(error).__name__}: {error}") from None
 
-    def _restore(self, state: dict[str, Any]) -> Any:
-        for layer, layer_state in zip(layers(self._env), state["layers"], strict=True):
-            restore_state(layer, layer_state)
+    def _restore(self, state: dict[str, Any]) -> Replayed | None:
+        missing = restore_layers(self._env, state["layers"])
         if "actions" not in state:
+            if missing:
+                raise CannotRestore(f"a new one lacks the object in {', '.join(missing)}")
             return None
         self._start, self._actions = state["layers"], []
+        self._replays, self.step = True, self._step_and_record
         observation, _ = self._reset_with(self._episode_seed(self._num_episodes - 1))
+        rewards = []
         for action in decode(state["actions"]):
-            observation = self.step(action)[0]
-        return observation
+            observation, reward, *_ = self.step(action)
+            rewards.append(copy.copy(reward))
+        return Replayed(observation, rewards)

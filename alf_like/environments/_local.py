@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -13,7 +14,7 @@ from alf_like.core._table import Table
 from alf_like.core.errors import TrainingError
 from alf_like.core.nest import flatten, flatten_with_names
 from alf_like.core.time_step import StepType
-from alf_like.environments._keeper import CannotRestore, Keeper
+from alf_like.environments._keeper import CannotRestore, Keeper, Replayed
 from alf_like.environments._spaces import Interface
 from alf_like.environments.batched import BatchedEnvironment, _Episode
 
@@ -37,8 +38,17 @@ class LocalEnvironment(BatchedEnvironment):
     def __init__(
         self, make: Callable[[], Any], ids: range, seed: int, info_keys: tuple[str, ...]
     ) -> None:
-        self._slots = [_Slot(make(), env_id, seed) for env_id in ids]
-        interface = Interface.of(self._slots[0].env, info_keys)
+        with contextlib.ExitStack() as if_refused:
+            self._slots: list[_Slot] = []
+            for env_id in ids:
+                if_refused.callback((env := make()).close)
+                if not self._slots:  # An unsuitable space is refused before anything is run.
+                    Interface.of(env, info_keys)
+                self._slots.append(_Slot(env, env_id, seed))
+            self._start(Interface.of(self._slots[0].env, info_keys), ids)
+            if_refused.pop_all()
+
+    def _start(self, interface: Interface, ids: range) -> None:
         super().__init__(interface, len(ids))
         self._arrays = arrays = self._table.arrays
         self._convert_actions = interface.action_converter()
@@ -80,11 +90,11 @@ class LocalEnvironment(BatchedEnvironment):
             observation, reward, terminated, truncated, info = slot.keeper.step(action)
             num_steps += 1
             slot.length += 1
-            try:
-                total = float(reward) if not is_vector else float(np.sum(reward))
-            except (TypeError, ValueError):
-                total = reward = self._only_element(slot, reward)
-            if not abs(total) < 3e38:  # Larger values overflow float32.
+            if is_vector or type(reward) is not float:
+                reward = self._checked_reward(slot, reward)
+            total = float(reward.sum()) if is_vector else reward
+            largest = np.abs(reward).max() if is_vector else abs(reward)
+            if not largest < 3e38:  # Larger values overflow float32.
                 raise TrainingError(f"{self._place(slot)} gave the non-finite reward {reward}.")
             slot.total_reward += total
             rewards[row] = reward
@@ -102,9 +112,21 @@ class LocalEnvironment(BatchedEnvironment):
         self._check_observations()
         return num_steps
 
-    def _only_element(self, slot: _Slot, reward: Any) -> float:
-        if np.size(reward) == 1 and np.asarray(reward).dtype.kind in "biuf":
-            return float(np.asarray(reward).item())
+    def _checked_reward(self, slot: _Slot, reward: Any) -> Any:
+        """A float, or an array of the shape of the `reward_space`."""
+        shape = self._interface.reward_shape
+        with contextlib.suppress(TypeError, ValueError):
+            if not shape:
+                return float(reward.item() if isinstance(reward, np.ndarray) else reward)
+        with contextlib.suppress(TypeError, ValueError):
+            array = np.asarray(reward)
+            if array.dtype.kind in "biuf" and (array.shape == shape or not shape):
+                return array.astype(float) if shape else float(array.item())
+        if shape:
+            raise TrainingError(
+                f"{self._place(slot)} gave the reward {reward!r}, but its `reward_space` has the "
+                f"shape {shape}."
+            )
         raise TrainingError(
             f"{self._place(slot)} gave the reward {reward!r}. A reward is a number, or a vector if "
             "the environment has a `reward_space`."
@@ -154,16 +176,25 @@ class LocalEnvironment(BatchedEnvironment):
         problems = []
         for row, (slot, state) in enumerate(zip(self._slots, states)):
             self._table.bytes[row] = np.frombuffer(state["time_step"], np.uint8)
-            slot.has_ended, slot.total_reward, slot.length, slot.extras = state["episode"]
+            slot.has_ended, slot.total_reward, slot.length, extras = state["episode"]
+            slot.extras = dict(extras)
             try:
-                observation = slot.keeper.restore(state["environment"])
-                if observation is not None and not self._shows(row, observation):
-                    raise CannotRestore("replaying its episode led to another observation")
+                if replayed := slot.keeper.restore(state["environment"]):
+                    self._verify(row, replayed)
             except CannotRestore as problem:
                 problems.append(f"environment {slot.env_id} starts a new episode: {problem}")
                 slot.has_ended = True
                 self._arrays.step_type[row] = StepType.LAST
         return problems
+
+    def _verify(self, row: int, replayed: Replayed) -> None:
+        slot, total = self._slots[row], 0.0
+        if not self._shows(row, replayed.observation):
+            raise CannotRestore("replaying its episode led to another observation")
+        for reward in replayed.rewards:
+            total += float(np.sum(self._checked_reward(slot, reward)))
+        if total != slot.total_reward:
+            raise CannotRestore("replaying its episode led to other rewards")
 
     def _shows(self, row: int, observation: Any) -> bool:
         other = Table(self._interface.observation_spec, (1,)).arrays

@@ -43,12 +43,17 @@ class BatchedEnvironment:
 
     def reset(self, seeds: Sequence[int] | None = None) -> TimeStep:
         """Start a new episode everywhere, with a seed for each environment if given."""
-        self._reset(seeds or [None] * self.batch_size)
+        if seeds is not None and len(seeds) != self.batch_size:
+            raise ValueError(f"give {self.batch_size} seeds, one for each environment")
+        self._reset([None] * self.batch_size if seeds is None else [int(seed) for seed in seeds])
         return self.current_time_step()
 
     def step(self, action: Any) -> TimeStep:
+        actions, shape = np.asarray(action), (self.batch_size, *self.action_spec().shape)
+        if actions.shape != shape:
+            raise ValueError(f"the actions must have the shape {shape}, not {actions.shape}")
         self._finished.clear()
-        self._step(np.asarray(action))
+        self._step(actions)
         return self.current_time_step()
 
     def current_time_step(self) -> TimeStep:
