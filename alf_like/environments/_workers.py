@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import contextlib
+import ctypes
+import importlib
 import io
 import multiprocessing
 import os
@@ -18,10 +20,13 @@ from multiprocessing.connection import Connection
 from typing import Any
 
 import cloudpickle
+import gin
 import numpy as np
 
-from alf_like.core import _gin_session
-from alf_like.core._plain import decode, encode
+from alf_like.core import _gin_names, _gin_session
+from alf_like.core._configurable import record_operative
+from alf_like.core._gin_file import Configuration
+from alf_like.core._plain import NotPlain, decode, encode
 from alf_like.core._signals import HANDLED_SIGNALS, hidden_from_children
 from alf_like.core._streams import GlobalStreams, derive_seed
 from alf_like.core.errors import ConfigError, TrainingError
@@ -30,23 +35,54 @@ from alf_like.environments.batched import BatchedEnvironment
 
 _START_SECONDS = 120.0
 _CLOSE_SECONDS = 2.0
+_WATCH_SECONDS = 0.2
+_PR_SET_PDEATHSIG = 1
 
 
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
-    """Sends what gin passed as `@scope/name` by that name, which keeps its scope and bindings."""
+    """Sends what gin passed as `@name` by that name, which keeps its scope and bindings."""
 
     def __init__(self, file: io.BytesIO) -> None:
         super().__init__(file)
         self._names = _gin_session.scoped_references()
 
     def persistent_id(self, value: Any) -> str | None:
-        name = self._names.get(id(value))
-        return name if name and "/" in name else None
+        return self._names.get(id(value))
 
 
 class _Unpickler(pickle.Unpickler):
     def persistent_load(self, name: str) -> Any:
         return _gin_session.resolve_reference(name)
+
+
+def _users_modules(configuration: Configuration) -> list[str]:
+    """Where the user's configurables are defined. A script may import them with no gin line."""
+    names = {binding.name for binding in configuration.bindings if binding.parameter}
+    names |= {name.rpartition("/")[2] for name in _gin_session.scoped_references().values()}
+    modules = {getattr(_gin_names.lookup(name).wrapped, "__module__", None) for name in names}
+    ours = ("alf_like", "torch", "__main__")
+    return sorted(module for module in modules if module and module.split(".")[0] not in ours)
+
+
+def _used_parameters() -> list[tuple[str, str, str, Any]]:
+    """What gin has supplied in this process. `...` stands for a value that is not plain data."""
+    used = []
+    for (scope, selector), values in gin.config._OPERATIVE_CONFIG.items():
+        for parameter, value in values.items():
+            try:
+                encode(value)
+            except NotPlain:
+                value = ...
+            used.append((scope, selector, parameter, value))
+    return used
+
+
+def _note_as_used(used: list[tuple[str, str, str, Any]]) -> None:
+    """Make a worker's parameters part of the operative configuration of this process."""
+    for scope, selector, parameter, value in used:
+        if _gin_names.is_loaded(selector):
+            with gin.config_scope(scope.split("/") if scope else []):
+                record_operative(selector, parameter, value)
 
 
 class _Worker:
@@ -55,10 +91,14 @@ class _Worker:
     def __init__(self, number: int, ids: range) -> None:
         self.rows = slice(ids.start, ids.stop)
         span = f"environment {ids[0]}" if len(ids) == 1 else f"environments {ids[0]} to {ids[-1]}"
-        self._name = f"worker {number} ({span})"
+        role = "evaluation worker" if "eval" in _gin_session.scope() else "worker"
+        self._name = f"{role} {number} ({span})"
         self._connection, theirs = multiprocessing.Pipe()
         # A new interpreter, since multiprocessing would run the user's main script again.
-        command = [sys.executable, "-m", __name__, str(theirs.fileno()), str(os.getpid())]
+        # With -P it searches for modules in the order of this process.
+        command = [sys.executable, "-P", "-m", __name__, str(theirs.fileno()), str(os.getpid())]
+        if threading.current_thread() is threading.main_thread():
+            command.append("--from-main-thread")
         variables = {"OMP_NUM_THREADS": "1"} | os.environ
         variables["PYTHONPATH"] = os.pathsep.join(entry or os.getcwd() for entry in sys.path)
         with theirs, hidden_from_children():
@@ -72,7 +112,7 @@ class _Worker:
 
     def receive(self, deadline: float, timeout: float) -> Any:
         try:
-            if not self._connection.poll(max(0.0, deadline - time.monotonic())):
+            if not self._wait(deadline):
                 self.process.kill()
                 raise TrainingError(
                     f"{self._name} did not answer within {timeout:g} s. If the environment is "
@@ -92,6 +132,15 @@ class _Worker:
         if outcome == "failed":
             raise TrainingError(f"{self._name} failed: {content}")
         return content
+
+    def _wait(self, deadline: float) -> bool:
+        # A process that the worker has forked keeps the pipe open after the worker's death.
+        while not self._connection.poll(_WATCH_SECONDS):
+            if self.process.poll() is not None and not self._connection.poll():
+                raise EOFError
+            if time.monotonic() >= deadline:
+                return self._connection.poll()
+        return True
 
     def hang_up(self) -> None:
         self._connection.close()
@@ -120,14 +169,17 @@ class WorkerEnvironment(BatchedEnvironment):
                 "wrappers in a module that can be imported, or set num_workers to 0.",
                 "create_environment.num_workers",
             ) from None
-        setup = (_gin_session.current_configuration(), _gin_session.scope(), recipe.getvalue())
+        configuration = _gin_session.current_configuration()
+        modules = [*getattr(make, "modules", ()), *_users_modules(configuration)]
+        setup = (configuration, _gin_session.scope(), modules, recipe.getvalue())
         try:
             for number in range(num_workers):
                 ids = range(*(batch_size * n // num_workers for n in (number, number + 1)))
                 self._workers.append(_Worker(number, ids))
                 self._workers[-1].send(*setup, ids, seed, info_keys)
-            interfaces = self._gather(max(step_timeout, _START_SECONDS))
-            super().__init__(interfaces[0], batch_size)
+            interface, used = self._gather(max(step_timeout, _START_SECONDS))[0]
+            _note_as_used(used)
+            super().__init__(interface, batch_size)
             self._call("show")
         except BaseException:
             self.close()
@@ -203,7 +255,11 @@ def _commands(batch: LocalEnvironment) -> dict[str, Callable[[Any], Any]]:
 
 
 def _serve(connection: Connection) -> None:
-    configuration, scope, recipe, ids, seed, info_keys = connection.recv()
+    configuration, scope, modules, recipe, ids, seed, info_keys = connection.recv()
+    # First, so that their bindings are not skipped, and so that torch is seeded if they load it.
+    for module in modules:
+        with contextlib.suppress(ImportError):  # If the environment needs it, that is reported.
+            importlib.import_module(module)
     with _gin_session.activated(configuration, loaded_names_only=True, scope=scope):
         try:
             make = _Unpickler(io.BytesIO(recipe)).load()
@@ -213,22 +269,32 @@ def _serve(connection: Connection) -> None:
             connection.send(("refused", (error.message, error.parameter)))
             return
         with batch:
-            connection.send(("done", batch._interface))
+            connection.send(("done", (batch._interface, _used_parameters())))
             commands = _commands(batch)
             while True:
                 try:
                     command, argument = connection.recv()
                 except (EOFError, OSError):
                     return
-                result = commands[command](argument)
+                try:
+                    result = commands[command](argument)
+                except Exception as error:  # Reported before closing, which may fail as well.
+                    _report(connection, error)
+                    return
                 answer = (result, batch._table.bytes.tobytes(), batch._finished)
                 connection.send_bytes(pickle.dumps(("done", answer)))
                 batch._finished.clear()
 
 
+def _report(connection: Connection, error: Exception) -> None:
+    cause = f"{type(error).__name__}: {error}\n{''.join(traceback.format_exception(error))}"
+    with contextlib.suppress(OSError):
+        connection.send(("failed", str(error) if isinstance(error, TrainingError) else cause))
+
+
 def _exit_with(parent: int) -> None:
     while os.getppid() == parent:
-        time.sleep(0.2)
+        time.sleep(_WATCH_SECONDS)
     os._exit(1)
 
 
@@ -239,13 +305,15 @@ def _main() -> None:
     signal.pthread_sigmask(signal.SIG_UNBLOCK, HANDLED_SIGNALS)
     connection = Connection(int(sys.argv[1]))
     os.set_inheritable(connection.fileno(), False)
+    # The thread below cannot run while native code hangs with the interpreter's lock. Linux sends
+    # this signal when the thread that started us ends, so that must be the trainer's main one.
+    if sys.platform == "linux" and "--from-main-thread" in sys.argv:
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
     threading.Thread(target=_exit_with, args=[int(sys.argv[2])], daemon=True).start()
     try:
         _serve(connection)
     except Exception as error:
-        cause = f"{type(error).__name__}: {error}\n{traceback.format_exc()}"
-        with contextlib.suppress(OSError):
-            connection.send(("failed", str(error) if isinstance(error, TrainingError) else cause))
+        _report(connection, error)
 
 
 if __name__ == "__main__":
