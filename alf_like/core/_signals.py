@@ -30,7 +30,8 @@ class Requests:
             if self._first_interrupt is None:
                 self._first_interrupt = now
             elif now - self._first_interrupt >= 1:  # Launchers can deliver one Ctrl-C twice.
-                os.write(2, b"\nInterrupted again: exiting without saving.\n")
+                with contextlib.suppress(OSError):  # Ctrl-C also ends the `tee` that we write to.
+                    os.write(2, b"\nInterrupted again: exiting without saving.\n")
                 os._exit(128 + number)
         if number == signal.SIGUSR1:
             self.save = True
