@@ -36,7 +36,6 @@ class DqnAlgorithm(OffPolicyAlgorithm):
     defaults = {
         "TrainerConfig.initial_collect_steps": 1000,
         "TrainerConfig.mini_batch_size": 64,
-        "OneStepTDLoss.td_error_loss_fn": ops.element_wise_huber_loss,
         "Adam.lr": 5e-4,
         "Adam.gradient_clipping": 10.0,
         "Adam.clip_by_global_norm": True,

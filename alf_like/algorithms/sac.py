@@ -10,7 +10,7 @@ from alf_like.algorithms.td_loss import OneStepTDLoss
 from alf_like.core._checks import PositiveCount
 from alf_like.core._configurable import configurable
 from alf_like.core.errors import ConfigError
-from alf_like.core.hyperparameter import Hyperparameter, ScheduledFraction
+from alf_like.core.hyperparameter import Hyperparameter, ScheduledFraction, ScheduledWeight
 from alf_like.core.nest import Nest
 from alf_like.core.schedulers import Scheduler
 from alf_like.core.specs import TensorSpec
@@ -32,6 +32,7 @@ class SacAlgorithm(OffPolicyAlgorithm):
         target_entropy: What the temperature is tuned to reach, for actions scaled to [-1, 1].
             Unset, it is minus the number of action dimensions.
         initial_log_alpha: The logarithm of the first temperature.
+        temperature: A temperature to use in place of the tuned one, which then rests.
         target_update_tau: How far the target critics move; 1 is a copy.
         target_update_period: The number of updates between their moves.
         actor_update_period: The number of updates between steps of the actor and temperature.
@@ -60,6 +61,7 @@ class SacAlgorithm(OffPolicyAlgorithm):
         alpha_optimizer: Optimizer | None = None,
         target_entropy: float | Scheduler | None = None,
         initial_log_alpha: float = 0.0,
+        temperature: ScheduledWeight | None = None,
         target_update_tau: ScheduledFraction = 0.005,
         target_update_period: PositiveCount = 1,
         actor_update_period: PositiveCount = 1,
@@ -79,6 +81,7 @@ class SacAlgorithm(OffPolicyAlgorithm):
         )
         self.target = TargetNetwork(self.critics, target_update_tau, target_update_period)
         self.log_alpha = nn.Parameter(torch.tensor(float(initial_log_alpha)))
+        self.fixed_temperature = Hyperparameter(temperature)
         self.target_entropy = Hyperparameter(
             -action_spec.numel if target_entropy is None else target_entropy
         )
@@ -107,7 +110,7 @@ class SacAlgorithm(OffPolicyAlgorithm):
 
     def train_step(self, batch: Experience) -> LossInfo:
         now, after = batch.transitions()
-        alpha = self.log_alpha.detach().exp()
+        alpha = self.fixed_temperature.or_else(self.log_alpha.detach().exp())
 
         with torch.no_grad():
             next_policy, _ = self.actor(*after.network_inputs())
@@ -122,7 +125,8 @@ class SacAlgorithm(OffPolicyAlgorithm):
         actor_loss = alpha * log_prob - torch.minimum(*self.critics(now.observation, action))
 
         entropy = -log_prob.detach()
-        alpha_loss = self.log_alpha * (entropy - self.target_entropy.value)
+        is_tuned = self.fixed_temperature.value.isnan()
+        alpha_loss = is_tuned * self.log_alpha * (entropy - self.target_entropy.value)
 
         return LossInfo(
             {"critic": critic_loss, "actor": actor_loss, "alpha": alpha_loss},

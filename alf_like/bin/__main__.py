@@ -8,6 +8,7 @@ from alf_like.core.errors import _suggest
 _COMMANDS = {
     "train": "Train from a gin file, or resume a run.",
     "play": "Run a trained policy.",
+    "status": "Show the runs under a folder.",
 }
 
 

@@ -21,6 +21,12 @@ flags.DEFINE_multi_string(
 flags.DEFINE_string(
     "root_dir", None, "The run's folder; by default runs/<last gin file>.", flag_values=_FLAGS
 )
+flags.DEFINE_bool(
+    "check",
+    False,
+    "Only build the run, try one tiny iteration and describe it.",
+    flag_values=_FLAGS,
+)
 
 _EXIT_TRY_AGAIN = 75
 
@@ -35,8 +41,12 @@ def _program(name: str) -> str:
 
 
 def _train() -> int:
-    from alf_like.workflow.training import train
+    from alf_like.workflow.training import _check, train
 
+    if _FLAGS.check:
+        print(_check(_FLAGS.gin_file, _FLAGS.gin_param, _FLAGS.root_dir))
+        print("The configuration works. Nothing was written.")
+        return 0
     run = train(_FLAGS.gin_file, _FLAGS.gin_param, _FLAGS.root_dir)
     if run.state != "finished":
         return _EXIT_TRY_AGAIN

@@ -10,6 +10,7 @@ from alf_like.core.errors import ConfigError, _suggest
 
 _NAMES_BY_MODULE = {
     "alf_like.trainers.config": "TrainerConfig",
+    "alf_like.trainers.initial_weights": "InitialWeights",
     "alf_like.algorithms.actor_critic": "ActorCriticAlgorithm ActorCriticLoss",
     "alf_like.algorithms.ppo": "PPOAlgorithm PPOLoss",
     "alf_like.algorithms.dqn": "DqnAlgorithm",
@@ -18,6 +19,7 @@ _NAMES_BY_MODULE = {
     "alf_like.environments.create": "create_environment",
     "alf_like.data.replay_buffer": "ReplayBuffer",
     "alf_like.data.transformers": "ObservationNormalizer RewardScaling RewardClipping FrameStacker",
+    "alf_like.data.reward_noise": "RewardNoise",
     "alf_like.networks.actors": "ActorDistributionNetwork ActorNetwork",
     "alf_like.networks.critics": "ValueNetwork QNetwork CriticNetwork",
     "alf_like.networks.projections": "NormalProjectionNetwork clipped_exp",

@@ -18,6 +18,7 @@ from alf_like.core._gin_file import Binding, Configuration, Macro, Reference, to
 from alf_like.core.errors import ConfigError, _suggest
 
 _MACRO, _CONSTANT = "gin.macro", "gin.constant"
+_MAX_BUILD_DEPTH = 50
 _sessions: list[Configuration] = []
 
 
@@ -83,6 +84,36 @@ def plain_values(configuration: Configuration) -> dict[str, Any]:
     }
 
 
+def session() -> Configuration:
+    """The active configuration, as it was written."""
+    return _sessions[-1] if _sessions else Configuration()
+
+
+def calls() -> dict[tuple[str, str], set[str]]:
+    """For each `(scope, selector)` that has been called, the parameters that gin could set."""
+    return {key: set(values) for key, values in gin.config._OPERATIVE_CONFIG.items()}
+
+
+def export_calls() -> list[tuple[str, str, str, Any]]:
+    """What gin has supplied in this process. `...` stands for a value that is not plain data."""
+    used = []
+    for (call_scope, selector), values in gin.config._OPERATIVE_CONFIG.items():
+        for parameter, value in values.items():
+            try:
+                to_text(value)
+            except TypeError:
+                value = ...
+            used.append((call_scope, selector, parameter, value))
+    return used
+
+
+def import_calls(used: list[tuple[str, str, str, Any]]) -> None:
+    """Count the calls that a worker exported as made in this process."""
+    for call_scope, selector, parameter, value in used:
+        if _gin_names.is_loaded(selector):
+            gin.config._OPERATIVE_CONFIG.setdefault((call_scope, selector), {})[parameter] = value
+
+
 def scope() -> list[str]:
     return gin.current_scope()
 
@@ -93,7 +124,7 @@ def scoped(name: str) -> contextlib.AbstractContextManager[Any]:
 
 def where_bound(parameter: str) -> str | None:
     """The file and line that set `[scope/]Configurable.parameter`."""
-    bindings = _sessions[-1].bindings if _sessions else []
+    bindings = session().bindings
     unscoped = parameter.rpartition("/")[2]
     matches = [b for b in bindings if f"{b.name.rpartition('.')[2]}.{b.parameter}" == unscoped]
     exact = [b for b in matches if b.key == parameter]
@@ -120,6 +151,38 @@ def _apply(configuration: Configuration, loaded_names_only: bool) -> None:
         if last[binding.key] is binding:
             with _at(binding.where):
                 _bind(binding, macros)
+    _refuse_cycles()
+
+
+def _refuse_cycles() -> None:
+    """Gin would build `A.x = @A()` without end. A scope's own binding can break such a cycle."""
+    config = gin.config._CONFIG
+    finished: set[tuple[str, str]] = set()
+
+    def visit(call: tuple[str, str], path: tuple[tuple[str, str], ...]) -> None:
+        scope, selector = call
+        if call in finished:
+            return
+        outer = sorted(s for s, other in config if other == selector and reaches(s, scope))
+        values = {name: value for s in outer for name, value in config[s, selector].items()}
+        for parameter, value in values.items():
+            for reference in gin.config.iterate_references(value):
+                inner = ("/".join(reference.scopes) or scope, reference.configurable.selector)
+                if not reference.evaluate:
+                    continue
+                if inner in (*path, call) or len(path) > _MAX_BUILD_DEPTH:
+                    key = f"{selector.rpartition('.')[2]}.{parameter}"
+                    raise ConfigError(
+                        f"{key} needs {to_text(_from_gin(reference))}, which needs {key} again. "
+                        "Give the inner one a scope of its own, as in @inner/Name().",
+                        key,
+                    )
+                visit(inner, (*path, call))
+        finished.add(call)
+
+    for call in list(config):
+        if any(True for _ in gin.config.iterate_references(config[call])):
+            visit(call, ())
 
 
 def _import(module: str) -> None:
@@ -133,13 +196,18 @@ def _import(module: str) -> None:
 
 
 def _bind(binding: Binding, macros: Mapping[str, Any]) -> None:
-    expanded = _expand(binding.value, macros, ())
+    try:
+        expanded = _expand(binding.value, macros, ())
+    except TypeError:
+        raise ConfigError("a dictionary's key cannot be a list or a dictionary.") from None
     value = _map_leaves(_to_gin, binding.value)
     if not binding.parameter:
         gin.bind_parameter((binding.key, _MACRO, "value"), value)
         return
     record = _gin_names.lookup(binding.name)
     try:
+        if binding.parameter == "self":
+            raise ValueError
         gin.bind_parameter((binding.scope, record.selector, binding.parameter), value)
     except ValueError:
         names = [
@@ -250,9 +318,8 @@ def _bindings(table: Mapping[tuple[str, str], Mapping[str, Any]]) -> list[Bindin
 
 def current_configuration() -> Configuration:
     """What the user has bound, in one canonical form however it was written or included."""
-    session = _sessions[-1] if _sessions else Configuration()
-    imports = session.imports if _sessions else {i.module: "" for i in gin.config._IMPORTS}
-    return Configuration(dict(imports), _bindings(gin.config._CONFIG), session.module_folders)
+    imports = session().imports if _sessions else {i.module: "" for i in gin.config._IMPORTS}
+    return Configuration(dict(imports), _bindings(gin.config._CONFIG), session().module_folders)
 
 
 def operative_defaults() -> list[Binding]:
@@ -263,7 +330,7 @@ def operative_defaults() -> list[Binding]:
             parameter: value
             for parameter, value in values.items()
             if not any(
-                other == selector and _reaches(outer, scope) and parameter in bound[outer, other]
+                other == selector and reaches(outer, scope) and parameter in bound[outer, other]
                 for outer, other in bound
             )
         }
@@ -272,7 +339,7 @@ def operative_defaults() -> list[Binding]:
     return _bindings(defaults)
 
 
-def _reaches(binding_scope: str, call_scope: str) -> bool:
+def reaches(binding_scope: str, call_scope: str) -> bool:
     return not binding_scope or f"{call_scope}/".startswith(f"{binding_scope}/")
 
 

@@ -1,5 +1,6 @@
 """A number that may change during a run, held in a tensor so that compiled code sees it change."""
 
+import math
 from typing import Annotated
 
 import torch
@@ -21,7 +22,7 @@ class Hyperparameter(nn.Module):
 
     value: Tensor
 
-    def __init__(self, source: float | Scheduler) -> None:
+    def __init__(self, source: float | Scheduler | None) -> None:
         super().__init__()
         self.source = source
         self.register_buffer("value", torch.zeros(()), persistent=False)
@@ -29,7 +30,12 @@ class Hyperparameter(nn.Module):
 
     def follow(self, progress: Progress) -> None:
         source = self.source
-        self.value.fill_(source(progress) if isinstance(source, Scheduler) else source)
+        number = source(progress) if isinstance(source, Scheduler) else source
+        self.value.fill_(math.nan if number is None else number)
+
+    def or_else(self, other: Tensor) -> Tensor:
+        """`value`, or `other` while the source is None."""
+        return torch.where(self.value.isnan(), other, self.value)
 
     def extra_repr(self) -> str:
         return repr(self.source)

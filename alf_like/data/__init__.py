@@ -1,6 +1,7 @@
 """Collected experience: unrolls, replay, and the transformers between them and an algorithm."""
 
 from alf_like.data.replay_buffer import ReplayBuffer
+from alf_like.data.reward_noise import RewardNoise
 from alf_like.data.transformers import (
     DataTransformer,
     FrameStacker,
@@ -16,6 +17,7 @@ __all__ = [
     "ObservationNormalizer",
     "ReplayBuffer",
     "RewardClipping",
+    "RewardNoise",
     "RewardScaling",
     "Unroll",
 ]

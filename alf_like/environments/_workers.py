@@ -20,13 +20,11 @@ from multiprocessing.connection import Connection
 from typing import Any
 
 import cloudpickle
-import gin
 import numpy as np
 
 from alf_like.core import _gin_names, _gin_session
-from alf_like.core._configurable import record_operative
 from alf_like.core._gin_file import Configuration
-from alf_like.core._plain import NotPlain, decode, encode
+from alf_like.core._plain import decode, encode
 from alf_like.core._signals import HANDLED_SIGNALS, hidden_from_children
 from alf_like.core._streams import GlobalStreams, derive_seed
 from alf_like.core.errors import ConfigError, TrainingError
@@ -62,27 +60,6 @@ def _users_modules(configuration: Configuration) -> list[str]:
     modules = {getattr(_gin_names.lookup(name).wrapped, "__module__", None) for name in names}
     ours = ("alf_like", "torch", "__main__")
     return sorted(module for module in modules if module and module.split(".")[0] not in ours)
-
-
-def _used_parameters() -> list[tuple[str, str, str, Any]]:
-    """What gin has supplied in this process. `...` stands for a value that is not plain data."""
-    used = []
-    for (scope, selector), values in gin.config._OPERATIVE_CONFIG.items():
-        for parameter, value in values.items():
-            try:
-                encode(value)
-            except NotPlain:
-                value = ...
-            used.append((scope, selector, parameter, value))
-    return used
-
-
-def _note_as_used(used: list[tuple[str, str, str, Any]]) -> None:
-    """Make a worker's parameters part of the operative configuration of this process."""
-    for scope, selector, parameter, value in used:
-        if _gin_names.is_loaded(selector):
-            with gin.config_scope(scope.split("/") if scope else []):
-                record_operative(selector, parameter, value)
 
 
 class _Worker:
@@ -178,7 +155,7 @@ class WorkerEnvironment(BatchedEnvironment):
                 self._workers.append(_Worker(number, ids))
                 self._workers[-1].send(*setup, ids, seed, info_keys)
             interface, used = self._gather(max(step_timeout, _START_SECONDS))[0]
-            _note_as_used(used)
+            _gin_session.import_calls(used)
             super().__init__(interface, batch_size)
             self._call("show")
         except BaseException:
@@ -269,7 +246,7 @@ def _serve(connection: Connection) -> None:
             connection.send(("refused", (error.message, error.parameter)))
             return
         with batch:
-            connection.send(("done", (batch._interface, _used_parameters())))
+            connection.send(("done", (batch._interface, _gin_session.export_calls())))
             commands = _commands(batch)
             while True:
                 try:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import collections
 import hashlib
 import inspect
+import logging
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -22,6 +23,8 @@ from alf_like.core.time_step import Experience
 from alf_like.data.transformers import DataTransformer, _Chain
 from alf_like.environments._spaces import Interface
 from alf_like.optimizers._groups import Declaration
+
+_log = logging.getLogger(__name__)
 
 
 class Agent(nn.Module):
@@ -51,6 +54,14 @@ class Agent(nn.Module):
                 "TrainerConfig.algorithm_ctor",
             )
         self.to(device).eval()
+        self.frozen: list[nn.Module] = []
+
+    def freeze(self, name: str) -> None:
+        """Keep a submodule or a parameter of the algorithm as it is, running statistics too."""
+        if name in dict(self.algorithm.named_parameters()):
+            self.algorithm.get_parameter(name).requires_grad_(False)
+        elif name in dict(self.algorithm.named_modules()):
+            self.frozen.append(self.algorithm.get_submodule(name).requires_grad_(False))
 
     def with_state(self, batch: Experience) -> Experience:
         """`batch`, with the initial recurrent state at every step if it stores none."""
@@ -180,4 +191,12 @@ class Schedules:
             hyperparameter.follow(self._progress)
 
     def values(self) -> dict[str, float]:
-        return {tag: float(hyperparameter.value) for tag, hyperparameter in self.by_tag.items()}
+        return {tag: float(h.value) for tag, h in self.by_tag.items() if h.source is not None}
+
+    def log_jumps(self, before: Progress) -> None:
+        """Name each value that jumps because the budget is no longer that of `before`."""
+        for tag, hyperparameter in self.by_tag.items():
+            source = hyperparameter.source
+            if isinstance(source, Scheduler) and source(before) != source(self._progress):
+                old, new = source(before), source(self._progress)
+                _log.info("With the new budget, %s jumps from %.4g to %.4g.", tag, old, new)

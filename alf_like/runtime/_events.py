@@ -96,6 +96,10 @@ class EventWriter:
                 against_steps = tag.replace("Metrics/", "Metrics_vs_EnvironmentSteps/")
                 self._by_env_steps.add_scalar(env_steps, against_steps, value)
 
+    def write_now(self, item: _Item, step: int) -> None:
+        self._file.add(step, _to_proto(item))
+        self._file.flush()
+
     def write(self) -> None:
         if not self._scalars and not self._others:
             return

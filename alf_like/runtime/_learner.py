@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from alf_like.algorithms.base import OffPolicyAlgorithm, OnPolicyAlgorithm
 from alf_like.core import summary
 from alf_like.core._streams import Stream, isolated_streams
 from alf_like.core.errors import ConfigError, TrainingError
@@ -49,8 +50,11 @@ class _Variant:
 class _TrainingMode:
     """`module.train()` for the length of a block, at a fraction of the cost."""
 
-    def __init__(self, root: nn.Module) -> None:
-        training = [vars(module) for module in root.train().modules() if module.training]
+    def __init__(self, root: nn.Module, frozen: list[nn.Module]) -> None:
+        root.train()
+        for module in frozen:
+            module.eval()
+        training = [vars(module) for module in root.modules() if module.training]
         root.eval()
         self._flags = [flags for flags in training if not flags["training"]]
 
@@ -83,8 +87,9 @@ class Learner:
         self._settings = settings
         self._progress = progress
         self._stream = stream
-        self.groups = assign_parameters(algorithm, agent.declarations())
-        self._training_mode = _TrainingMode(algorithm)
+        self._declarations = agent.declarations()
+        self.groups = assign_parameters(algorithm, self._declarations)
+        self._training_mode = _TrainingMode(algorithm, agent.frozen)
         self._was_finite = torch.ones((), dtype=torch.bool)
         self._was_finite_array = self._was_finite.numpy()
         self._prepares = algorithm._overrides("prepare_batch")
@@ -101,7 +106,12 @@ class Learner:
 
     def trace(self) -> None:
         """Trace the next update ahead of time, if its batch does not come from eager code."""
-        if self._replay is None or not self._prepares:
+        algorithm = type(self._algorithm)
+        is_usual = algorithm.train_iter in (
+            OnPolicyAlgorithm.train_iter,
+            OffPolicyAlgorithm.train_iter,
+        )
+        if is_usual and (self._replay is None or not self._prepares):
             self.update.trace(self._variant(self._replay is None, self._progress.updates + 1))
 
     def train_from_unroll(self, unroll: Unroll | Experience) -> int:
@@ -175,7 +185,7 @@ class Learner:
         return Reduction(info, batch.valid, window.burn_in, window.num_trained)
 
     def _check_followed(self, losses: dict[str, Tensor]) -> None:
-        followed = followed_losses(self.groups, losses)
+        followed = followed_losses(self.groups, self._declarations, losses)
         for group, names in zip(self.groups, followed):
             missing = [name for name in group.losses or () if name not in names]
             if (missing or not names) and not self._has_after_train_iter:
@@ -186,7 +196,7 @@ class Learner:
 
     def _gradients(self, losses: dict[str, Tensor], stepping: tuple[bool, ...]) -> _Gradients:
         """Each optimizer's gradient, of its own losses alone. All are taken before any step."""
-        followed = followed_losses(self.groups, losses)
+        followed = followed_losses(self.groups, self._declarations, losses)
         jobs = [
             (g, names) for g, names, due in zip(self.groups, followed, stepping) if names and due
         ]
@@ -223,7 +233,7 @@ class Learner:
     def _non_finite(
         self, losses: dict[str, Tensor], gradients: _Gradients, batch: Experience
     ) -> NonFiniteUpdate:
-        culprits = [f"the loss '{n}' is {float(v)}" for n, v in losses.items() if not v.isfinite()]
+        culprits = [f"the loss '{n}' is {v.item()}" for n, v in losses.items() if not v.isfinite()]
         culprits = culprits or [
             f"the gradient of '{name}' is not finite"
             for group, gradient in gradients

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from alf_like.core.errors import ConfigError, _suggest
 from alf_like.core.time_step import LossInfo
-from alf_like.optimizers._groups import ParameterGroup
+from alf_like.optimizers._groups import Declaration, ParameterGroup
 
 
 def total(losses: Iterable[Tensor]) -> Tensor:
@@ -74,11 +74,13 @@ class Reduction:
         }
 
 
-def followed_losses(groups: Sequence[ParameterGroup], names: Collection[str]) -> list[list[str]]:
-    """For each group, those of `names` that it follows."""
-    claimed = {name for group in groups for name in group.losses or ()}
+def followed_losses(
+    groups: Sequence[ParameterGroup], declarations: Sequence[Declaration], names: Collection[str]
+) -> list[list[str]]:
+    """For each group, those of `names` that it follows. A frozen optimizer has no group."""
+    claimed = {name for declaration in declarations for name in declaration.losses or ()}
     rest = [name for name in names if name not in claimed]
-    if rest and all(group.losses is not None for group in groups):
+    if rest and all(declaration.losses is not None for declaration in declarations):
         raise ConfigError(
             f"no optimizer follows the loss '{rest[0]}'.{_suggest(rest[0], claimed)} Name it in "
             "add_optimizer's `losses`, or move it to LossInfo.extra if it is only for the log."

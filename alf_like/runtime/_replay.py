@@ -8,6 +8,7 @@ from collections.abc import Iterator
 import torch
 
 from alf_like.core._streams import Stream
+from alf_like.core._table import row_bytes
 from alf_like.core.errors import ConfigError
 from alf_like.core.nest import flatten, map_structure
 from alf_like.core.specs import TensorSpec
@@ -15,6 +16,7 @@ from alf_like.core.time_step import Experience, Window
 from alf_like.data.replay_buffer import ReplayBuffer
 from alf_like.data.unroll import Unroll
 from alf_like.runtime._agent import Agent
+from alf_like.runtime._memory import describe_bytes, free_bytes
 from alf_like.runtime._python_state import leaving_no_trace
 
 
@@ -47,6 +49,15 @@ class Replay:
                 rollout_info=map_structure(lambda x: TensorSpec.from_tensor(x, 2), info)
             )
         num_environments = unroll._table.shape[1]
+        needed, free = row_bytes(spec) * settings.length * num_environments, free_bytes()
+        if needed > free:
+            raise ConfigError(
+                f"the replay buffer needs {describe_bytes(needed)}, and {describe_bytes(free)} is "
+                f"free. TrainerConfig.replay_buffer_length is {settings.length:,} for each of "
+                f"{num_environments} environments: make it less than "
+                f"{settings.length * free // needed:,}.",
+                "TrainerConfig.replay_buffer_length",
+            )
         self.buffer = ReplayBuffer(
             spec, num_environments, settings.length, settings.window, self._history
         )

@@ -85,6 +85,24 @@ class Status:
             "error": None,
         }
 
+    @property
+    def has_started(self) -> bool:
+        return self._thread.ident is not None
+
+    def note_checkpoint(self, manifest: dict[str, Any]) -> None:
+        self.fields.update(
+            checkpoint_iteration=manifest["progress"]["iteration"],
+            weights_sha256=manifest["weights_sha256"],
+            best=manifest["best"],
+        )
+
+    def fail_before_start(self, cause: str) -> None:
+        """Record a failure, and keep what an earlier start of the run had reached."""
+        status = self.snapshot() | read_status(self._path.parent)
+        status |= {"state": "failed", "error": cause, "pid": os.getpid()}
+        with contextlib.suppress(OSError):
+            replace_text(self._path, to_json(status), durable=False)
+
     def start(self) -> None:
         self.write()
         self._thread.start()

@@ -53,7 +53,7 @@ class Evaluator:
     ) -> None:
         self._agent = agent
         self._environment = environment
-        self._decide = evaluation_policy(agent, epsilon_greedy)
+        self.epsilon_greedy = epsilon_greedy
         has_limit = environment._interface.max_episode_steps is not None
         self._cap = max_episode_steps or (None if has_limit else DEFAULT_EPISODE_CAP)
         self._after_step = after_step
@@ -76,6 +76,7 @@ class Evaluator:
     ) -> None:
         environment = self._environment
         actor = Actor(self._agent, environment.batch_size)
+        decide = evaluation_policy(self._agent, self.epsilon_greedy)
         environment._reset(seeds)
         environment._finished.clear()
         actor.observe(environment._table)
@@ -86,7 +87,7 @@ class Evaluator:
         done: dict[int, _Episode] = {}
         length = 0
         while len(done) < count and length != self._cap:
-            actor.act(self._decide)
+            actor.act(decide)
             environment._step(actor.action)
             actor.observe(environment._table)
             length += 1

@@ -18,6 +18,7 @@ from alf_like.networks import Network, NormalProjectionNetwork
 from alf_like.runtime._checkpoints import FORMAT_VERSION, CheckpointStore, check_format_version
 from alf_like.runtime._files import replace_text, to_json
 from alf_like.trainers.config import TrainerConfig
+from alf_like.trainers.initial_weights import InitialWeights
 
 _SEED = "TrainerConfig.random_seed"
 _IDENTITY = {_SEED, "TrainerConfig.algorithm_ctor"} | {
@@ -31,7 +32,10 @@ _STRUCTURE = {
     "create_environment.num_parallel_environments",
     "create_environment.info_keys",
     "FrameStacker.stack_size",
+    "SacAlgorithm.initial_log_alpha",
+    "TrainerConfig.initial_weights",
 }
+_PER_COMMAND = {"TrainerConfig.max_wall_time", "TrainerConfig.unused_bindings"}
 _UNSET = "unset"
 
 
@@ -59,7 +63,7 @@ class Change:
     @property
     def is_structural(self) -> bool:
         chooses_network = self.key.endswith(("_network_ctor", "_network_cls"))
-        is_network = self._configures(Network, NormalProjectionNetwork)
+        is_network = self._configures(Network, NormalProjectionNetwork, InitialWeights)
         return self.key in _STRUCTURE or chooses_network or is_network
 
 
@@ -77,6 +81,7 @@ class RunRecord:
         defaults: The values that the other parameters took, as gin text.
         module_folders: Where the user's modules were.
         compile: What `TrainerConfig.compile` came to.
+        idle: The keys of the bindings that have no effect.
     """
 
     bindings: str
@@ -84,6 +89,7 @@ class RunRecord:
     module_folders: list[str]
     seed: int
     compile: bool
+    idle: list[str]
 
     @classmethod
     def read(cls, root: Path) -> RunRecord | None:
@@ -106,29 +112,37 @@ class RunRecord:
 
     @property
     def complete_text(self) -> str:
-        return f"# Set for this run.\n{self.bindings}\n# Left at their defaults.\n{self.defaults}"
+        lines = self.bindings.splitlines(keepends=True)
+        bindings = "".join(
+            f"# No effect: {line}" if line.partition(" = ")[0] in self.idle else line
+            for line in lines
+        )
+        return f"# Set for this run.\n{bindings}\n# Left at their defaults.\n{self.defaults}"
 
     def configuration(self, source: str = "the run's stored configuration") -> Configuration:
         return parse_configuration(self.bindings, source, self.module_folders)
+
+    def default_bindings(self) -> Configuration:
+        return parse_configuration(self.defaults, "the run's stored defaults", ())
 
     def changes_in(self, other: RunRecord) -> list[Change]:
         """How `other` differs. Setting a value that was the default anyway is no change."""
         (old, old_defaults), (new, new_defaults) = self._values(), other._values()
         changes = []
-        for key in sorted(old.keys() | new.keys()):
+        for key in sorted((old.keys() - self.idle | new.keys()) - {*other.idle} - _PER_COMMAND):
             before, after = (
                 old.get(key, old_defaults.get(key, ...)),
                 new.get(key, new_defaults.get(key, ...)),
             )
-            if before != after and key != "TrainerConfig.max_wall_time":
+            if before != after:
                 changes.append(
                     Change(key, *(_UNSET if v is ... else to_text(v) for v in (before, after)))
                 )
         return changes
 
     def _values(self) -> tuple[dict[str, Any], dict[str, Any]]:
-        defaults = parse_configuration(self.defaults, "defaults", ())
-        return _gin_session.plain_values(self.configuration()), _gin_session.plain_values(defaults)
+        bound = _gin_session.plain_values(self.configuration())
+        return bound, _gin_session.plain_values(self.default_bindings())
 
 
 def _config_bindings(values: dict[str, Any], skip: set[str]) -> list[Binding]:
@@ -140,7 +154,9 @@ def _config_bindings(values: dict[str, Any], skip: set[str]) -> list[Binding]:
     return [binding for binding in found if binding is not None]
 
 
-def current_record(config: TrainerConfig, seed: int, compiles: bool = False) -> RunRecord:
+def current_record(
+    config: TrainerConfig, seed: int, compiles: bool = False, idle: Sequence[str] = ()
+) -> RunRecord:
     """The record of gin's present bindings, and of what Python code gave `config`."""
     configuration = _gin_session.current_configuration()
     configuration.bindings = [binding for binding in configuration.bindings if binding.key != _SEED]
@@ -152,4 +168,4 @@ def current_record(config: TrainerConfig, seed: int, compiles: bool = False) -> 
         binding for binding in _gin_session.operative_defaults() if binding.name != "TrainerConfig"
     ]
     texts = str(configuration), str(Configuration(bindings=defaults))
-    return RunRecord(*texts, configuration.module_folders, seed, compiles)
+    return RunRecord(*texts, configuration.module_folders, seed, compiles, list(idle))

@@ -14,7 +14,6 @@ import psutil
 
 from alf_like.core import summary, timing
 from alf_like.core.schedulers import Progress
-from alf_like.optimizers._groups import ParameterGroup
 from alf_like.runtime._events import EventWriter
 from alf_like.trainers._record import RunRecord
 
@@ -33,15 +32,6 @@ def _git(folders: Sequence[str], *arguments: str) -> str | None:
                 errors="replace",
             ).strip()
     return None
-
-
-def _describe_optimizers(groups: Sequence[ParameterGroup]) -> str:
-    lines = []
-    for group in groups:
-        losses = ", ".join(group.losses or ["all that no other optimizer has"])
-        lines += [f"{group.name}: {group.optimizer}", f"  losses: {losses}; period: {group.period}"]
-        lines += [f"  {name} {tuple(p.shape)}" for name, p in group.parameters.items()]
-    return "\n".join(lines) or "none"
 
 
 class Reporter:
@@ -72,13 +62,13 @@ class Reporter:
         self._ahead = in_iteration
         return summary._recording_to(lambda item: self._train.add(item, self._step))
 
-    def write_texts(self, record: RunRecord, groups: Sequence[ParameterGroup]) -> None:
+    def write_texts(self, record: RunRecord, optimizers: str) -> None:
         folders = [".", *record.module_folders]
         diff = _git(folders, "diff", "--no-ext-diff", "--no-textconv", "--no-color", "HEAD")
         texts = {
             "config": record.complete_text,
             "commandline": shlex.join(sys.orig_argv),
-            "optimizers": _describe_optimizers(groups),
+            "optimizers": optimizers,
             "revision": _git(folders, "rev-parse", "HEAD") or "not in a git repository",
             "diff": (diff or "none")[:_MAX_DIFF_CHARACTERS],
             "seed": str(record.seed),
@@ -87,9 +77,7 @@ class Reporter:
             self.write_text(name, text)
 
     def write_text(self, name: str, text: str) -> None:
-        self._ahead = 0
-        self._train.add(summary._Item("text", name, text), max(self._step, self._first_step))
-        self._train.write()
+        self._train.write_now(summary._Item("text", name, text), max(self._step, self._first_step))
 
     def add_training(self, values: dict[str, float]) -> None:
         """Add an iteration's metrics, with the timings, speed and memory since the last time."""

@@ -17,11 +17,13 @@ class Start:
     """
     Attributes:
         stored: The record of the run that the folder holds.
+        has_checkpoint: Whether there is anything to resume from.
         finished: That run's last checkpoint, if there is nothing left to do.
     """
 
     seed: int
     stored: RunRecord | None = None
+    has_checkpoint: bool = False
     finished: Checkpoint | None = None
 
 
@@ -31,8 +33,9 @@ def budget_of(config: TrainerConfig) -> Progress:
     )
 
 
-def plan_start(config: TrainerConfig, root: Path, stored: RunRecord | None) -> Start:
+def plan_start(config: TrainerConfig, root: Path) -> Start:
     """Raises `ConfigError` if `config` would mix another experiment into the folder."""
+    stored = RunRecord.read(root)
     if stored is None:
         return Start(secrets.randbelow(2**31) if config.random_seed is None else config.random_seed)
     seed = stored.seed if config.random_seed is None else config.random_seed
@@ -44,20 +47,22 @@ def plan_start(config: TrainerConfig, root: Path, stored: RunRecord | None) -> S
         raise refuse(foreign, f"{root} holds another experiment. Give this one a new --root_dir:")
     last = _last_checkpoint_if_finished(root)
     if last is None:
-        return Start(seed, stored)
-    progress = budget_of(config)
-    progress.load_state_dict(
-        {name: last.manifest["progress"][name] for name in progress.state_dict()}
-    )
+        return Start(seed, stored, bool(CheckpointStore(root).folders()))
+    changes = RunRecord(**last.manifest["run"]).changes_in(wanted)
+    # A limit that the command leaves as it was keeps the value that live.gin may have given it.
+    progress, budget = Progress(**last.manifest["progress"]), budget_of(config)
+    for limit in ("num_iterations", "num_env_steps"):
+        if any(change.key == f"TrainerConfig.{limit}" for change in changes):
+            setattr(progress, limit, getattr(budget, limit))
     if not progress._parts_done(1):
-        return Start(seed, stored)
-    if changes := RunRecord(**last.manifest["run"]).changes_in(wanted):
+        return Start(seed, stored, True)
+    if changes:
         raise refuse(
             changes,
             f"the run in {root} has finished. To go on with these changes, raise its budget too; "
             "to start again, use a new --root_dir:",
         )
-    return Start(seed, stored, last)
+    return Start(seed, stored, True, last)
 
 
 def _last_checkpoint_if_finished(root: Path) -> Checkpoint | None:

@@ -29,6 +29,7 @@ class Timetable:
         self.checkpoint_is_due = False
         self.latest: dict[str, float] = {}
         self.best: dict[str, Any] | None = None
+        self._saved_best: dict[str, Any] | None = None
         self.configure(config)
 
     def configure(self, config: TrainerConfig) -> None:
@@ -87,6 +88,20 @@ class Timetable:
             self.best = {"iteration": self._progress.iteration, "score": score}
         return is_best
 
+    def note_saved(self) -> None:
+        self._saved_best = self.best
+
+    def forget_unsaved_best(self) -> None:
+        """After a failed save: the best must be one that has a checkpoint."""
+        self.best = self._saved_best
+
+    def iterations_left(self) -> int | None:
+        progress = self._progress
+        left = [progress.num_iterations - progress.iteration] if progress.num_iterations else []
+        if progress.num_env_steps:
+            left.append((progress.num_env_steps - progress.env_steps) // self._steps_per_iteration)
+        return min(left, default=None)
+
     def state_dict(self) -> dict[str, Any]:
         return {
             "previous": self._previous,
@@ -100,4 +115,5 @@ class Timetable:
         self._previous, self._evaluated_at = state["previous"], state["evaluated_at"]
         self.evaluation_is_due = state["evaluation_is_due"] and self._evaluates
         self.latest, self.best = state["latest"], state["best"]
+        self._saved_best = self.best
         self._count_marks()

@@ -6,10 +6,11 @@ from collections.abc import Callable, Sequence
 from typing import Annotated, Any, Literal
 
 from alf_like.algorithms.base import Algorithm
-from alf_like.core._checks import Count, Fraction, Positive, PositiveCount, Range
+from alf_like.core._checks import Count, Fraction, NonNegative, Positive, PositiveCount, Range
 from alf_like.core._configurable import configurable
 from alf_like.data.transformers import DataTransformer
 from alf_like.trainers.callbacks import Callback
+from alf_like.trainers.initial_weights import InitialWeights
 
 _TransformerCtor = Callable[..., DataTransformer]
 
@@ -42,8 +43,12 @@ class TrainerConfig:
     num_env_steps: Count | None = None
     max_wall_time: Positive | None = None
     device: str = "cpu"
+    deterministic: bool = False
     num_threads: Annotated[int, Range(1, 1024)] = 1
     compile: Literal["auto", True, False] = "auto"
+    initial_weights: InitialWeights | Sequence[InitialWeights] = ()
+    unused_bindings: Literal["error", "warn"] = "error"
+    min_free_memory_mb: NonNegative = 200
 
     unroll_length: Annotated[int, Range(1, 10_000_000)] | None = None
     unroll_with_grad: bool | None = None

@@ -25,8 +25,11 @@ from alf_like.runtime._collector import Collector, CollectorSettings, episode_me
 from alf_like.runtime._learner import Learner, LearnerSettings
 from alf_like.runtime._replay import Replay, ReplaySettings
 from alf_like.trainers._evaluation import Evaluator
+from alf_like.trainers._parts import Parts
+from alf_like.trainers._start import Start
 from alf_like.trainers.config import TrainerConfig
-from alf_like.trainers.trainer import Trainer, _Parts
+from alf_like.trainers.initial_weights import InitialWeights
+from alf_like.trainers.trainer import Trainer
 
 _log = logging.getLogger(__name__)
 
@@ -35,6 +38,16 @@ _log = logging.getLogger(__name__)
 _WORTH_COMPILING = 20_000
 _DEFAULT_REPLAY_STEPS = 100_000
 _EVAL_BATCH_SIZE = 10
+_EVALUATION_SETTINGS = {"eval_interval", "num_eval_episodes"}
+_REPLAY_SETTINGS = {
+    "initial_collect_steps",
+    "num_updates_per_train_iter",
+    "mini_batch_size",
+    "mini_batch_length",
+    "whole_replay_buffer_training",
+    "clear_replay_buffer",
+    "replay_buffer_length",
+}
 
 
 class RLTrainer(Trainer):
@@ -54,20 +67,25 @@ class RLTrainer(Trainer):
         super().__init__(config)
         self._environment_ctor = environment_ctor
 
-    def _build(self, seed: int, compiles: bool | None) -> _Parts:
+    def _build(self, start: Start) -> Parts:
         config: Any = self.config  # Its training settings are no longer None.
         device = _checked_device(config.device)
-        self._seed = seed
+        seed = self._seed = start.seed
         environment = self._environment_ctor(seed=derive_seed(seed, "training"))
         self._cleanup.enter_context(environment)
         with isolated_streams(derive_seed(seed, "weights")):
             agent = Agent(
                 environment._interface, config.algorithm_ctor, config._transformer_ctors, device
             )
+        sources = config.initial_weights
+        for source in [sources] if isinstance(sources, InitialWeights) else sources:
+            source._apply(agent, is_new_run=not start.has_checkpoint)
         is_off_policy = isinstance(agent.algorithm, OffPolicyAlgorithm)
         size = environment.batch_size
         replay_settings = _replay_settings(config, agent, size) if is_off_policy else None
-        compiles = _compiles(config, device, size, replay_settings, compiles)
+        compiles = _compiles(
+            config, device, size, replay_settings, start.stored.compile if start.stored else None
+        )
         mode = CaptureMode(compiles, required=config.compile is True)
         settings = CollectorSettings(
             config.unroll_length,
@@ -87,7 +105,7 @@ class RLTrainer(Trainer):
         agent.algorithm._attachments = Attachments(collector, replay, learner, self._safe_point)
         if config.evaluate:
             self._evaluator = self._build_evaluator(agent)
-        return _Parts(
+        return Parts(
             agent,
             learner,
             {"collector": collector},
@@ -107,9 +125,27 @@ class RLTrainer(Trainer):
         limit = config.max_eval_episode_steps
         return Evaluator(agent, environment, config.epsilon_greedy, limit, self._stop_if_signalled)
 
-    def _stop_if_signalled(self) -> None:
-        if self._requests.stop_signal is not None:
-            self._stop_if_asked()
+    def _shrink_config(self) -> None:
+        config: Any = self.config
+        buffer = self._parts.buffer
+        needed = 0 if buffer is None else buffer.window.length + buffer.window.look_ahead
+        config.unroll_length = config.replay_buffer_length = max(4, needed)
+        config.mini_batch_size = min(config.mini_batch_size, 16)
+        config.initial_collect_steps, config.num_updates_per_train_iter = 0, 1
+        config.compile = config.evaluate = False
+
+    def _switched_off(self, key: str) -> str | None:
+        name, setting = key.rpartition("/")[2].rpartition(".")[::2]
+        setting = setting if name == "TrainerConfig" else ""
+        is_for_evaluation = key.startswith("eval/") or setting in _EVALUATION_SETTINGS
+        if is_for_evaluation and not self.config.evaluate:
+            return "evaluation is off"
+        if (name == "ReplayBuffer" or setting in _REPLAY_SETTINGS) and self._parts.buffer is None:
+            return "an on-policy algorithm has no replay buffer"
+        is_for_continuous = name in ("NormalProjectionNetwork", "clipped_exp")
+        if is_for_continuous and self._parts.agent.interface.action_spec.is_discrete:
+            return "the actions are discrete"
+        return None
 
     def _after_restore(self, lost_replay: str | None) -> list[str]:
         if lost_replay is None:
@@ -127,6 +163,7 @@ class RLTrainer(Trainer):
 
     def _evaluate(self) -> dict[str, float]:
         seed = derive_seed(self._seed, "evaluation", self.progress.iteration)
+        self._evaluator.epsilon_greedy = self.config.epsilon_greedy
         results = self._evaluator.metrics(self.config.num_eval_episodes, seed)
         if self._evaluator.num_cut_off:
             _log.info(

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 
 from alf_like.core import _gin_session, summary
+from alf_like.core._gin_file import parse_configuration
 from alf_like.core._streams import isolated_streams
 from alf_like.core._table import Table
 from alf_like.core.errors import ConfigError, TrainingError
@@ -37,6 +38,7 @@ def _loaded(root_dir: str | os.PathLike[str], which: str | int) -> Iterator[_Loa
     root = Path(root_dir).expanduser()
     checkpoint, state = CheckpointStore(root).read_policy(which)
     configuration = RunRecord(**checkpoint.manifest["run"]).configuration()
+    configuration += parse_configuration(checkpoint.manifest["overlay"], "the run's journal", ())
     configuration.module_folders += [os.getcwd(), str(root.resolve())]
     configuration.bindings = [b for b in configuration.bindings if b.parameter != "callbacks"]
     if not any(binding.parameter == "algorithm_ctor" for binding in configuration.bindings):

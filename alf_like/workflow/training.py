@@ -37,6 +37,13 @@ def train(
             return RLTrainer(TrainerConfig(root_dir=root)).train()  # type: ignore[call-arg]
 
 
+def _check(gin_files: Sequence[str], gin_params: Sequence[str], root_dir: str | None) -> str:
+    """The work of `train --check`."""
+    configuration, root = _resolve(gin_files, gin_params, root_dir)
+    with _gin_session.activated(configuration):
+        return RLTrainer(TrainerConfig(root_dir=root)).check()  # type: ignore[call-arg]
+
+
 def _resolve(
     gin_file: _Path | Sequence[_Path] | None,
     gin_params: str | Sequence[str],

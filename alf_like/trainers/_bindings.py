@@ -1,0 +1,38 @@
+"""Refuses bindings that have no effect, so that no mistake in a gin file goes unnoticed."""
+
+import logging
+from collections.abc import Callable, Collection
+
+from alf_like.core._gin_audit import Verdict, audit
+from alf_like.core.errors import ConfigError
+from alf_like.trainers.config import TrainerConfig
+
+_log = logging.getLogger(__name__)
+
+
+def check_bindings(
+    config: TrainerConfig, switched_off: Callable[[str], str | None], accepted: Collection[str]
+) -> list[str]:
+    """Raise, warn or give notice. Returns the keys of the bindings that have no effect.
+
+    Args:
+        switched_off: Says why the feature of a key is not in use, if it is not.
+        accepted: The keys that an earlier start of the run found idle and let pass.
+    """
+    findings = [f for f in audit(switched_off) if f.verdict is not Verdict.NOT_YET]
+    new = [finding for finding in findings if finding.key not in accepted]
+    mistakes = [str(finding) for finding in new if finding.verdict is Verdict.MISTAKE]
+    if mistakes and config.unused_bindings == "error":
+        remedy = "To train all the same, set TrainerConfig.unused_bindings = 'warn'."
+        raise ConfigError("\n".join([*mistakes, remedy]))
+    for finding in new:
+        is_mistake = finding.verdict is Verdict.MISTAKE
+        _log.log(logging.WARNING if is_mistake else logging.INFO, "%s", finding)
+    return sorted(finding.key for finding in findings if finding.key)
+
+
+def warn_of_bindings_never_used(switched_off: Callable[[str], str | None]) -> None:
+    """At the end of a run: the bindings that code might have used later, and did not."""
+    for finding in audit(switched_off):
+        if finding.verdict is Verdict.NOT_YET:
+            _log.warning("%s", finding)

@@ -1,0 +1,114 @@
+"""Gets a run ready for the loop. Nothing is written before `open`, so bad input harms no folder."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import os
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+from alf_like.core.errors import TrainingError
+from alf_like.core.schedulers import Progress
+from alf_like.runtime._agent import Schedules
+from alf_like.runtime._checkpoints import Checkpoint
+from alf_like.runtime._run_folder import RunLog, Status
+from alf_like.trainers._bindings import check_bindings
+from alf_like.trainers._live import LiveChanges
+from alf_like.trainers._parts import Parts
+from alf_like.trainers._record import Change, current_record
+from alf_like.trainers._reporter import Reporter
+from alf_like.trainers._saver import Saver, Stateful
+from alf_like.trainers._start import Start, check_changes
+from alf_like.trainers._timetable import Timetable
+from alf_like.trainers.callbacks import _Callbacks
+from alf_like.trainers.config import TrainerConfig
+
+_log = logging.getLogger(__name__)
+
+
+class Launch:
+    """The built parts of a run, with its configuration checked and its state tree put together."""
+
+    reporter: Reporter
+
+    def __init__(
+        self,
+        root: Path,
+        config: TrainerConfig,
+        start: Start,
+        parts: Parts,
+        progress: Progress,
+        switched_off: Callable[[str], str | None],
+    ) -> None:
+        self._root, self._config, self._progress = root, config, progress
+        self._parts, self._stored = parts, start.stored
+        self.callbacks = _Callbacks(config.callbacks)
+        self.timetable = Timetable(config, progress, parts.steps_per_iteration)
+        idle = check_bindings(config, switched_off, start.stored.idle if start.stored else ())
+        self.record = current_record(config, start.seed, parts.compiles, idle)
+        self._changes: list[Change] = []
+        if start.stored is not None:
+            self._changes = check_changes(root, start.stored, self.record)
+        shared: dict[str, Stateful] = {
+            "learner": parts.learner,
+            "timetable": self.timetable,
+            "callbacks": self.callbacks,
+        }
+        self.saver = Saver(root, parts.agent, progress, shared, parts.per_rank_state, parts.buffer)
+        self.schedules = Schedules(parts.agent, progress)
+        self.live = LiveChanges(
+            root, config, self.record, parts.agent, self.schedules, progress, self._note_change
+        )
+        self.resumed_from: Checkpoint | None = None
+
+    def restore(self, status: Status, after_restore: Callable[[str | None], list[str]]) -> None:
+        """Load the newest checkpoint, if there is one, and the changes made up to it."""
+        checkpoint = self.resumed_from = self.saver.restore(self._changes)
+        self.schedules.refresh()
+        self.live.catch_up(self._changes)
+        self.timetable.configure(self._config)
+        if checkpoint is None:
+            return
+        _log.info("Resuming %s at iteration %s.", self._root, f"{self._progress.iteration:,}")
+        self.schedules.log_jumps(Progress(**checkpoint.manifest["progress"]))
+        status.note_checkpoint(checkpoint.manifest)
+        status.fields.update(checkpoint.manifest["status"])
+        reasons = after_restore(self.saver.lost_replay)
+        if self._stored is not None and self._stored.compile != self._parts.compiles:
+            for captured in self._parts.captured:
+                captured.start_afresh()
+            if not any(change.key.endswith((".compile", ".device")) for change in self._changes):
+                reasons.append("it was compiled, and cannot be here")
+        if reasons:
+            _log.warning("This resume is not exact: %s.", "; ".join(reasons))
+            entry = {"iteration": self._progress.iteration, "reasons": reasons}
+            earlier = status.fields["inexact_resumes"]
+            status.fields.update(exact_resume=False, inexact_resumes=[*earlier, entry])
+
+    def open(self, log: RunLog, cleanup: contextlib.ExitStack) -> None:
+        """Start writing to the folder, which the caller has locked."""
+        root = self._root
+        try:
+            if self._changes:
+                self.live.journal.write()
+            self.record.write(root)
+            log.open_file(root)
+            self.saver.set_aside_unusable()
+            by_updates = self._config.update_counter_every_mini_batch
+            self.reporter = Reporter(root, self._progress, by_updates, bool(self.resumed_from))
+        except OSError as error:
+            raise TrainingError(f"cannot write to {root}: {error.strerror}.") from None
+        cleanup.callback(self.reporter.close)
+        self.reporter.write_texts(self.record, self._parts.describe_optimizers())
+        if self.resumed_from is None:
+            name, seed = type(self._parts.agent.algorithm).__name__, self.record.seed
+            _log.info("Training %s in %s with seed %d (pid %d).", name, root, seed, os.getpid())
+        if self._changes:
+            self._note_change(list(map(str, self._changes)))
+
+    def _note_change(self, changes: Sequence[str]) -> None:
+        self.timetable.configure(self._config)
+        iteration = f"{self._progress.iteration:,}"
+        _log.info("Changed at iteration %s:\n    %s", iteration, "\n    ".join(changes))
+        self.reporter.write_text("changes", "\n".join([f"At iteration {iteration}:", *changes]))

@@ -1,0 +1,257 @@
+"""Applies the bindings in `live.gin` to the running job.
+
+A binding takes effect through a *twin*: a second agent, built under the new configuration, whose
+hyperparameters are copied into the real one. So whatever reaches a `Hyperparameter` can be changed,
+in users' algorithms too, and compiled code sees it as it sees a schedule.
+"""
+
+from __future__ import annotations
+
+import copy
+import dataclasses
+import hashlib
+import inspect
+import logging
+import time
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+from alf_like.core import _gin_names, _gin_session
+from alf_like.core._gin_audit import leaves
+from alf_like.core._gin_file import (
+    MAX_FILE_BYTES,
+    Binding,
+    Configuration,
+    Reference,
+    read_configuration,
+    to_text,
+)
+from alf_like.core._streams import isolated_streams
+from alf_like.core.errors import ConfigError
+from alf_like.core.schedulers import Progress, Scheduler
+from alf_like.runtime._agent import Agent, Schedules
+from alf_like.trainers._journal import Journal
+from alf_like.trainers._record import Change, RunRecord
+from alf_like.trainers._start import budget_of
+from alf_like.trainers.config import TrainerConfig
+
+_log = logging.getLogger(__name__)
+
+# The file must stay the same for this long, so that one that is being written is not read.
+_SETTLE_SECONDS = 0.6
+_SAVE = "save"
+_LIVE_SETTINGS = (
+    "num_iterations",
+    "num_env_steps",
+    "max_wall_time",
+    "num_checkpoints",
+    "checkpoint_interval_seconds",
+    "keep_checkpoints",
+    "eval_interval",
+    "num_eval_episodes",
+    "epsilon_greedy",
+    "summary_interval",
+    "min_free_memory_mb",
+)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Outcome:
+    """All that can change while running: `TrainerConfig` settings and hyperparameters' sources."""
+
+    settings: dict[str, Any]
+    sources: dict[str, Any]
+
+    def __eq__(self, other: object) -> bool:
+        return repr(self) == repr(other)
+
+
+class LiveChanges:
+    """
+    Args:
+        config: The trainer's settings, which are changed in place.
+        on_change: Called after each change, with its description.
+    """
+
+    def __init__(
+        self,
+        root: Path,
+        config: TrainerConfig,
+        record: RunRecord,
+        agent: Agent,
+        schedules: Schedules,
+        progress: Progress,
+        on_change: Callable[[Sequence[str]], None],
+    ) -> None:
+        self.journal = Journal(root)
+        self._path = root / "live.gin"
+        self._config, self._given_config = config, copy.copy(config)
+        self._record = record
+        self._base = record.configuration()
+        self._agent, self._schedules, self._progress = agent, schedules, progress
+        self._on_change = on_change
+        self._stamp: tuple[int, ...] | None = None
+        self._read_at: float | None = None
+
+    def catch_up(self, changes: Sequence[Change]) -> None:
+        """At the start: take the changes made so far, under those of this very command."""
+        self.journal.take_due(self._progress)
+        if changes:
+            self.journal.add(self._progress, "resume", changes)
+        if self.journal.overlay().bindings:
+            self._apply(self._outcome(self.journal.overlay()))
+
+    def replay(self) -> None:
+        """Make again, at the same point of the run, the changes that a kill took back."""
+        for entry in self.journal.take_due(self._progress):
+            if entry.bindings or entry.released:
+                self._change(self._outcome(self.journal.overlay()), entry.changes)
+
+    def poll(self) -> bool:
+        """Act on `live.gin` if it has changed. Returns whether it asks for a checkpoint."""
+        try:
+            status = self._path.stat()
+        except OSError:
+            if self.journal.seen and self._stamp is not None:
+                self.journal.seen = {}  # The same file may come back, and ask for another save.
+            self._stamp = None
+            return False
+        stamp = (status.st_mtime_ns, status.st_size, status.st_ino)
+        if stamp != self._stamp:
+            self._stamp, self._read_at = stamp, time.monotonic() + _SETTLE_SECONDS
+        if self._read_at is None or time.monotonic() < self._read_at:
+            return False
+        self._read_at = None
+        try:
+            return self._take_file()
+        except Exception as error:  # No edit may end the run, whatever code it makes fail.
+            cause = error.message if isinstance(error, ConfigError) else repr(error)
+            _log.warning("Ignoring %s, as a whole: %s", self._path, cause)
+            return False
+
+    def _take_file(self) -> bool:
+        with self._path.open("rb") as file:
+            digest = hashlib.sha256(file.read(4 * MAX_FILE_BYTES)).hexdigest()
+        journal = self.journal
+        if digest == journal.seen.get("sha256"):
+            return False
+        edit = read_configuration([str(self._path)])
+        save = next((b.value for b in reversed(edit.bindings) if b.key == _SAVE), None)
+        edit.bindings = [binding for binding in edit.bindings if binding.key != _SAVE]
+        lines = self._canonical(edit)
+        # A line that stands as it did is no request, or it would undo a later command line.
+        fresh = [b for b in lines if str(b) not in journal.seen.get("lines", ())]
+        changes = self._changes(fresh)
+        changed = [b for b in fresh if b.key in {change.key for change in changes}]
+        outcome = self._checked_outcome(changed, changes) if changed else None
+        asks_for_save = bool(save) and to_text(save) != journal.seen.get(_SAVE)
+        before = list(journal.entries), journal.num_applied, journal.seen
+        journal.seen = {"sha256": digest, _SAVE: to_text(save), "lines": list(map(str, lines))}
+        if changed:
+            journal.add(self._progress, "live.gin", changes, list(map(str, changed)))
+        try:
+            journal.write()
+        except OSError:
+            journal.entries, journal.num_applied, journal.seen = before
+            raise
+        if outcome is not None:
+            self._change(outcome, list(map(str, changes)))
+        return asks_for_save
+
+    def _canonical(self, edit: Configuration) -> list[Binding]:
+        """The edit's bindings, checked, and named as in the run's stored configuration."""
+        if edit.imports:
+            raise ConfigError(
+                f"{next(iter(edit.imports.values()))}: a running job imports nothing."
+            )
+        whole = self._base + self.journal.overlay() + edit
+        with _gin_session.activated(whole):
+            canonical = {b.key: b for b in _gin_session.current_configuration().bindings}
+        found = {}
+        for binding in edit.bindings:
+            name = binding.name
+            if binding.parameter:
+                name = _gin_names.short_name(_gin_names.lookup(name))
+            key = dataclasses.replace(binding, name=name).key
+            found[key] = dataclasses.replace(canonical[key], where=binding.where)
+        return list(found.values())
+
+    def _changes(self, bindings: Sequence[Binding]) -> list[Change]:
+        current = self._record.default_bindings() + self._base + self.journal.overlay()
+        old = {binding.key: binding.value for binding in current.bindings}
+        return [
+            Change(b.key, to_text(old[b.key]) if b.key in old else "unset", to_text(b.value))
+            for b in bindings
+            if old.get(b.key, ...) != b.value
+        ]
+
+    def _checked_outcome(self, bindings: list[Binding], changes: list[Change]) -> _Outcome:
+        overlay = self.journal.overlay()
+        for binding, change in zip(bindings, changes):
+            if change.is_structural or change.is_another_experiment or _builds_more(binding.value):
+                raise ConfigError(f"{binding.where}: {binding.key} cannot change while running.")
+        outcome = self._outcome(overlay + Configuration(bindings=bindings))
+        for binding in bindings:
+            others = [other for other in bindings if other is not binding]
+            try:
+                is_idle = self._outcome(overlay + Configuration(bindings=others)) == outcome
+            except ConfigError:
+                continue  # The others need it.
+            if is_idle:
+                raise ConfigError(
+                    f"{binding.where}: {binding.key} changes nothing that a running job can "
+                    "change. Check its scope, or stop the run and resume it with this binding."
+                )
+        return outcome
+
+    def _outcome(self, overlay: Configuration) -> _Outcome:
+        callbacks = Binding("", "TrainerConfig", "callbacks", ())
+        whole = self._base + overlay + Configuration(bindings=[callbacks])
+        given = self._given_config
+        with _gin_session.activated(whole), isolated_streams(seed=0):
+            # Without gin, the algorithm and its transformers may have no names to bind.
+            bound = {binding.key for binding in whole.bindings}
+            unnamed = {
+                name: getattr(given, name)
+                for name in ("algorithm_ctor", "data_transformer_ctor")
+                if f"TrainerConfig.{name}" not in bound
+            }
+            config = TrainerConfig(**unnamed)
+            twin = Agent(
+                self._agent.interface,
+                config.algorithm_ctor,
+                config._transformer_ctors,
+                self._agent.device,
+            )
+            sources = {
+                tag: h.source for tag, h in Schedules(twin, budget_of(config)).by_tag.items()
+            }
+        if sources.keys() != self._schedules.by_tag.keys():
+            raise ConfigError("it changes the structure of the algorithm.")
+        return _Outcome({name: getattr(config, name) for name in _LIVE_SETTINGS}, sources)
+
+    def _change(self, outcome: _Outcome, description: Sequence[str]) -> None:
+        before = copy.copy(self._progress)
+        self._apply(outcome)
+        self._on_change(description)
+        self._schedules.log_jumps(before)
+
+    def _apply(self, outcome: _Outcome) -> None:
+        vars(self._config).update(outcome.settings)
+        new = budget_of(self._config)
+        self._progress.num_iterations = new.num_iterations
+        self._progress.num_env_steps = new.num_env_steps
+        for tag, source in outcome.sources.items():
+            self._schedules.by_tag[tag].source = source
+        self._schedules.refresh()
+
+
+def _builds_more(value: Any) -> bool:
+    """Whether `value` refers to anything but a scheduler."""
+    for leaf in leaves(value):
+        if isinstance(leaf, Reference):
+            target = _gin_names.lookup(leaf.scoped_name.rpartition("/")[2]).wrapped
+            if not (inspect.isclass(target) and issubclass(target, Scheduler)):
+                return True
+    return False

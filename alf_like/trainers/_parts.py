@@ -1,0 +1,56 @@
+"""What a kind of trainer builds for the loop."""
+
+import dataclasses
+from collections.abc import Sequence
+
+from alf_like.data.replay_buffer import ReplayBuffer
+from alf_like.runtime._agent import Agent
+from alf_like.runtime._capture import Captured
+from alf_like.runtime._learner import Learner
+from alf_like.runtime._memory import describe_bytes
+from alf_like.trainers._saver import Stateful
+
+
+@dataclasses.dataclass(frozen=True)
+class Parts:
+    agent: Agent
+    learner: Learner
+    per_rank_state: dict[str, Stateful]
+    buffer: ReplayBuffer | None
+    captured: Sequence[Captured]
+    compiles: bool
+    steps_per_iteration: int
+
+    def trace(self) -> None:
+        """Find out now, before anything is written, what cannot be compiled."""
+        self.learner.trace()
+        for captured in self.captured:
+            if captured is not self.learner.update:
+                captured.trace()
+
+    def describe_optimizers(self) -> str:
+        lines = []
+        for group in self.learner.groups:
+            losses = ", ".join(group.losses or ["all that no other optimizer has"])
+            lines += [
+                f"{group.name}: {group.optimizer}",
+                f"  losses: {losses}; period: {group.period}",
+            ]
+            lines += [f"  {name} {tuple(p.shape)}" for name, p in group.parameters.items()]
+        return "\n".join(lines) or "none"
+
+    def describe(self) -> str:
+        trainable = sum(p.numel() for p in self.agent.parameters() if p.requires_grad)
+        replay = "There is no replay buffer."
+        if self.buffer is not None:
+            rows = self.buffer._table.bytes
+            replay = (
+                f"Replay will need {describe_bytes(rows.nbytes)} of memory: "
+                f"{self.buffer.max_length:,} steps x {rows.shape[1]} environments x "
+                f"{rows.shape[2]:,} bytes."
+            )
+        path = "compiled" if self.learner.update.is_compiled else "eagerly"
+        return (
+            f"{self.agent.algorithm}\n\nOptimizers:\n{self.describe_optimizers()}\n\n"
+            f"{trainable:,} trainable parameters. Updates will run {path}.\n{replay}"
+        )

@@ -1,0 +1,83 @@
+"""The work of the `status` command. It only reads, and does not load torch."""
+
+import os
+import socket
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+from alf_like.core.errors import ConfigError
+from alf_like.core.schedulers import Progress
+from alf_like.runtime._run_folder import read_status
+
+_HEADER = ("run", "state", "progress", "iteration", "env steps", "score", "best", "checkpoints")
+# A live run writes its status every 2 s. The rest allows for clocks and network file systems.
+_SILENT_SECONDS = 60
+
+
+def _runs(root: Path) -> Iterator[Path]:
+    for folder, subfolders, files in os.walk(root):
+        is_run = "run.json" in files or (
+            "status.json" in files and "pid" in read_status(Path(folder))
+        )
+        subfolders[:] = [] if is_run else sorted(s for s in subfolders if not s.startswith("."))
+        if is_run:
+            yield Path(folder)
+
+
+def _state(status: dict[str, Any]) -> str:
+    if status.get("state") != "running":
+        return status.get("state", "unknown")
+    is_here = status["host"] == socket.gethostname()
+    is_silent = time.time() - status["time"] > _SILENT_SECONDS
+    if is_here and not psutil.pid_exists(status["pid"]):
+        return "killed"
+    return "silent" if is_silent else f"running (pid {status['pid']})"
+
+
+def _row(name: str, run: Path, status: dict[str, Any]) -> tuple[str, ...]:
+    progress = Progress(**{key: status.get(key, 0) for key in vars(Progress())})
+    scores = (
+        status.get("eval", {}).get("Metrics/AverageReturn"),
+        (status.get("best") or {}).get("score"),
+    )
+    count = len(list(run.glob("checkpoints/ckpt-*")))
+    newest = status.get("checkpoint_iteration")
+    return (
+        name,
+        _state(status),
+        f"{progress.fraction:.0%}" if progress.has_budget else "-",
+        f"{progress.iteration:,}",
+        f"{progress.env_steps:,}",
+        *("-" if score is None else f"{score:,.1f}" for score in scores),
+        f"{count}, newest at {newest}" if count and newest is not None else str(count),
+    )
+
+
+def _printable(text: str) -> str:
+    return text if text.isprintable() else repr(text)
+
+
+def describe_runs(root_dir: str) -> str:
+    """A table of the runs under a folder, followed by their errors and inexact resumes."""
+    root = Path(root_dir).expanduser()
+    rows: list[tuple[str, ...]] = [_HEADER]
+    notes = []
+    for run in _runs(root):
+        name, status = (
+            _printable(str(run if run == root else run.relative_to(root))),
+            read_status(run),
+        )
+        rows.append(_row(name, run, status))
+        if status.get("error"):
+            notes.append(f"{name}: {_printable(status['error'].splitlines()[0])}")
+        if status.get("exact_resume") is False:
+            notes.append(f"{name}: a resume was not exact; see status.json.")
+    if len(rows) == 1:
+        raise ConfigError(f"there is no run in or under {root}. Give another --root_dir.")
+    widths = [max(map(len, column)) for column in zip(*rows)]
+    lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+    return "\n".join(lines + [""] * bool(notes) + notes)

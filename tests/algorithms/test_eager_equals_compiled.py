@@ -1,0 +1,88 @@
+"""Every algorithm reaches the same weights and logs the same losses, compiled or not."""
+
+import pytest
+import runs
+import torch
+from suite import ALGORITHMS, assert_equal_trees, on_classic_control
+
+import alf_like
+from alf_like.networks import QNetwork
+from alf_like.runtime import _inductor
+
+
+def assert_paths_agree(text, iterations=12, tolerance=1e-5):
+    for root, compiles in (("eager", False), ("compiled", True)):
+        run = runs.train(
+            root, text, num_iterations=iterations, compile=compiles, summary_interval=3
+        )
+        assert run.compiled == compiles
+    assert "eagerly" not in runs.log("compiled")
+    eager, compiled = (runs.saved(root) for root in ("eager", "compiled"))
+    assert_equal_trees(eager, compiled, rtol=tolerance, atol=tolerance)
+    eager, compiled = (runs.events(f"{root}/train") for root in ("eager", "compiled"))
+    assert eager.keys() == compiled.keys()
+    for tag in (tag for tag in eager if tag.startswith(("loss", "values", "grad_norm", "lr"))):
+        steps, values = zip(*eager[tag])
+        assert [step for step, _ in compiled[tag]] == list(steps)
+        expected = pytest.approx([float(v) for v in values], rel=10 * tolerance, abs=10 * tolerance)
+        assert [float(value) for _, value in compiled[tag]] == expected, tag
+
+
+@pytest.mark.parametrize("name", ALGORITHMS)
+@pytest.mark.parametrize("transformers", ["[]", "[@FrameStacker, @ObservationNormalizer]"])
+def test_traced_graph_matches_eager_code(name, transformers, without_inductor):
+    assert_paths_agree(
+        f"{on_classic_control(name)}TrainerConfig.data_transformer_ctor = {transformers}"
+    )
+
+
+@pytest.mark.parametrize("name", ALGORITHMS)
+def test_traced_recurrent_graph_matches_eager_code(name, without_inductor):
+    network = "QNetwork" if name == "dqn" else "ActorDistributionNetwork"
+    length = "" if name == "a2c" else "TrainerConfig.mini_batch_length = 3"
+    assert_paths_agree(f"{on_classic_control(name)}{network}.lstm_hidden_size = 5\n{length}")
+
+
+@alf_like.configurable
+class NoisyQNetwork(QNetwork):
+    def __init__(self, observation_spec, action_spec):
+        super().__init__(observation_spec, action_spec)
+        self.norm = torch.nn.BatchNorm1d(self.encoder.output_size)
+        self.dropout = torch.nn.Dropout(0.5)
+
+    def forward(self, observation, state=(), step_type=None):
+        features, _ = self.encoder(observation)
+        features = self.norm(features.flatten(0, -2)).view_as(features)
+        return self.head(self.dropout(features)), state
+
+
+# Batch norm cancels a bias before it, and Adam would blow up the rounding noise that is left.
+NOISY_DQN = f"""{on_classic_control("dqn")}
+    DqnAlgorithm.q_network_cls = @NoisyQNetwork
+    Adam.eps = 1e-3
+"""
+
+
+def test_traced_dropout_and_batch_norm_match_eager_code(without_inductor):
+    assert_paths_agree(NOISY_DQN)
+
+
+def test_dropout_and_batch_norm_rest_while_the_policy_predicts():
+    runs.train("run", NOISY_DQN, num_iterations=12)
+    policy = alf_like.load_policy("run")
+    norm = policy.algorithm.q_network.norm
+    assert norm.num_batches_tracked == 2 * 12  # Double Q calls it twice in each update.
+    before = norm.running_mean.clone()
+    observation = torch.tensor([0.1, 0.2, 0.0, -0.1]).numpy()
+    assert len({(policy.act(observation), policy.value(observation)) for _ in range(100)}) == 1
+    assert torch.equal(norm.running_mean, before)
+
+
+@pytest.mark.skipif(not _inductor.has_compiler(), reason="needs a C++ compiler")
+@pytest.mark.parametrize(
+    "text",
+    [NOISY_DQN, on_classic_control("sac") + "SacAlgorithm.actor_update_period = 1"],
+    ids=["dqn", "sac"],
+)
+def test_inductor_matches_eager_code(text):
+    assert_paths_agree(text, tolerance=2e-4)

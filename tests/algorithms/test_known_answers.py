@@ -1,0 +1,166 @@
+"""Every algorithm, on tasks whose answers have a closed form."""
+
+import gymnasium
+import numpy as np
+import pytest
+import runs
+import torch
+from suite import ALGORITHMS, on_toy
+
+import alf_like
+from alf_like import Experience, TensorSpec, TimeStep
+from alf_like.algorithms import DqnAlgorithm, SacAlgorithm
+
+every_algorithm = pytest.mark.parametrize("name", ALGORITHMS)
+
+
+def learn(name, text, **settings):
+    iterations = ALGORITHMS[name].iterations_to_learn
+    run = runs.train("run", text, num_iterations=iterations, **settings)
+    return run, alf_like.load_policy("run")
+
+
+@every_algorithm
+def test_time_limit_keeps_bootstrapping(name):
+    _, policy = learn(name, on_toy(name, "Constant") + f"{ALGORITHMS[name].gamma} = 0.9")
+    assert policy.value(np.ones(1, np.float32)) == pytest.approx(10, abs=0.3)
+
+
+@every_algorithm
+def test_true_ending_stops_bootstrapping(name):
+    text = on_toy(name, "Constant", terminates=True) + f"{ALGORITHMS[name].gamma} = 0.9"
+    _, policy = learn(name, text)
+    # The five steps look alike. Their mean return is 2.6, and TD(0) settles at 1 / (1 - 0.72).
+    assert 2.3 < policy.value(np.ones(1, np.float32)) < 4.1
+
+
+@every_algorithm
+def test_delayed_reward_is_credited_and_discounted(name):
+    text = on_toy(name, "Cue", delay=1) + f"{ALGORITHMS[name].gamma} = 0.5"
+    run, policy = learn(name, text, evaluate=True, eval_interval=10_000, num_eval_episodes=20)
+    assert run.eval["Metrics/SuccessRate"] == 1
+    assert run.eval["Metrics/AverageReturn"] > 0.9
+    assert run.eval["Metrics/InitialValue"] == pytest.approx(0.5, abs=0.12)
+    for cue in (-1, 1):
+        action = policy.act(np.array([cue, 1], np.float32))
+        right = pytest.approx([2 + cue], abs=0.3) if ALGORITHMS[name].continuous else (cue > 0)
+        assert action == right
+
+
+def test_ppo_learns_continuous_actions_on_the_environments_scale():
+    text = on_toy("ppo", "Cue") + "create_environment.env_kwargs = {'continuous': True}"
+    _, policy = learn("ppo", text)
+    actions = [policy.act(np.array([cue, 0], np.float32))[0] for cue in (-1, 1)]
+    assert actions == pytest.approx([1, 3], abs=0.3)
+
+
+@pytest.mark.parametrize(
+    ("name", "memory"),
+    [
+        (
+            "ppo",
+            "ActorDistributionNetwork.lstm_hidden_size = 8\nTrainerConfig.mini_batch_length = 4",
+        ),
+        ("dqn", "QNetwork.lstm_hidden_size = 8\nTrainerConfig.mini_batch_length = 4"),
+        ("ppo", "TrainerConfig.data_transformer_ctor = @FrameStacker\nFrameStacker.stack_size = 2"),
+        ("dqn", "TrainerConfig.data_transformer_ctor = @FrameStacker\nFrameStacker.stack_size = 2"),
+    ],
+)
+def test_memory_recalls_a_hidden_cue(name, memory):
+    _, policy = learn(name, on_toy(name, "Cue", delay=1, hidden=True) + memory)
+    env = gymnasium.make("toy_envs:Cue-v0", delay=1, hidden=True)
+    for seed in range(8):
+        policy.reset()
+        observation, _ = env.reset(seed=seed)
+        policy.value(observation)  # Asking must not count as a step.
+        observation, *_ = env.step(policy.act(observation))
+        assert env.step(policy.act(observation))[1] == 1
+
+
+@pytest.mark.parametrize("name", [n for n, entry in ALGORITHMS.items() if not entry.continuous])
+def test_illegal_actions_are_never_taken(name):
+    """The environment raises on one: in the initial collection, exploration and evaluation."""
+    text = f"""{ALGORITHMS[name].small}
+        create_environment.env_name = 'toy_envs:Masked-v0'
+        create_environment.num_parallel_environments = 100
+    """
+    run = runs.train("run", text, num_env_steps=10_000, evaluate=True, epsilon_greedy=0.5)
+    assert run.env_steps >= 10_000
+    assert run.eval["Metrics/AverageReturn"] == 4
+
+
+@pytest.mark.parametrize(
+    ("name", "actions"),
+    [
+        ("a2c", "multi_binary"),
+        ("ppo", "multi_discrete"),
+        ("ppo", "matrix"),
+        ("dqn", "discrete"),
+        ("sac", "matrix"),
+    ],
+)
+def test_every_kind_of_space_trains_and_plays(name, actions, without_inductor):
+    network = "QNetwork" if name == "dqn" else "ActorDistributionNetwork"
+    text = f"""{ALGORITHMS[name].small}
+        create_environment.env_name = 'toy_envs:Everything-v0'
+        create_environment.env_kwargs = {{'actions': '{actions}'}}
+        TrainerConfig.data_transformer_ctor = [@ObservationNormalizer, @FrameStacker]
+        {network}.conv_layer_params = [(4, 3, 2)]
+    """
+    assert runs.train("run", text, num_iterations=4, compile=True).compiled
+    env = gymnasium.make("toy_envs:Everything-v0", actions=actions)
+    assert env.action_space.contains(alf_like.load_policy("run").act(env.reset(seed=0)[0]))
+
+
+def transition(observation, action, reward):
+    """One transition, `[2, 1]`, with the same observation before and after."""
+    time_step = TimeStep(
+        torch.tensor([[1], [1]]),
+        torch.tensor([[0.0], [reward]]),
+        torch.ones(2, 1),
+        observation,
+        action,
+        torch.zeros(2, 1),
+        {},
+    )
+    return Experience(time_step, action, (), (), torch.tensor([[True], [False]]))
+
+
+def set_output(network, values):
+    with torch.no_grad():
+        network.head.weight.zero_()
+        network.head.bias.copy_(torch.tensor(values))
+
+
+@pytest.mark.parametrize(("double_q", "target"), [(False, 1.8), (True, 0.9)])
+def test_q_target_uses_only_legal_actions(double_q, target):
+    spec = {"action_mask": TensorSpec.discrete([2] * 4)}
+    dqn = DqnAlgorithm(spec, TensorSpec.discrete(4), double_q=double_q)
+    dqn.td_loss.gamma.value.fill_(0.9)
+    set_output(dqn.q_network, [0.0, 50.0, -1.0, 50.0])
+    set_output(dqn.target.network, [1.0, 100.0, 2.0, 100.0])
+    observation = {"action_mask": torch.tensor([1, 0, 1, 0]).expand(2, 1, 4)}
+    batch = transition(observation, torch.zeros(2, 1, dtype=torch.int64), reward=0.0)
+    assert dqn.train_step(batch).loss["td"].item() == pytest.approx(target**2)
+
+
+def test_sac_bootstraps_from_the_smaller_target_critic():
+    sac = SacAlgorithm(TensorSpec((1,)), TensorSpec((1,), "float32", -1, 1), initial_log_alpha=-50)
+    for critic, value in zip([*sac.critics, *sac.target.network], [1.0, 2.0, 7.0, 5.0]):
+        set_output(critic, [value])
+    losses = sac.train_step(transition(torch.zeros(2, 1, 1), torch.zeros(2, 1, 1), 3.0)).loss
+    target = 3 + 0.99 * 5
+    assert losses["critic"].item() == pytest.approx((target - 1) ** 2 + (target - 2) ** 2)
+    assert losses["actor"].item() == pytest.approx(-1)
+
+
+@pytest.mark.parametrize("target_entropy", [-1.0, 0.0])
+def test_sac_tunes_its_entropy_to_the_target(target_entropy):
+    text = f"""{on_toy("sac", "Cue")}
+        SacAlgorithm.target_entropy = {target_entropy}
+        SacAlgorithm.initial_log_alpha = -1
+        SacAlgorithm.actor_update_period = 1
+    """
+    runs.train("run", text, num_iterations=700, summary_interval=10)
+    entropies = [value for _, value in runs.events("run/train")["values/entropy"]]
+    assert np.mean(entropies[-20:]) == pytest.approx(target_entropy, abs=0.25)

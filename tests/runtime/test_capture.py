@@ -1,0 +1,214 @@
+"""A captured step does what its eager code does, or says why it runs eagerly."""
+
+import logging
+import random
+
+import numpy as np
+import pytest
+import torch
+from torch import distributions, nn
+
+from alf_like import ConfigError, summary
+from alf_like.core._streams import Stream
+from alf_like.runtime import _inductor
+from alf_like.runtime._capture import MAX_GRAPHS, Captured, CaptureMode
+
+pytestmark = pytest.mark.usefixtures("without_inductor")
+
+
+class Holder(nn.Module):
+    rate = 1.0
+
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("out", torch.zeros(4, 6))
+        self.register_buffer("probs", torch.linspace(0.1, 0.9, 24).reshape(4, 6))
+        self.weight = 2.0
+        self.history = []
+        self.table = {"scale": 1.0}
+        self.array = np.ones(1)
+        self.generator = np.random.default_rng(0)
+
+
+def captured(step, enabled=True, required=False):
+    holder = Holder()
+    mode = CaptureMode(enabled, required)
+    return holder, Captured("the step", lambda *_: step(holder), holder, Stream(3), mode)
+
+
+def results(step, enabled, between=lambda _: None):
+    random.seed(0)
+    np.random.seed(0)
+    holder, call = captured(step, enabled)
+    outputs = []
+    for _ in range(3):
+        call()
+        outputs.append(holder.out.clone())
+        between(holder)
+    return torch.stack(outputs), call.is_compiled
+
+
+DRAWS = {
+    "rand": lambda p: torch.rand(4, 6),
+    "randn": lambda p: torch.randn(4, 6),
+    "randn_like": torch.randn_like,
+    "transposed": lambda p: torch.randn_like(p.T).T,
+    "randint": lambda p: torch.randint(2, 9, (4, 6)),
+    "randint_like": lambda p: torch.randint_like(p, 7),
+    "randperm": lambda p: torch.randperm(6),
+    "uniform_": lambda p: torch.empty(6).uniform_(-2, 3),
+    "normal": lambda p: torch.normal(1.0, 2.0, (6,)),
+    "bernoulli": torch.bernoulli,
+    "dropout": lambda p: nn.functional.dropout(p, 0.3),
+    "gumbel_softmax": nn.functional.gumbel_softmax,
+    "multinomial": lambda p: torch.multinomial(p, 6),
+    "Categorical": lambda p: distributions.Categorical(p).sample()[:, None],
+    "Normal.sample": lambda p: distributions.Normal(p, p).sample(),
+    "Normal.rsample": lambda p: distributions.Normal(p, p).rsample(),
+    "after_an_unused_draw": lambda p: [torch.rand(5), torch.rand(6)][1],
+}
+
+
+@pytest.mark.parametrize("name", DRAWS)
+def test_graph_makes_the_draws_of_eager_code(name):
+    def step(holder):
+        holder.out.copy_(DRAWS[name](holder.probs))
+
+    (eager, _), (graph, is_compiled) = results(step, False), results(step, True)
+    assert is_compiled
+    assert not torch.equal(graph[0], graph[1])
+    torch.testing.assert_close(graph, eager)
+
+
+def count_in_python(h):
+    h.weight += 1
+    h.out.fill_(h.weight)
+
+
+def rebind_buffer(h):
+    h.out = h.out + 1
+
+
+def assign_data(h):
+    h.out.data = h.out + 1
+
+
+def swallow_the_refusal(h):
+    try:
+        h.out.add_(h.out.sum().item() + 1)
+    except Exception:
+        h.out.zero_()
+
+
+UNTRACEABLE = {
+    "item": (lambda h: h.out.add_(h.out.sum().item() + 1), "reads a tensor's value"),
+    "if": (lambda h: h.out.add_(1 if h.out.sum() < 1 else 5), "reads a tensor's value"),
+    "numpy": (lambda h: h.out.add_(float(h.out.numpy().sum()) + 1), "reads a tensor's value"),
+    "swallowed": (swallow_the_refusal, "reads a tensor's value"),
+    "list_of_tensors": (lambda h: h.out.add_(torch.tensor([h.out.sum() + 1])), "torch.stack"),
+    "mask": (lambda h: h.out.add_(len(h.out[h.out < 5])), "shape depends on values"),
+    "counter": (count_in_python, "'weight'"),
+    "append": (lambda h: h.history.append(0) or h.out.fill_(len(h.history)), "'history'"),
+    "array": (lambda h: h.out.fill_(np.add(h.array, 1, out=h.array)[0]), "'array'"),
+    "rebound_buffer": (rebind_buffer, "'out'"),
+    "data": (assign_data, ".data"),
+    "python_random": (lambda h: h.out.fill_(random.random()), "Python's or NumPy's random"),
+    "numpy_random": (lambda h: h.out.fill_(np.random.rand()), "Python's or NumPy's random"),
+    "own_generator": (lambda h: h.out.fill_(h.generator.random()), "'generator'"),
+    "gamma": (lambda h: h.out.copy_(distributions.Gamma(h.probs, 1).sample()), "cannot be lifted"),
+}
+
+
+@pytest.mark.parametrize("name", UNTRACEABLE)
+def test_step_that_a_graph_would_freeze_runs_eagerly(name, caplog):
+    step, reason = UNTRACEABLE[name]
+    with caplog.at_level(logging.WARNING):
+        graph, is_compiled = results(step, True)
+    assert not is_compiled
+    assert torch.equal(graph, results(step, False)[0])
+    assert len(caplog.messages) == 1 and reason in caplog.messages[0]
+    with pytest.raises(ConfigError, match="compile is True"):
+        captured(step, required=True)[1]()
+
+
+CHANGED_OUTSIDE = {
+    "attribute": (lambda h: h.weight, lambda h: setattr(h, "weight", h.weight + 1)),
+    "class_attribute": (lambda h: h.rate, lambda h: setattr(h, "rate", h.rate + 1)),
+    "dictionary": (lambda h: h.table["scale"], lambda h: h.table.update(scale=5.0)),
+    "array": (lambda h: h.array[0], lambda h: h.array.fill(4)),
+    "buffer": (lambda h: h.probs, lambda h: setattr(h, "probs", h.probs + 1)),
+    "data": (lambda h: h.probs, lambda h: setattr(h.probs, "data", h.probs + 1)),
+}
+
+
+@pytest.mark.parametrize("name", CHANGED_OUTSIDE)
+def test_graph_is_dropped_when_python_state_that_it_read_changes(name):
+    read, change = CHANGED_OUTSIDE[name]
+
+    def step(holder):
+        holder.out.add_(read(holder))
+
+    graph, is_compiled = results(step, True, change)
+    assert not is_compiled
+    assert torch.equal(graph, results(step, False, change)[0])
+
+
+def test_graph_stays_when_other_state_changes_or_tensors_change_in_place():
+    def change(holder):
+        holder.history.append(1)
+        holder.weight = float("2")
+        holder.probs.mul_(2)
+
+    def step(holder):
+        holder.out.add_(holder.probs * holder.weight + torch.tensor(1.0).add_(1))
+
+    graph, is_compiled = results(step, True, change)
+    assert is_compiled
+    assert torch.equal(graph, results(step, False, change)[0])
+
+
+def test_tracing_changes_nothing():
+    holder, call = captured(lambda h: h.out[1].add_(torch.rand(6)))
+    state = torch.get_rng_state()
+    call.trace()
+    assert not holder.out.any()
+    assert torch.equal(torch.get_rng_state(), state)
+
+
+def test_summaries_come_out_of_a_graph_with_fresh_values():
+    def step(holder):
+        summary.histogram("all", holder.out.add_(1))
+        summary.scalar("mean", holder.out)
+        summary.scalar("fixed", 7)
+        summary.histogram("twice", holder.out * 2)
+
+    _, call = captured(step)
+    call()
+    items = []
+    with summary._recording_to(items.append):
+        call()
+    assert call.is_compiled
+    values = {item.name: torch.as_tensor(item.value).max().item() for item in items}
+    assert values == {"all": 2, "mean": 2, "fixed": 7, "twice": 4}
+
+
+def test_each_shape_gets_a_graph_until_there_are_too_many():
+    holder = Holder()
+    mode = CaptureMode(True)
+    call = Captured("it", lambda _, data: holder.out.add_(data.sum()), holder, Stream(0), mode)
+    for size in range(1, MAX_GRAPHS + 2):
+        assert call.is_compiled
+        call(None, torch.ones(size))
+        call(None, -2 * torch.ones(size))
+    assert not call.is_compiled
+    assert holder.out[0, 0] == -sum(range(1, MAX_GRAPHS + 2))
+
+
+def test_failing_compiler_leaves_eager_code(monkeypatch, caplog):
+    def fail(_trace):
+        raise RuntimeError("no such header")
+
+    monkeypatch.setattr(_inductor, "compile_trace", fail)
+    outputs, is_compiled = results(lambda holder: holder.out.add_(1), True)
+    assert not is_compiled and outputs[-1, 0, 0] == 3
+    assert "no such header" in caplog.text

@@ -1,0 +1,117 @@
+"""A binding without effect stops the run; one that has a reason to be idle does not."""
+
+from pathlib import Path
+
+import pytest
+import runs
+
+import alf_like
+from alf_like import ConfigError
+from alf_like.optimizers import Adam
+
+
+def train(example, lines, root="run"):
+    Path("mine.gin").write_text(f"include '{example}'\n{lines}\n")
+    return runs.train(root, gin_file="mine.gin", num_env_steps=16, unroll_length=2)
+
+
+@alf_like.configurable
+class StubbornPPO(alf_like.algorithms.PPOAlgorithm):
+    def __init__(self, observation_spec, action_spec, verbosity=0):
+        super().__init__(observation_spec, action_spec, optimizer=Adam(lr=0.1, eps=1e-3))
+
+    def after_train_iter(self, experience, rollout_info):
+        called_later()
+
+
+@alf_like.configurable
+def called_later(size=1):
+    return size
+
+
+@alf_like.configurable
+def never_called(size=1):
+    return size
+
+
+@pytest.mark.parametrize(
+    ("example", "lines", "message"),
+    [
+        ("sac_pendulum", "critc/Adam.lr = 1e-4", "nothing uses the scope 'critc'.*mean 'critic'"),
+        ("sac_pendulum", "Adam.lr = 1e-4", "Set those instead: actor/Adam.lr, alpha/Adam.lr"),
+        ("sac_pendulum", "actor/QNetwork.fc_layer_params = ()", "QNetwork is never built"),
+        ("ppo_cart_pole", "QNetwork.fc_layer_params = ()", "QNetwork is never built.*ValueNetwork"),
+        ("ppo_cart_pole", "ActorCriticLoss.gamma = 0.5", "passes `gamma` itself"),
+        ("ac_cart_pole", "PPOLoss.gamma = 0.5", "never built. Did you mean 'ActorCriticLoss'"),
+        ("ppo_cart_pole", "RewardScaling.scale = 2", "Pass @RewardScaling"),
+        ("ppo_cart_pole", "lr = 3", "'lr' has no dot.*Did you mean 'Adam.lr'"),
+        ("reinforce_cart_pole", "Adam.lr = 1", "passes `lr` itself"),
+        ("ppo_cart_pole", "StubbornPPO.verbosity = 1", "StubbornPPO is never built"),
+    ],
+)
+def test_binding_without_effect_is_refused_with_its_line(example, lines, message):
+    with pytest.raises(ConfigError, match=f"mine.gin:2: .*{message}"):
+        train(example, lines)
+    assert not Path("run").exists()
+
+
+def test_setting_turns_the_error_into_a_warning():
+    assert train("ppo_cart_pole", "lr = 3\nTrainerConfig.unused_bindings = 'warn'").updates
+    assert "WARNING mine.gin:2: 'lr' has no dot" in runs.log("run")
+
+
+@pytest.mark.parametrize(
+    ("example", "lines", "notice"),
+    [
+        ("ppo_cart_pole", "PPOLoss.gamma = 0.5\nPPOLoss.gamma = 0.6", None),
+        ("ppo_cart_pole", "A = 0.5\nB = %A\nPPOLoss.gamma = %B", None),
+        ("sac_pendulum", "Adam.eps = 1e-6", None),
+        ("ppo_cart_pole", "Adam.lr = 1e-4", "what referred to it is not used"),
+        (
+            "ac_cart_pole",
+            "TrainerConfig.algorithm_ctor = @PPOAlgorithm",
+            "now that mine.gin:2 sets",
+        ),
+        ("ppo_pendulum", "TrainerConfig.data_transformer_ctor = []", "RewardScaling.scale has no"),
+        ("ppo_cart_pole", "eval/create_environment.max_episode_steps = 5", "evaluation is off"),
+        ("ac_cart_pole", "TrainerConfig.mini_batch_size = 5", "no replay buffer"),
+        ("ac_cart_pole", "ReplayBuffer.enable_checkpoint = False", "no replay buffer"),
+        ("ppo_pendulum", "create_environment.env_name = 'CartPole-v1'", "actions are discrete"),
+        (
+            "sac_pendulum",
+            "NormalProjectionNetwork.std_transform = @clipped_exp\nclipped_exp.clip_value_max = 1",
+            None,
+        ),
+    ],
+)
+def test_no_false_alarm_also_on_resume_and_from_configured_gin(example, lines, notice):
+    first = train(example, lines)
+    log = runs.log("run")
+    assert "WARNING" not in log
+    assert notice in log if notice else "no effect" not in log
+    again = alf_like.train("run/configured.gin", root_dir="again")
+    assert again.weights_sha256 == first.weights_sha256
+    assert train(example, lines) == first
+    assert alf_like.train(None, "TrainerConfig.num_env_steps = 40", "run").env_steps >= 40
+
+
+def test_users_function_gets_until_the_end_of_the_run():
+    Path("mine.gin").write_text(
+        "TrainerConfig.algorithm_ctor = @StubbornPPO\ncreate_environment.env_name = 'CartPole-v1'\n"
+        "called_later.size = 2\nnever_called.size = 2"
+    )
+    runs.train("run", gin_file="mine.gin", num_iterations=1, unroll_length=2)
+    assert "called_later" not in runs.log("run")
+    assert "WARNING mine.gin:4: never_called.size has no effect" in runs.log("run")
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("lr/LinearScheduler.schedule = @LinearScheduler()", "LinearScheduler.schedule again"),
+        ("Adam.self = 1", "no parameter 'self'"),
+    ],
+)
+def test_binding_that_could_never_be_built_is_refused(line, message):
+    with pytest.raises(ConfigError, match=f"mine.gin:2: .*{message}"):
+        train("ppo_cart_pole", line)
