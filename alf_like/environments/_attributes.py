@@ -236,3 +236,17 @@ def restore_state(
         restore_state(present, inner, restored, missing)
     if "own" in state:
         holder.load_state_dict(decode(copy.deepcopy(state["own"])))
+        if not _alike(holder.state_dict(), decode(state["own"])):
+            raise ValueError("state_dict() differs from what load_state_dict was given")
+
+
+def _alike(ours: Any, saved: Any) -> bool:
+    """Equal in value, as far as that can be told: loading may turn a list into an array."""
+    if isinstance(ours, dict) and isinstance(saved, dict):
+        return all(key in ours and _alike(ours[key], saved[key]) for key in saved)
+    if isinstance(ours, _SEQUENCES) and isinstance(saved, _SEQUENCES):
+        return len(ours) == len(saved) and all(map(_alike, ours, saved))
+    try:
+        return bool(np.allclose(ours, saved, rtol=1e-6, atol=0, equal_nan=True))
+    except (TypeError, ValueError):
+        return True

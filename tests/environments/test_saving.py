@@ -1,7 +1,5 @@
 import functools
 import io
-import sys
-import types
 
 import numpy as np
 import pytest
@@ -83,12 +81,7 @@ def test_atari_with_sticky_actions_continues_bit_for_bit():
     assert_continues("ALE/Breakout-v5", (70,), 60, 1, max_episode_steps=45, env_kwargs=sticky)
 
 
-def test_preprocessed_atari_continues_bit_for_bit(monkeypatch):
-    # The wrapper needs OpenCV only to shrink the screen.
-    def resize(image, size, interpolation):
-        return image[::2][-size[1] :, -size[0] :]
-
-    monkeypatch.setitem(sys.modules, "cv2", types.SimpleNamespace(resize=resize, INTER_AREA=3))
+def test_preprocessed_atari_continues_bit_for_bit():
     stack = functools.partial(wrappers.FrameStackObservation, stack_size=4)
     settings = {
         "env_kwargs": {"frameskip": 1},
@@ -150,6 +143,7 @@ def test_saving_changes_nothing(name):
         ("UnrepeatableReward", "led to other rewards"),
         ("TurnsOpaque", "TurnsOpaque.handle is not plain data"),
         ("FailsToLoad", "KeyError: 'checksum'"),
+        ("ForgetsToLoad", "differs from what load_state_dict was given"),
         ("Hiring", "lacks the object in Hiring.helper"),
         ("Opaque", "over 3 steps into its episode"),
     ],

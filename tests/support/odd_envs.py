@@ -258,6 +258,12 @@ class FailsToLoad(SavesItself):
 
 
 @registered
+class ForgetsToLoad(SavesItself):
+    def load_state_dict(self, state):
+        self.t = state["t"]
+
+
+@registered
 class Adapter(gymnasium.Env):
     """Keeps a simulator under the name that wrappers use."""
 
