@@ -32,7 +32,8 @@ class Algorithm(nn.Module):
     window = Window()
     random_initial_actions = False
 
-    def __init_subclass__(cls) -> None:
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
         merged: dict[str, Any] = {}
         for parent in reversed(cls.__mro__):
             merged |= vars(parent).get("defaults", {})

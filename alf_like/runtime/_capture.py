@@ -23,6 +23,7 @@ from alf_like.core._streams import Stream
 from alf_like.core.errors import ConfigError
 from alf_like.core.nest import Nest, flatten, map_structure
 from alf_like.runtime import _inductor
+from alf_like.runtime._outside_reads import OutsideReads
 from alf_like.runtime._python_state import Snapshot, leaving_no_trace, recording_reads
 from alf_like.runtime._tracer import Trace, Untraceable, trace
 
@@ -46,13 +47,22 @@ class _Graph:
         self.run: Callable[[], Sequence[Tensor]] | None = None
         with leaving_no_trace(root):
             before, streams = Snapshot(root), _python_streams()
-            with recording_reads() as reads:
-                self.trace: Trace = trace(lambda: self._with_summaries(step))
-            if changed := before.changes():
-                raise Untraceable(f"it changes the Python attribute '{changed[0]}'; use a buffer")
+            outside = OutsideReads(before.watch_outside)
+            try:
+                with recording_reads() as reads, outside.recording():
+                    self.trace: Trace = trace(lambda: self._with_summaries(step))
+                changed = before.changes()
+            finally:
+                before.restore()
+            if changed:
+                raise Untraceable(f"it changes the Python value '{changed[0]}'; use a buffer")
+            if outside.reads_clock:
+                raise Untraceable("it reads the clock")
             if streams != _python_streams():
                 raise Untraceable("it draws from Python's or NumPy's random numbers; use torch's")
         self._snapshot = Snapshot(root, only=reads)
+        for owner, name in outside.names:
+            self._snapshot.watch_outside(owner, name)
         self._tensors = [*root.parameters(), *root.buffers()]
         self._addresses = list(map(Tensor.data_ptr, self._tensors))
 
@@ -77,7 +87,7 @@ class _Graph:
         """What has changed in Python that the graph took as fixed."""
         if changed := self._snapshot.changes():
             return (
-                f"it reads the Python attribute '{changed[0]}', which has changed; use a "
+                f"it reads the Python value '{changed[0]}', which has changed; use a "
                 "Hyperparameter, or a buffer that is changed in place"
             )
         if list(map(Tensor.data_ptr, self._tensors)) != self._addresses:

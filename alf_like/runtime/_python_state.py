@@ -7,7 +7,6 @@ import contextlib
 import inspect
 import operator
 import random
-import sys
 import types
 from collections.abc import Iterator
 from typing import Any
@@ -17,6 +16,7 @@ import torch
 from torch import Tensor, nn
 
 from alf_like.core._streams import isolated_streams
+from alf_like.runtime._outside_reads import is_trusted
 
 _TORCH_INTERNALS = set(vars(nn.Module())) - {"_parameters", "_buffers", "_modules"}
 _MODULE_TABLES = ("_parameters", "_buffers", "_modules")
@@ -66,8 +66,7 @@ _GENERATORS = (random.Random, np.random.Generator, np.random.RandomState, torch.
 def _is_users_object(value: Any) -> bool:
     if isinstance(value, types.SimpleNamespace):
         return True
-    package = type(value).__module__.partition(".")[0]
-    is_foreign = package in sys.stdlib_module_names or package in ("alf_like", "torch", "gin")
+    is_foreign = is_trusted(type(value).__module__)
     return hasattr(value, "__dict__") and not is_foreign and not inspect.isclass(value)
 
 
@@ -91,7 +90,15 @@ class Snapshot:
         self._values: list[Any] = []
         self._containers: list[tuple[str, Any, Any]] = []
         self._modules: list[tuple[str, dict[str, Any], set[str]]] = []
+        self._outside: list[tuple[Any, str, Any]] = []
         self._visit("", root)
+
+    def watch_outside(self, owner: Any, key: str) -> None:
+        """Also watch a global of a Python module, or an attribute of a class."""
+        value = inspect.getattr_static(owner, key)
+        if not (inspect.ismodule(value) or inspect.isclass(value) or inspect.isroutine(value)):
+            self._outside.append((owner, key, getattr(owner, key)))
+            self._visit(key, value)
 
     def _watch(self, name: str, table: dict[Any, Any], key: Any) -> None:
         self._names.append(name)
@@ -139,11 +146,12 @@ class Snapshot:
                     self._watch(prefix + key, table, key)
                     if table is attributes:
                         self._visit(prefix + key, value)
-        # A class attribute that was read can be shadowed by an assignment later.
+        # A class attribute that was read can be changed, or shadowed on the instance.
         for owner, key in self._only or ():
             is_setting = isinstance(getattr(type(module), key, _MISSING), _NUMBERS)
             if owner == id(module) and is_setting and key not in attributes:
                 self._watch(prefix + key, attributes, key)
+                self.watch_outside(type(module), key)
 
     def changes(self) -> list[str]:
         """The names of the attributes that are no longer as they were."""
@@ -151,6 +159,9 @@ class Snapshot:
         now = list(map(dict.get, self._tables, self._keys))
         if not all(map(operator.is_, now, self._values)):
             changed += [n for n, a, b in zip(self._names, self._values, now) if not _same(a, b)]
+        for owner, key, value in self._outside:
+            if not _same(value, getattr(owner, key, _MISSING)):
+                changed.append(key)
         for prefix, attributes, keys in self._modules:
             changed += [prefix + key for key in attributes.keys() - keys - _PLATFORM_ATTRIBUTES]
         for name, container, copy in self._containers:
@@ -161,6 +172,9 @@ class Snapshot:
     def restore(self) -> None:
         for table, key, value in zip(self._tables, self._keys, self._values):
             table[key] = value
+        for owner, key, value in self._outside:
+            if getattr(owner, key, _MISSING) is not value:
+                setattr(owner, key, value)
         for _, attributes, keys in self._modules:
             for key in attributes.keys() - keys:
                 del attributes[key]

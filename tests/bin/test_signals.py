@@ -169,7 +169,7 @@ def test_ctrl_c_to_the_process_group_saves_the_workers_environments_and_leaves_n
         create_environment.num_parallel_environments = 8
         create_environment.num_workers = 8
     """
-    for gate in ("start", "rollout"):
+    for gate in ["start"] + ["rollout"] * 9:
         Path(gate).touch()
         flags = runs.train_flags("run", text)
         with runs.started(flags, stderr=subprocess.PIPE, text=True) as process:

@@ -2,6 +2,7 @@
 
 import logging
 import random
+import time
 
 import numpy as np
 import pytest
@@ -14,6 +15,9 @@ from alf_like.runtime import _inductor
 from alf_like.runtime._capture import MAX_GRAPHS, Captured, CaptureMode
 
 pytestmark = pytest.mark.usefixtures("without_inductor")
+
+COUNT = 1
+SETTINGS = {}
 
 
 class Holder(nn.Module):
@@ -37,6 +41,8 @@ def captured(step, enabled=True, required=False):
 
 
 def results(step, enabled, between=lambda _: None):
+    global COUNT
+    COUNT, SETTINGS["scale"], Holder.rate = 1, 1, 1.0
     random.seed(0)
     np.random.seed(0)
     holder, call = captured(step, enabled)
@@ -85,6 +91,12 @@ def count_in_python(h):
     h.out.fill_(h.weight)
 
 
+def count_in_a_global(h):
+    global COUNT
+    COUNT += 1
+    h.out.fill_(COUNT)
+
+
 def rebind_buffer(h):
     h.out = h.out + 1
 
@@ -108,6 +120,8 @@ UNTRACEABLE = {
     "list_of_tensors": (lambda h: h.out.add_(torch.tensor([h.out.sum() + 1])), "torch.stack"),
     "mask": (lambda h: h.out.add_(len(h.out[h.out < 5])), "shape depends on values"),
     "counter": (count_in_python, "'weight'"),
+    "global": (count_in_a_global, "'COUNT'"),
+    "clock": (lambda h: h.out.fill_(time.time() > 0), "reads the clock"),
     "append": (lambda h: h.history.append(0) or h.out.fill_(len(h.history)), "'history'"),
     "array": (lambda h: h.out.fill_(np.add(h.array, 1, out=h.array)[0]), "'array'"),
     "rebound_buffer": (rebind_buffer, "'out'"),
@@ -134,6 +148,10 @@ def test_step_that_a_graph_would_freeze_runs_eagerly(name, caplog):
 CHANGED_OUTSIDE = {
     "attribute": (lambda h: h.weight, lambda h: setattr(h, "weight", h.weight + 1)),
     "class_attribute": (lambda h: h.rate, lambda h: setattr(h, "rate", h.rate + 1)),
+    "on_the_class": (lambda h: h.rate, lambda h: setattr(Holder, "rate", h.rate + 1)),
+    "through_the_class": (lambda h: Holder.rate, lambda h: setattr(Holder, "rate", h.rate + 1)),
+    "global": (lambda h: COUNT, lambda h: globals().update(COUNT=COUNT + 1)),
+    "in_a_global": (lambda h: SETTINGS["scale"], lambda h: SETTINGS.update(scale=3)),
     "dictionary": (lambda h: h.table["scale"], lambda h: h.table.update(scale=5.0)),
     "array": (lambda h: h.array[0], lambda h: h.array.fill(4)),
     "buffer": (lambda h: h.probs, lambda h: setattr(h, "probs", h.probs + 1)),
