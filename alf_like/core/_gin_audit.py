@@ -13,6 +13,9 @@ from alf_like.core._gin_file import Binding, Macro, Reference
 from alf_like.core._gin_session import reaches
 from alf_like.core.errors import _suggest
 
+# No class builds these by itself, so swapping a class cannot be why they are unused.
+_ONLY_BY_REFERENCE = ("alf_like.data.transformers", "alf_like.data.reward_noise", "alf_like.core")
+
 
 class Verdict(enum.Enum):
     MISTAKE = enum.auto()
@@ -171,7 +174,8 @@ class _Audit:
         is_function = not inspect.isclass(entry.record.wrapped)
         known_scopes = {scope for scope, called in self._calls if scope and called != "gin.macro"}
         is_known = any(reaches(binding.scope, scope) for scope in known_scopes)
-        if binding.scope and not is_known and entry not in self._passed:
+        may_come = entry in self._passed or (is_users and is_function and not scopes)
+        if binding.scope and not is_known and not may_come:
             advice = (
                 _suggest(binding.scope, filter(None, scopes))
                 or _suggest(binding.scope, known_scopes)
@@ -200,14 +204,15 @@ class _Audit:
 
     def _later_choice_of_class(self, entry: _Entry) -> Binding | None:
         """A later binding that swaps one class for another, and so leaves its parts behind."""
+        if entry.record.selector.startswith(_ONLY_BY_REFERENCE):
+            return None
         for old in self._replaced:
             new = self._final[old.identity]
-            was_class = any(not ref.evaluate for ref in self._references(old.binding.value))
-            if (
-                was_class
-                and new.position > entry.position
-                and new.binding.value != old.binding.value
-            ):
+            passed = (r for r in self._references(old.binding.value) if not r.evaluate)
+            names = (reference.scoped_name.rpartition("/")[2] for reference in passed)
+            targets = [_gin_names.lookup(n).wrapped for n in names if _gin_names.is_loaded(n)]
+            is_swapped = new.position > entry.position and new.binding.value != old.binding.value
+            if is_swapped and any(map(inspect.isclass, targets)):
                 return new.binding
         return None
 

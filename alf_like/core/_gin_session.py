@@ -193,6 +193,9 @@ def _import(module: str) -> None:
             f"cannot import '{module}': there is no module '{error.name}' on PYTHONPATH, in the "
             "working folder or beside the gin file."
         ) from None
+    except SyntaxError as error:
+        place = f"{error.filename}:{error.lineno}"
+        raise ConfigError(f"cannot import '{module}': {place}: {error.msg}.") from None
 
 
 def _bind(binding: Binding, macros: Mapping[str, Any]) -> None:

@@ -60,13 +60,16 @@ class ParameterGroup:
         parts = zip(self.parameters.items(), flat.split(self._sizes))
         return {name: part.view_as(tensor) for (name, tensor), part in parts}
 
-    def gradient(self, loss: Tensor, retain_graph: bool) -> Gradient:
+    def gradient(self, loss: Tensor, retain_graph: bool) -> Gradient | None:
+        """None if `loss` does not depend on any of the parameters."""
         trainable = [tensor for tensor in self._tensors if tensor.requires_grad]
         found: Sequence[Tensor | None] = [None] * len(trainable)
         if trainable and loss.requires_grad:
             found = torch.autograd.grad(
                 loss, trainable, retain_graph=retain_graph, allow_unused=True
             )
+        if all(part is None for part in found):
+            return None
         remaining = iter(found)
         parts = [next(remaining) if tensor.requires_grad else None for tensor in self._tensors]
         flat = torch.cat(

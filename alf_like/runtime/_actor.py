@@ -101,11 +101,19 @@ class Actor:
             state = map_structure(lambda a, b: where_rows(first, a, b), self._initial_state, state)
         return time_step, state
 
-    def info_spec(self, decide: Decide) -> Nest:
-        """Try `decide`, check what it returns, and give the specs of its info."""
+    def info_spec(self, method: str) -> Nest:
+        """Try one of the algorithm's ways to act, check it, and give the specs of its info."""
         with torch.no_grad():
-            step = decide(*self.inputs())
-        owner, wanted = type(self._agent.algorithm).__name__, self._now.action
+            inputs = self.inputs()
+            versions = [leaf._version for leaf in flatten(inputs)]
+            step = getattr(self._agent.algorithm, method)(*inputs)
+        owner = f"{type(self._agent.algorithm).__name__}.{method}"
+        wanted = self._now.action
+        if versions != [leaf._version for leaf in flatten(inputs)]:
+            raise ConfigError(
+                f"{owner} changes its time step or state in place, and they are stored afterwards. "
+                "Write `x = x * 2` for `x *= 2`."
+            )
         if not isinstance(step, AlgStep) or not isinstance(step.output, Tensor):
             raise ConfigError(f"{owner} must act by returning AlgStep(action tensor, state, info).")
         is_truncated = step.output.is_floating_point() and not wanted.is_floating_point()

@@ -23,6 +23,7 @@ from alf_like.core.time_step import Experience
 from alf_like.data.transformers import DataTransformer, _Chain
 from alf_like.environments._spaces import Interface
 from alf_like.optimizers._groups import Declaration
+from alf_like.runtime._python_state import Snapshot
 
 _log = logging.getLogger(__name__)
 
@@ -53,15 +54,26 @@ class Agent(nn.Module):
                 "build an OnPolicyAlgorithm or an OffPolicyAlgorithm.",
                 "TrainerConfig.algorithm_ctor",
             )
+        if unregistered := Snapshot(self.algorithm).unregistered:
+            raise ConfigError(
+                f"{type(self.algorithm).__name__}.{unregistered[0]} holds trainable weights in a "
+                "plain container, where they are neither trained nor saved. Use nn.ModuleList or "
+                "nn.ModuleDict, or a TargetNetwork."
+            )
+        # These stay in evaluation mode in updates too, as the algorithm's own target network does.
+        self.resting = [module for module in self.algorithm.modules() if not module.training]
         self.to(device).eval()
-        self.frozen: list[nn.Module] = []
+        layers = {n for n, p in self.algorithm.named_parameters(remove_duplicate=False) if p.ndim}
+        start = {n: v for n, v in self.algorithm.state_dict().items() if n not in layers}
+        # Settings that a constructor puts into buffers or scalars would be lost to a checkpoint's.
+        self.start_sha256 = weights_sha256({"weights": start})
 
     def freeze(self, name: str) -> None:
         """Keep a submodule or a parameter of the algorithm as it is, running statistics too."""
         if name in dict(self.algorithm.named_parameters()):
             self.algorithm.get_parameter(name).requires_grad_(False)
         elif name in dict(self.algorithm.named_modules()):
-            self.frozen.append(self.algorithm.get_submodule(name).requires_grad_(False))
+            self.resting += self.algorithm.get_submodule(name).requires_grad_(False).modules()
 
     def with_state(self, batch: Experience) -> Experience:
         """`batch`, with the initial recurrent state at every step if it stores none."""
@@ -115,7 +127,7 @@ class Agent(nn.Module):
             for name in algorithm._declared_state:
                 try:
                     attributes[prefix + name] = encode(getattr(algorithm, name))
-                except NotPlain as problem:
+                except (AttributeError, NotPlain) as problem:
                     raise ConfigError(
                         f"declare_state('{name}') cannot save it: {problem}."
                     ) from None

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import dataclasses
 import logging
+import operator
 import random
 import time
 from collections.abc import Callable, Hashable, Sequence
@@ -30,6 +31,7 @@ from alf_like.runtime._tracer import Trace, Untraceable, trace
 _log = logging.getLogger(__name__)
 
 MAX_GRAPHS = 8
+_REQUIRES_GRAD = operator.attrgetter("requires_grad")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -63,8 +65,15 @@ class _Graph:
         self._snapshot = Snapshot(root, only=reads)
         for owner, name in outside.names:
             self._snapshot.watch_outside(owner, name)
+        if self._snapshot.iterators:
+            raise Untraceable(f"it reads the iterator '{self._snapshot.iterators[0]}'")
         self._tensors = [*root.parameters(), *root.buffers()]
         self._addresses = list(map(Tensor.data_ptr, self._tensors))
+        self._trainable = list(map(_REQUIRES_GRAD, self._tensors))
+
+    def fits_trainable(self) -> bool:
+        """Whether the same parameters are frozen as when it was traced."""
+        return list(map(_REQUIRES_GRAD, self._tensors)) == self._trainable
 
     def _with_summaries(self, step: Callable[[Nest], None]) -> list[Tensor]:
         """Run the step, and make what it summarises the outputs: all scalars in the first."""
@@ -163,6 +172,9 @@ class Captured:
             self.compile()
         if graph is not None and (reason := graph.staleness()):
             self._fall_back(reason)
+        elif graph is not None and not graph.fits_trainable():
+            self._graphs.clear()
+            return self._fresh_graph(variant, data)
         return graph if self.is_compiled else None
 
     def trace(self, variant: Hashable = None, data: Nest = None) -> _Graph | None:
@@ -211,7 +223,8 @@ class Captured:
         self.is_compiled = self._mode.enabled
 
     def state_dict(self) -> dict[str, Any]:
-        return {"is_compiled": self.is_compiled}
+        is_stale = any(graph.staleness() for graph in self._graphs.values())
+        return {"is_compiled": self.is_compiled and not is_stale}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """A step that has fallen back stays eager, as it does in an unbroken run."""

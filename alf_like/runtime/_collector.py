@@ -80,7 +80,8 @@ class Collector:
         with leaving_no_trace(agent):
             trial = Actor(agent, size)
             trial.observe(environment._table)
-            info_spec = trial.info_spec(algorithm.rollout_step)
+            info_spec = trial.info_spec("rollout_step")
+            trial.info_spec("predict_step")
         self._actor = actor = Actor(agent, size, info_spec, settings.use_rollout_state)
         actor.observe(environment._table)
         self.latest = Unroll(

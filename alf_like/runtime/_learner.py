@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import logging
 from typing import Any
 
 import torch
@@ -21,6 +22,8 @@ from alf_like.runtime._agent import Agent
 from alf_like.runtime._capture import Captured, CaptureMode
 from alf_like.runtime._losses import Reduction, followed_losses, total
 from alf_like.runtime._replay import Replay
+
+_log = logging.getLogger(__name__)
 
 _Gradients = list[tuple[ParameterGroup, Gradient]]
 
@@ -50,10 +53,10 @@ class _Variant:
 class _TrainingMode:
     """`module.train()` for the length of a block, at a fraction of the cost."""
 
-    def __init__(self, root: nn.Module, frozen: list[nn.Module]) -> None:
+    def __init__(self, root: nn.Module, resting: list[nn.Module]) -> None:
         root.train()
-        for module in frozen:
-            module.eval()
+        for module in resting:
+            module.training = False
         training = [vars(module) for module in root.modules() if module.training]
         root.eval()
         self._flags = [flags for flags in training if not flags["training"]]
@@ -89,9 +92,12 @@ class Learner:
         self._stream = stream
         self._declarations = agent.declarations()
         self.groups = assign_parameters(algorithm, self._declarations)
-        self._training_mode = _TrainingMode(algorithm, agent.frozen)
+        self._training_mode = _TrainingMode(algorithm, agent.resting)
         self._was_finite = torch.ones((), dtype=torch.bool)
         self._was_finite_array = self._was_finite.numpy()
+        self._was_reached: dict[str, bool] = {}
+        self._has_finished_an_iteration = False
+        self._warned: set[str] = set()
         self._prepares = algorithm._overrides("prepare_batch")
         self._summarizes_rollout = algorithm._overrides("summarize_rollout")
         self._has_after_train_iter = algorithm._overrides("after_train_iter")
@@ -186,24 +192,56 @@ class Learner:
 
     def _check_followed(self, losses: dict[str, Tensor]) -> None:
         followed = followed_losses(self.groups, self._declarations, losses)
-        for group, names in zip(self.groups, followed):
+        # `warn_of_unmoved_parameters` covers an algorithm that has further losses.
+        for group, names in () if self._has_after_train_iter else zip(self.groups, followed):
             missing = [name for name in group.losses or () if name not in names]
-            if (missing or not names) and not self._has_after_train_iter:
+            if missing or not names:
                 raise ConfigError(
                     f"optimizer '{group.name}' follows {missing or 'the remaining losses'}, but "
                     f"train_step returns only {list(losses)}."
+                )
+            is_trainable = any(p.requires_grad for p in group.parameters.values())
+            if is_trainable and not any(losses[name].requires_grad for name in names):
+                raise ConfigError(
+                    f"optimizer '{group.name}' follows {names}, which has no gradient. Unrolls "
+                    "carry none: run the networks again in train_step."
                 )
 
     def _gradients(self, losses: dict[str, Tensor], stepping: tuple[bool, ...]) -> _Gradients:
         """Each optimizer's gradient, of its own losses alone. All are taken before any step."""
         followed = followed_losses(self.groups, self._declarations, losses)
-        jobs = [
-            (g, names) for g, names, due in zip(self.groups, followed, stepping) if names and due
+        jobs = [job for job, is_due in zip(zip(self.groups, followed), stepping) if is_due]
+        gradients = []
+        for group, names in jobs:
+            self._was_reached.setdefault(group.name, False)
+            loss = total(losses[name] for name in names) if names else None
+            gradient = None if loss is None else group.gradient(loss, group is not jobs[-1][0])
+            if gradient is not None:
+                self._was_reached[group.name] = True
+                gradients.append((group, gradient))
+        return gradients
+
+    def warn_of_unmoved_parameters(self) -> None:
+        """Name, once, each optimizer that no loss has reached and each parameter without one."""
+        if not self._has_finished_an_iteration:
+            return
+        owned = {id(p) for group in self.groups for p in group.parameters.values()}
+        problems = [
+            f"No loss has reached the parameters of optimizer '{group.name}' so far. It follows "
+            f"{list(group.losses or ['the remaining losses'])}."
+            for group in self.groups
+            if not self._was_reached.get(group.name, True)
+            and any(p.requires_grad for p in group.parameters.values())
+        ] + [
+            f"'{name}' was frozen or absent at the start, so no optimizer moves it. Leave it "
+            "trainable in the constructor, and freeze it in a callback's on_start."
+            for name, p in self._algorithm.named_parameters()
+            if p.requires_grad and id(p) not in owned
         ]
-        return [
-            (group, group.gradient(total(losses[n] for n in names), group is not jobs[-1][0]))
-            for group, names in jobs
-        ]
+        for problem in problems:
+            if problem not in self._warned:
+                self._warned.add(problem)
+                _log.warning("%s", problem)
 
     def _apply(self, losses: dict[str, Tensor], gradients: _Gradients) -> None:
         """Step every optimizer, or none if anything is not finite."""
@@ -248,13 +286,14 @@ class Learner:
         )
 
     def finish_iteration(self, unroll: Unroll) -> None:
+        self._has_finished_an_iteration = True
         if self._summarizes_rollout and summary.should_record_summaries():
             with isolated_streams(), torch.no_grad():
                 self._algorithm.summarize_rollout(self._agent.with_state(unroll.experience()))
         if self._has_after_train_iter:
             experience = self._agent.with_state(unroll.experience())
             rollout_info, unroll.rollout_info = unroll.rollout_info, None
-            with self._stream, torch.enable_grad():
+            with self._stream, self._training_mode, torch.enable_grad():
                 info = self._algorithm.after_train_iter(experience, rollout_info)
                 if info is not None:
                     self._train_auxiliary(info, experience)
@@ -275,6 +314,7 @@ class Learner:
     def state_dict(self) -> dict[str, Any]:
         return {
             "optimizers": {group.name: group.state_dict() for group in self.groups},
+            "trainable": {n: p.requires_grad for n, p in self._algorithm.named_parameters()},
             "update": self.update.state_dict(),
             "stream": self._stream.state_dict(),
         }
@@ -282,6 +322,8 @@ class Learner:
     def load_state_dict(self, state: dict[str, Any]) -> None:
         for group in self.groups:
             group.load_state_dict(state["optimizers"][group.name])
+        for name, parameter in self._algorithm.named_parameters():
+            parameter.requires_grad_(state["trainable"][name])
         self.update.load_state_dict(state["update"])
         self._stream.load_state_dict(state["stream"])
 

@@ -42,14 +42,16 @@ class Reduction:
         steps, batch = self._valid.shape
         if value.ndim != 2 or value.shape[1] != batch:
             return False
-        return len(value) == steps or self._num_trained <= len(value) <= steps - self._first
+        if self._first:  # Any other length could start before the burn-in or after it.
+            return len(value) in (steps, self._num_trained)
+        return self._num_trained <= len(value) <= steps
 
     def _rows(self, name: str, value: Tensor) -> slice:
         if not self._fits(value):
             shape = (self._num_trained, self._valid.shape[1])
             raise ConfigError(
                 f"LossInfo's {name} has shape {tuple(value.shape)}. It must be {shape}, for time "
-                "and batch, or a scalar. Sum over any further axes."
+                f"and batch, or the batch's own {tuple(self._valid.shape)}, or a scalar."
             )
         first = 0 if len(value) == len(self._valid) else self._first
         return slice(first, first + len(value))

@@ -5,6 +5,7 @@ from __future__ import annotations
 import collections
 import contextlib
 import inspect
+import io
 import operator
 import random
 import types
@@ -16,6 +17,7 @@ import torch
 from torch import Tensor, nn
 
 from alf_like.core._streams import isolated_streams
+from alf_like.core.hyperparameter import Hyperparameter
 from alf_like.runtime._outside_reads import is_trusted
 
 _TORCH_INTERNALS = set(vars(nn.Module())) - {"_parameters", "_buffers", "_modules"}
@@ -77,6 +79,10 @@ class Snapshot:
         root: The module.
         only: If given, the `(id(module), attribute)` pairs to look at.
         tensor_values: Whether to watch the values of tensors that are neither parameter nor buffer.
+
+    Attributes:
+        unregistered: Where it found trainable parameters that are not the root's.
+        iterators: Where it found iterators, whose state it cannot see.
     """
 
     def __init__(
@@ -91,6 +97,9 @@ class Snapshot:
         self._containers: list[tuple[str, Any, Any]] = []
         self._modules: list[tuple[str, dict[str, Any], set[str]]] = []
         self._outside: list[tuple[Any, str, Any]] = []
+        self._registered = {id(tensor) for tensor in (*root.parameters(), *root.buffers())}
+        self.unregistered: list[str] = []
+        self.iterators: list[str] = []
         self._visit("", root)
 
     def watch_outside(self, owner: Any, key: str) -> None:
@@ -117,18 +126,23 @@ class Snapshot:
             for item in value.values():
                 self._visit(name, item)
         elif isinstance(value, list | set | collections.deque | tuple):
-            is_of_parameters = all(isinstance(item, nn.Parameter) for item in value) and value
             if not isinstance(value, tuple):
                 self._containers.append((name, value, list(value)))
-            for item in () if is_of_parameters else value:
+            for item in value:
                 self._visit(name, item)
         elif isinstance(value, np.ndarray):
             self._containers.append((name, value, value.copy()))
         elif isinstance(value, _GENERATORS):
             self._containers.append((name, value, _generator_state(value)))
         elif isinstance(value, Tensor):
-            if self._tensor_values and not isinstance(value, nn.Parameter):
+            if id(value) in self._registered:
+                return
+            if isinstance(value, nn.Parameter) and value.requires_grad:
+                self.unregistered.append(name)
+            if self._tensor_values:
                 self._containers.append((name, value, value.detach().clone()))
+        elif isinstance(value, Iterator) and not isinstance(value, io.IOBase):
+            self.iterators.append(name)
         elif _is_users_object(value):
             self._visit(name, vars(value))
 
@@ -142,10 +156,11 @@ class Snapshot:
             for key, value in table.items():
                 if key in _TORCH_INTERNALS or key in _MODULE_TABLES or key in _PLATFORM_ATTRIBUTES:
                     continue
+                if key == "source" and isinstance(module, Hyperparameter):
+                    continue  # The platform changes it, and keeps track.
                 if self._only is None or (id(module), key) in self._only:
                     self._watch(prefix + key, table, key)
-                    if table is attributes:
-                        self._visit(prefix + key, value)
+                    self._visit(prefix + key, value)
         # A class attribute that was read can be changed, or shadowed on the instance.
         for owner, key in self._only or ():
             is_setting = isinstance(getattr(type(module), key, _MISSING), _NUMBERS)

@@ -94,13 +94,18 @@ class Journal:
         source: str,
         changes: Sequence[Change],
         bindings: Sequence[str] = (),
+        released: Sequence[str] = (),
     ) -> None:
         """Put an applied entry at the present position. It wins over those that lie ahead."""
-        keys = [change.key for change in changes] + list(map(_key, bindings))
+        keys = [change.key for change in changes] + [*map(_key, bindings), *released]
         described = list(map(str, changes))
-        released = [] if bindings else keys
         entry = Entry(
-            progress.iteration, progress.env_steps, source, described, [*bindings], released
+            progress.iteration,
+            progress.env_steps,
+            source,
+            described,
+            [*bindings],
+            [] if bindings else keys,
         )
         ahead = [
             dataclasses.replace(e, bindings=[line for line in e.bindings if _key(line) not in keys])

@@ -46,10 +46,14 @@ class Launch:
         self.callbacks = _Callbacks(config.callbacks)
         self.timetable = Timetable(config, progress, parts.steps_per_iteration)
         idle = check_bindings(config, switched_off, start.stored.idle if start.stored else ())
-        self.record = current_record(config, start.seed, parts.compiles, idle)
+        self.record = current_record(
+            config, start.seed, parts.compiles, idle, parts.agent.start_sha256
+        )
         self._changes: list[Change] = []
         if start.stored is not None:
-            self._changes = check_changes(root, start.stored, self.record)
+            self._changes = check_changes(
+                root, start.stored, self.record, parts.environment_selectors
+            )
         shared: dict[str, Stateful] = {
             "learner": parts.learner,
             "timetable": self.timetable,
@@ -66,7 +70,7 @@ class Launch:
         """Load the newest checkpoint, if there is one, and the changes made up to it."""
         checkpoint = self.resumed_from = self.saver.restore(self._changes)
         self.schedules.refresh()
-        self.live.catch_up(self._changes)
+        self.live.catch_up(self._changes, self._stored)
         self.timetable.configure(self._config)
         if checkpoint is None:
             return
@@ -90,7 +94,7 @@ class Launch:
         """Start writing to the folder, which the caller has locked."""
         root = self._root
         try:
-            if self._changes:
+            if self.live.journal.entries:
                 self.live.journal.write()
             self.record.write(root)
             log.open_file(root)

@@ -7,6 +7,7 @@ in users' algorithms too, and compiled code sees it as it sees a schedule.
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import dataclasses
 import hashlib
@@ -29,6 +30,7 @@ from alf_like.core._gin_file import (
 )
 from alf_like.core._streams import isolated_streams
 from alf_like.core.errors import ConfigError
+from alf_like.core.hyperparameter import Hyperparameter
 from alf_like.core.schedulers import Progress, Scheduler
 from alf_like.runtime._agent import Agent, Schedules
 from alf_like.trainers._journal import Journal
@@ -62,9 +64,11 @@ class _Outcome:
 
     settings: dict[str, Any]
     sources: dict[str, Any]
+    constants: dict[str, Any]  # The agent's plain numbers, which cannot change.
 
-    def __eq__(self, other: object) -> bool:
-        return repr(self) == repr(other)
+    def differences(self, other: _Outcome) -> set[str]:
+        ours, theirs = self.settings | self.sources, other.settings | other.sources
+        return {name for name in ours if repr(ours[name]) != repr(theirs[name])}
 
 
 class LiveChanges:
@@ -94,13 +98,31 @@ class LiveChanges:
         self._stamp: tuple[int, ...] | None = None
         self._read_at: float | None = None
 
-    def catch_up(self, changes: Sequence[Change]) -> None:
+    def catch_up(self, changes: Sequence[Change], stored: RunRecord | None) -> None:
         """At the start: take the changes made so far, under those of this very command."""
-        self.journal.take_due(self._progress)
-        if changes:
-            self.journal.add(self._progress, "resume", changes)
-        if self.journal.overlay().bindings:
-            self._apply(self._outcome(self.journal.overlay()))
+        journal = self.journal
+        journal.take_due(self._progress)
+        overlay = journal.overlay()
+        # A limit on the time belongs to the command that it was given to.
+        released = [b.key for b in overlay.bindings if b.key == "TrainerConfig.max_wall_time"]
+        if changes and overlay.bindings and stored is not None:
+            released += self._masking(overlay, stored.configuration())
+        if changes or released:
+            journal.add(self._progress, "resume", changes, released=released)
+        if journal.overlay().bindings:
+            self._apply(self._outcome(journal.overlay()))
+
+    def _masking(self, overlay: Configuration, earlier_base: Configuration) -> list[str]:
+        """The keys of `overlay` that would hide what the command has changed."""
+        nothing = Configuration()
+        changed = self._outcome(nothing, earlier_base).differences(self._outcome(nothing))
+        with_all, keys = self._outcome(overlay), []
+        for binding in overlay.bindings:
+            others = Configuration(bindings=[b for b in overlay.bindings if b is not binding])
+            with contextlib.suppress(ConfigError):  # The others need it, and go or stay as one.
+                if self._outcome(others).differences(with_all) & changed:
+                    keys.append(binding.key)
+        return keys
 
     def replay(self) -> None:
         """Make again, at the same point of the run, the changes that a kill took back."""
@@ -135,6 +157,9 @@ class LiveChanges:
             digest = hashlib.sha256(file.read(4 * MAX_FILE_BYTES)).hexdigest()
         journal = self.journal
         if digest == journal.seen.get("sha256"):
+            _log.info(
+                "%s has been applied already. For another save, change its value.", self._path
+            )
             return False
         edit = read_configuration([str(self._path)])
         save = next((b.value for b in reversed(edit.bindings) if b.key == _SAVE), None)
@@ -195,19 +220,24 @@ class LiveChanges:
         for binding in bindings:
             others = [other for other in bindings if other is not binding]
             try:
-                is_idle = self._outcome(overlay + Configuration(bindings=others)) == outcome
+                without = self._outcome(overlay + Configuration(bindings=others))
             except ConfigError:
                 continue  # The others need it.
-            if is_idle:
+            if without.constants != outcome.constants:
+                raise ConfigError(
+                    f"{binding.where}: {binding.key} sets a value that is no Hyperparameter. Stop "
+                    "the run, and resume it with this binding."
+                )
+            if not without.differences(outcome):
                 raise ConfigError(
                     f"{binding.where}: {binding.key} changes nothing that a running job can "
                     "change. Check its scope, or stop the run and resume it with this binding."
                 )
         return outcome
 
-    def _outcome(self, overlay: Configuration) -> _Outcome:
+    def _outcome(self, overlay: Configuration, base: Configuration | None = None) -> _Outcome:
         callbacks = Binding("", "TrainerConfig", "callbacks", ())
-        whole = self._base + overlay + Configuration(bindings=[callbacks])
+        whole = (base or self._base) + overlay + Configuration(bindings=[callbacks])
         given = self._given_config
         with _gin_session.activated(whole), isolated_streams(seed=0):
             # Without gin, the algorithm and its transformers may have no names to bind.
@@ -229,7 +259,14 @@ class LiveChanges:
             }
         if sources.keys() != self._schedules.by_tag.keys():
             raise ConfigError("it changes the structure of the algorithm.")
-        return _Outcome({name: getattr(config, name) for name in _LIVE_SETTINGS}, sources)
+        constants = {
+            f"{path}.{name}": repr(value)
+            for path, module in twin.named_modules()
+            for name, value in vars(module).items()
+            if isinstance(value, int | float) and not isinstance(module, Hyperparameter)
+        }
+        settings = {name: getattr(config, name) for name in _LIVE_SETTINGS}
+        return _Outcome(settings, sources, constants)
 
     def _change(self, outcome: _Outcome, description: Sequence[str]) -> None:
         before = copy.copy(self._progress)

@@ -20,6 +20,7 @@ class Parts:
     captured: Sequence[Captured]
     compiles: bool
     steps_per_iteration: int
+    environment_selectors: set[str]  # The user's configurables that the environment is built from.
 
     def trace(self) -> None:
         """Find out now, before anything is written, what cannot be compiled."""

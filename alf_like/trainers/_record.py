@@ -32,7 +32,6 @@ _STRUCTURE = {
     "create_environment.num_parallel_environments",
     "create_environment.info_keys",
     "FrameStacker.stack_size",
-    "SacAlgorithm.initial_log_alpha",
     "TrainerConfig.initial_weights",
 }
 _PER_COMMAND = {"TrainerConfig.max_wall_time", "TrainerConfig.unused_bindings"}
@@ -48,11 +47,16 @@ class Change:
     def __str__(self) -> str:
         return f"{self.key}: {self.old} -> {self.new}"
 
-    def _configures(self, *kinds: type) -> bool:
+    @property
+    def configurable(self) -> Any:
+        """Gin's record of what the key configures, if that still exists."""
         try:
-            target = _gin_names.lookup(self.key.rpartition("/")[2].rpartition(".")[0]).wrapped
+            return _gin_names.lookup(self.key.rpartition("/")[2].rpartition(".")[0])
         except ConfigError:
-            return False
+            return None
+
+    def _configures(self, *kinds: type) -> bool:
+        target = self.configurable and self.configurable.wrapped
         return inspect.isclass(target) and issubclass(target, kinds)
 
     @property
@@ -82,6 +86,7 @@ class RunRecord:
         module_folders: Where the user's modules were.
         compile: What `TrainerConfig.compile` came to.
         idle: The keys of the bindings that have no effect.
+        start_sha256: A digest of the algorithm's buffers and scalar parameters, as they are built.
     """
 
     bindings: str
@@ -90,6 +95,7 @@ class RunRecord:
     seed: int
     compile: bool
     idle: list[str]
+    start_sha256: str
 
     @classmethod
     def read(cls, root: Path) -> RunRecord | None:
@@ -155,7 +161,11 @@ def _config_bindings(values: dict[str, Any], skip: set[str]) -> list[Binding]:
 
 
 def current_record(
-    config: TrainerConfig, seed: int, compiles: bool = False, idle: Sequence[str] = ()
+    config: TrainerConfig,
+    seed: int,
+    compiles: bool = False,
+    idle: Sequence[str] = (),
+    start_sha256: str = "",
 ) -> RunRecord:
     """The record of gin's present bindings, and of what Python code gave `config`."""
     configuration = _gin_session.current_configuration()
@@ -168,4 +178,4 @@ def current_record(
         binding for binding in _gin_session.operative_defaults() if binding.name != "TrainerConfig"
     ]
     texts = str(configuration), str(Configuration(bindings=defaults))
-    return RunRecord(*texts, configuration.module_folders, seed, compiles, list(idle))
+    return RunRecord(*texts, configuration.module_folders, seed, compiles, list(idle), start_sha256)

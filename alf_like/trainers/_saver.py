@@ -77,7 +77,9 @@ class Saver:
         self._buffer = buffer
         self._chunks = None if buffer is None else ReplayChunks(root, buffer)
         self._unusable: list[Path] = []
-        self._attributes = Snapshot(agent.algorithm, tensor_values=True)
+        self._watch_attributes()
+        # Taking the state now also finds what cannot be saved, before any work depends on it.
+        self._shapes = _fixed_shapes(agent.policy_state(), self._training_state())
         self._warned = agent.declared_names()
         self.lost_replay: str | None = None
 
@@ -91,11 +93,14 @@ class Saver:
 
     def save(self, manifest: dict[str, Any], keep_checkpoints: int | None) -> Checkpoint:
         """Write a checkpoint. If that raises `OSError`, the earlier ones are as they were."""
-        self._warn_of_undeclared_state()
         with isolated_streams():
             policy, training = self._agent.policy_state(), self._training_state()
-        for name, value in self._agent.algorithm.named_parameters():
-            if not value.isfinite().all():
+        self._warn_of_undeclared_state(policy)
+        parameters = dict(self._agent.algorithm.named_parameters())
+        for name, value in (policy["weights"] | policy["transformers"]).items():
+            # A buffer may well hold an infinity, as a running minimum does at first.
+            is_nan = isinstance(value, Tensor) and value.isnan().any()
+            if is_nan or (name in parameters and value.isinf().any()):
                 raise TrainingError(f"the weights '{name}' are not finite, and were not saved.")
         chunks = None
         if self._buffer is not None and self._chunks is not None:
@@ -114,25 +119,28 @@ class Saver:
                 self._chunks.delete_all_but(c for k in kept[:2] for c in k.manifest["replay"] or ())
         return checkpoint
 
-    def _warn_of_undeclared_state(self) -> None:
-        for name in sorted(set(self._attributes.changes()) - self._warned):
-            self._warned.add(name)
-            owner, _, attribute = name.rpartition(".")
-            holder = self._agent.algorithm.get_submodule(owner)
-            if attribute in holder._buffers or attribute in holder._parameters:
-                continue
-            _log.warning(
-                "The algorithm's attribute '%s' changes in training but is not saved, so a resumed "
-                "run will differ. Make it a buffer, or name it in declare_state.",
-                name,
-            )
+    def _watch_attributes(self) -> None:
+        roots = {"algorithm": self._agent.algorithm, "data transformer": self._agent.transformers}
+        self._attributes = {k: Snapshot(root, tensor_values=True) for k, root in roots.items()}
+
+    def _warn_of_undeclared_state(self, policy: dict[str, Any]) -> None:
+        self._warned.update(policy["weights"], policy["transformers"])
+        for owner, snapshot in self._attributes.items():
+            for name in sorted({*snapshot.changes(), *snapshot.iterators} - self._warned):
+                self._warned.add(name)
+                _log.warning(
+                    "The %s's attribute '%s' changes in training but is not saved, so a resumed "
+                    "run will differ. Make it a buffer%s.",
+                    owner,
+                    name,
+                    ", or name it in declare_state" if owner == "algorithm" else "",
+                )
 
     def restore(self, changes: Sequence[Change]) -> Checkpoint | None:
         """Load the newest usable checkpoint, if the run has any. It writes nothing."""
         folders = [folder for _, _, folder in self._store.folders()]
         if not folders:
             return None
-        expected = _fixed_shapes(self._agent.policy_state(), self._training_state())
         without_replay = None
         for folder in folders:
             try:
@@ -141,7 +149,7 @@ class Saver:
             except Damaged as problem:
                 _log.warning("Skipping a checkpoint: %s.", problem)
                 continue
-            self._check_fit(expected, _fixed_shapes(policy, training), changes)
+            self._check_fit(self._shapes, _fixed_shapes(policy, training), changes)
             problem_with_replay = self._load_replay(checkpoint, training)
             if problem_with_replay is None:
                 self.lost_replay = None
@@ -202,7 +210,7 @@ class Saver:
             for name, part in parts.items():
                 part.load_state_dict(state[name])
         GlobalStreams.load_state_dict(decode(rank["global_streams"]))
-        self._attributes = Snapshot(self._agent.algorithm, tensor_values=True)
+        self._watch_attributes()
         return checkpoint
 
     def set_aside_unusable(self) -> None:

@@ -78,10 +78,23 @@ def _last_checkpoint_if_finished(root: Path) -> Checkpoint | None:
     return checkpoint
 
 
-def check_changes(root: Path, stored: RunRecord, wanted: RunRecord) -> list[Change]:
+def check_changes(
+    root: Path, stored: RunRecord, wanted: RunRecord, environment_selectors: set[str]
+) -> list[Change]:
     """The changes to a run that is about to resume. Refuses those that cannot be applied."""
     changes = stored.changes_in(wanted)
-    fixed = [change for change in changes if change.is_structural]
+    fixed = [
+        change
+        for change in changes
+        if change.is_structural
+        or (
+            getattr(change.configurable, "selector", None) in environment_selectors
+            and not change.key.startswith("eval/")
+        )
+    ]
+    if not fixed and stored.start_sha256 != wanted.start_sha256:
+        # They set a starting value, which the checkpoint would overwrite.
+        fixed = [change for change in changes if not change.key.startswith("TrainerConfig.")]
     if fixed and CheckpointStore(root).folders():
         raise refuse(
             fixed,

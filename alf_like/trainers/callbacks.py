@@ -6,7 +6,7 @@ import inspect
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from alf_like.core._plain import decode, encode
+from alf_like.core._plain import NotPlain, decode, encode
 from alf_like.core.errors import ConfigError
 
 
@@ -65,7 +65,16 @@ class _Callbacks(list[Callback]):
         return {f"{name}/{names[:i].count(name)}": self[i] for i, name in enumerate(names)}
 
     def state_dict(self) -> dict[str, Any]:
-        return {name: encode(callback.state_dict()) for name, callback in self._by_name().items()}
+        states = {}
+        for name, callback in self._by_name().items():
+            try:
+                states[name] = encode(callback.state_dict())
+            except NotPlain as problem:
+                raise ConfigError(
+                    f"{type(callback).__name__}.state_dict cannot be saved: {problem}.",
+                    "TrainerConfig.callbacks",
+                ) from None
+        return states
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         for name, callback in self._by_name().items():

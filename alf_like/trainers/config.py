@@ -1,21 +1,24 @@
 """`TrainerConfig`: everything about a run that is not the algorithm or the environment."""
 
 import dataclasses
+import inspect
 import os
 from collections.abc import Callable, Sequence
 from typing import Annotated, Any, Literal
 
 from alf_like.algorithms.base import Algorithm
+from alf_like.core import _gin_names
 from alf_like.core._checks import Count, Fraction, NonNegative, Positive, PositiveCount, Range
 from alf_like.core._configurable import configurable
+from alf_like.core.errors import ConfigError, _suggest
 from alf_like.data.transformers import DataTransformer
 from alf_like.trainers.callbacks import Callback
 from alf_like.trainers.initial_weights import InitialWeights
 
 _TransformerCtor = Callable[..., DataTransformer]
 
-# For what neither the user nor the algorithm's `defaults` set.
-_FALLBACKS: dict[str, Any] = {
+# What an algorithm's `defaults` may set, with the values for when nobody does.
+_TRAINING_SETTINGS: dict[str, Any] = {
     "unroll_length": 8,
     "unroll_with_grad": False,
     "use_rollout_state": True,
@@ -24,7 +27,25 @@ _FALLBACKS: dict[str, Any] = {
     "mini_batch_size": 64,
     "whole_replay_buffer_training": False,
     "data_transformer_ctor": (),
+    "mini_batch_length": None,
+    "clear_replay_buffer": None,
+    "replay_buffer_length": None,
 }
+
+
+def _check_default(key: str) -> None:
+    name, _, parameter = key.rpartition(".")
+    try:
+        known = inspect.signature(_gin_names.lookup(name).wrapped).parameters.keys()
+    except ConfigError as error:
+        raise ConfigError(f"the algorithm's defaults have '{key}': {error.message}") from None
+    allowed = _TRAINING_SETTINGS.keys() if name == "TrainerConfig" else known
+    if parameter not in allowed:
+        advice = _suggest(parameter, allowed) if parameter not in known else ""
+        raise ConfigError(
+            f"the algorithm's defaults cannot set '{key}'."
+            + (advice or f" Of {name} they can set: {', '.join(allowed)}.")
+        )
 
 
 @configurable(denylist=["root_dir"])
@@ -83,17 +104,19 @@ class TrainerConfig:
             for field in dataclasses.fields(self)
             if field.name != "root_dir" and getattr(self, field.name) != field.default
         }
-        prefix = "TrainerConfig."
-        wanted = {k.removeprefix(prefix): v for k, v in self._algorithm_defaults.items()}
-        for name, value in (_FALLBACKS | wanted).items():
-            if getattr(self, name, ...) is None:
-                setattr(self, name, value)
+        self._unset = [name for name in _TRAINING_SETTINGS if getattr(self, name) is None]
+        ctor = getattr(self.algorithm_ctor, "func", self.algorithm_ctor)
+        self._take_defaults(getattr(ctor, "defaults", {}))
+
+    def _take_defaults(self, defaults: dict[str, Any]) -> None:
+        """Fill the unset training settings. Done again once the algorithm's class is known."""
+        self._algorithm_defaults = defaults
+        for key in defaults:
+            _check_default(key)
+        for name in self._unset:
+            setattr(self, name, defaults.get(f"TrainerConfig.{name}", _TRAINING_SETTINGS[name]))
         if self.clear_replay_buffer is None:
             self.clear_replay_buffer = self.whole_replay_buffer_training
-
-    @property
-    def _algorithm_defaults(self) -> dict[str, Any]:
-        return getattr(getattr(self.algorithm_ctor, "func", self.algorithm_ctor), "defaults", {})
 
     @property
     def _transformer_ctors(self) -> Sequence[_TransformerCtor]:

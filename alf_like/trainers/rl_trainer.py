@@ -71,12 +71,15 @@ class RLTrainer(Trainer):
         config: Any = self.config  # Its training settings are no longer None.
         device = _checked_device(config.device)
         seed = self._seed = start.seed
+        earlier_calls = _gin_session.calls()
         environment = self._environment_ctor(seed=derive_seed(seed, "training"))
+        shapes_environment = {s for _, s in _gin_session.calls().keys() - earlier_calls.keys()}
         self._cleanup.enter_context(environment)
         with isolated_streams(derive_seed(seed, "weights")):
             agent = Agent(
                 environment._interface, config.algorithm_ctor, config._transformer_ctors, device
             )
+        config._take_defaults(type(agent.algorithm).defaults)
         sources = config.initial_weights
         for source in [sources] if isinstance(sources, InitialWeights) else sources:
             source._apply(agent, is_new_run=not start.has_checkpoint)
@@ -113,6 +116,7 @@ class RLTrainer(Trainer):
             [collector.acting, learner.update],
             compiles,
             config.unroll_length * size,
+            {selector for selector in shapes_environment if not selector.startswith("alf_like.")},
         )
 
     def _build_evaluator(self, agent: Agent) -> Evaluator:
@@ -133,6 +137,7 @@ class RLTrainer(Trainer):
         config.mini_batch_size = min(config.mini_batch_size, 16)
         config.initial_collect_steps, config.num_updates_per_train_iter = 0, 1
         config.compile = config.evaluate = False
+        config._unset = []
 
     def _switched_off(self, key: str) -> str | None:
         name, setting = key.rpartition("/")[2].rpartition(".")[::2]

@@ -366,6 +366,7 @@ class Trainer:
         timetable, fields = self._launch.timetable, self._status.fields
         fields["compiled"] = self._parts.learner.update.is_compiled
         self._next_is_kept |= keep or timetable.checkpoint_is_due  # It outlasts a failed write.
+        self._parts.learner.warn_of_unmoved_parameters()
         lasting = ("compiled", "eval", "exact_resume", "inexact_resumes")
         manifest = {
             "keep": self._next_is_kept,

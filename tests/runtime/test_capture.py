@@ -1,5 +1,6 @@
 """A captured step does what its eager code does, or says why it runs eagerly."""
 
+import itertools
 import logging
 import random
 import time
@@ -230,3 +231,20 @@ def test_failing_compiler_leaves_eager_code(monkeypatch, caplog):
     outputs, is_compiled = results(lambda holder: holder.out.add_(1), True)
     assert not is_compiled and outputs[-1, 0, 0] == 3
     assert "no such header" in caplog.text
+
+
+def test_step_that_reads_an_iterator_runs_eagerly():
+    holder, call = captured(lambda h: h.out.fill_(next(h.counter)))
+    holder.counter = itertools.count()
+    call()
+    first = holder.out[0, 0].item()
+    call()
+    assert not call.is_compiled and holder.out[0, 0] == first + 1
+
+
+def test_checkpoint_records_a_fallback_that_is_about_to_happen():
+    holder, call = captured(lambda h: h.out.add_(h.weight))
+    call()
+    assert call.state_dict()["is_compiled"]
+    holder.weight = 5.0
+    assert not call.state_dict()["is_compiled"]

@@ -1,5 +1,7 @@
 """What the learner promises to the author of an algorithm."""
 
+from pathlib import Path
+
 import pytest
 import runs
 import torch
@@ -8,7 +10,7 @@ from torch import nn
 
 import alf_like
 from alf_like import AlgStep, ConfigError, LossInfo, TrainingError, Window
-from alf_like.optimizers import SGD
+from alf_like.optimizers import SGD, Adam
 
 both_paths = pytest.mark.parametrize("compiles", [False, True], ids=["eager", "traced"])
 pytestmark = pytest.mark.usefixtures("without_inductor")
@@ -237,3 +239,133 @@ def test_training_sees_the_recurrent_state_that_acting_had(compiles):
         train_step=train_step,
     )
     assert (probe.a.item(), probe.b.item()) == pytest.approx((1.0, 0.6))
+
+
+def test_loss_without_a_gradient_is_refused():
+    with pytest.raises(ConfigError, match=r"follows \['b'\], which has no gradient"):
+        train(train_step=lambda self, batch: LossInfo({"a": self.a, "b": batch.reward}))
+
+
+def test_child_and_parent_step_only_on_losses_that_reach_them():
+    def declare(self):
+        self.child = alf_like.Algorithm(self.observation_spec, self.action_spec)
+        self.child.norm = nn.BatchNorm1d(1)
+        self.child.add_optimizer(Adam())
+        self.add_optimizer(Adam())
+
+    def after_train_iter(self, experience, rollout_info):
+        return LossInfo(self.child.norm(experience.observation.flatten(0, 1)).sum())
+
+    settings = {"num_iterations": 2, "num_updates_per_train_iter": 5, "unroll_length": 2}
+    probe = train(
+        alf_like.OffPolicyAlgorithm,
+        "",
+        settings,
+        declare=declare,
+        after_train_iter=after_train_iter,
+    )
+    optimizers = runs.saved("run", "training")["shared"]["learner"]["optimizers"]
+    assert {name: int(state["count"]) for name, state in optimizers.items()} == {
+        "main": 10,
+        "child.main": 2,
+    }
+    assert probe.child.norm.num_batches_tracked == 2
+    assert "WARNING" not in runs.log("run")
+
+
+def test_optimizer_that_no_loss_reaches_draws_a_warning():
+    def declare(self):
+        self.add_optimizer(SGD(0.1), [self.b], losses=["modle"])
+        self.add_optimizer(SGD(0.1))
+
+    train(declare=declare, after_train_iter=lambda self, *_: LossInfo({"model": self.b}))
+    assert "No loss has reached the parameters of optimizer 'modle'" in runs.log("run")
+
+
+def with_attribute(name, make):
+    def declare(self):
+        Scalars.declare(self)
+        setattr(self, name, make(self))
+
+    return declare
+
+
+def scale_in_place(self, time_step, state):
+    time_step.observation.float().mul_(100)
+    return Scalars.rollout_step(self, time_step, state)
+
+
+@pytest.mark.parametrize(
+    ("members", "message"),
+    [
+        ({"declare": with_attribute("heads", lambda _: [nn.Linear(2, 2)])}, "heads.weight holds"),
+        ({"declare": with_attribute("_", lambda p: p.declare_state("cuont"))}, "'cuont'"),
+        ({"rollout_step": scale_in_place}, "rollout_step changes its time step"),
+        ({"predict_step": lambda *_: AlgStep(torch.zeros(()))}, r"predict_step returned .* \(\)"),
+        ({"defaults": {"Adam.lrr": 1}}, "Did you mean 'lr'"),
+        ({"defaults": {"TrainerConfig.evaluate": False}}, "they can set: unroll_length"),
+    ],
+)
+def test_mistakes_in_an_algorithm_are_refused_before_training(members, message):
+    with pytest.raises(ConfigError, match=message):
+        train(**members)
+    assert not Path("run").exists()
+
+
+def test_with_a_burn_in_a_loss_of_ambiguous_length_is_refused():
+    def train_step(self, batch):
+        return LossInfo({"a": self.a * batch.reward[1:], "b": self.b})
+
+    with pytest.raises(ConfigError, match=r"has shape \(2, 64\)"):
+        train(
+            alf_like.OffPolicyAlgorithm,
+            "",
+            {"unroll_length": 4},
+            window=Window(burn_in=1),
+            train_step=train_step,
+        )
+
+
+def test_module_left_in_evaluation_mode_stays_so():
+    def train_step(self, batch):
+        return LossInfo({"a": self.a * self.dropout(torch.ones(())), "b": self.b})
+
+    declare = with_attribute("dropout", lambda _: nn.Dropout(1.0).eval())
+    assert train(declare=declare, train_step=train_step).a.item() == pytest.approx(0.9)
+
+
+@both_paths
+def test_freezing_in_mid_run_takes_effect_and_survives_a_resume(compiles):
+    def after_train_iter(self, experience, rollout_info):
+        if self.a < 0.85:
+            self.b.requires_grad_(False)
+
+    for budget in (4, 6):
+        probe = train(
+            settings={"num_iterations": budget, "compile": compiles},
+            train_step=lambda self, batch: LossInfo({"a": self.a, "b": self.b}),
+            after_train_iter=after_train_iter,
+        )
+        assert (probe.a.item(), probe.b.item()) == pytest.approx((1 - budget / 10, 0.8))
+
+
+def test_hidden_state_that_changes_draws_a_warning():
+    def after_update(self):
+        self.hidden[0].weight.add_(1)
+
+    @alf_like.configurable
+    class Counting(alf_like.data.DataTransformer):
+        def observe(self, time_step):
+            self.num_seen = len(time_step.reward)
+
+        def forward(self, time_step):
+            return time_step
+
+    declare = with_attribute("hidden", lambda _: [nn.Linear(1, 1).requires_grad_(False)])
+    train(
+        text="TrainerConfig.data_transformer_ctor = @Counting",
+        declare=declare,
+        after_update=after_update,
+    )
+    assert "algorithm's attribute 'hidden.weight' changes" in runs.log("run")
+    assert "transformer's attribute 'links.0.num_seen' changes" in runs.log("run")

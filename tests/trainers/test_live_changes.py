@@ -175,3 +175,24 @@ def test_edit_reaches_a_real_process_within_seconds():
         runs.wait_until(lambda: runs.status("run")["checkpoint_iteration"], seconds=15)
         runs.wait_until(lambda: 0 in curve("lr/q").values(), seconds=15)
         assert "running" in runs.command("status", "--root_dir=.").stdout
+
+
+@pytest.mark.parametrize(
+    ("first", "line", "second"),
+    [
+        ("LR = 1e-3\nAdam.lr = %LR", "LR = 0.5", "LR = 0.25\nAdam.lr = %LR"),
+        ("", "Adam.lr = 0.5", "lr/LinearScheduler.schedule = [(0, 0.25)]"),
+    ],
+)
+def test_changed_command_also_wins_through_a_macro_or_a_schedule(first, line, second, at_once):
+    text = on_classic_control("dqn")
+    with pytest.raises(SystemExit):
+        train({2: edit(line), 5: terminate}, text=text + first)
+    train({}, text=text + second)
+    assert [curve("lr/q")[step] for step in (5, 6)] == [0.5, 0.25]
+    assert "WARNING" not in runs.log("run")
+
+
+def test_live_wall_time_stops_one_command_only(at_once):
+    assert train({3: edit("TrainerConfig.max_wall_time = 1e-6")}).state == "interrupted"
+    assert train({}).state == "finished"

@@ -3,9 +3,11 @@
 import signal
 from pathlib import Path
 
+import gymnasium
 import pytest
 import runs
 import torch
+import toy_envs
 from suite import on_classic_control, on_toy, train_with_hook
 
 import alf_like
@@ -196,3 +198,21 @@ def test_replay_buffer_can_change_its_length(length):
     text = on_toy("dqn", "Cue", delay=999)
     stop_at(19, text, replay_buffer_length=30)
     train_with_hook("run", text, {"start": check}, num_iterations=20, replay_buffer_length=length)
+
+
+@alf_like.configurable
+def episode_length(value=5):
+    return value
+
+
+gymnasium.register("Configured-v0", lambda: toy_envs.Constant(True, episode_length()))
+
+
+@pytest.mark.parametrize(
+    "change", ["episode_length.value = 7", "SacAlgorithm.initial_log_alpha = 1"]
+)
+def test_change_that_the_checkpoint_would_overwrite_is_refused(change):
+    text = on_classic_control("sac") + "create_environment.env_name = 'Configured-v0'\n"
+    stop_at(2, text)
+    with pytest.raises(ConfigError, match=f"(?s)cannot take.*{change.partition(' ')[0]}"):
+        resume(text + change)

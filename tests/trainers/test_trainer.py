@@ -261,3 +261,13 @@ def test_cuda_run_resumes_exactly_and_its_policy_loads_on_the_cpu(name):
         runs.train(root, text, num_iterations=budget, **settings)
     assert runs.status("run")["weights_sha256"] == runs.status("straight")["weights_sha256"]
     assert np.isfinite(alf_like.load_policy("run").value(np.ones(2, np.float32)))
+
+
+@alf_like.configurable
+def make_ppo(observation_spec, action_spec):
+    return PPOAlgorithm(observation_spec, action_spec)
+
+
+def test_algorithm_from_a_factory_keeps_its_training_defaults():
+    text = "TrainerConfig.algorithm_ctor = @make_ppo\ncreate_environment.env_name = 'CartPole-v1'"
+    assert runs.train("run", text, num_iterations=2).updates == 2 * 10

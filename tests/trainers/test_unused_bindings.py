@@ -115,3 +115,17 @@ def test_users_function_gets_until_the_end_of_the_run():
 def test_binding_that_could_never_be_built_is_refused(line, message):
     with pytest.raises(ConfigError, match=f"mine.gin:2: .*{message}"):
         train("ppo_cart_pole", line)
+
+
+def test_rebinding_a_function_excuses_no_earlier_mistake():
+    lines = (
+        "PPOLoss.gamma = 0.5\nQNetwork.activation = @torch.tanh\nQNetwork.activation = @torch.relu"
+    )
+    with pytest.raises(ConfigError, match="PPOLoss is never built"):
+        train("dqn_cart_pole", lines)
+
+
+def test_syntax_error_in_an_imported_module_is_bad_input():
+    Path("broken_module.py").write_text("\ndef f(:\n")
+    with pytest.raises(ConfigError, match=r"mine.gin:2: cannot import .*broken_module.py:2"):
+        train("dqn_cart_pole", "import broken_module")

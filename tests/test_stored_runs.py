@@ -1,0 +1,28 @@
+"""Run folders of every released format still open and resume. These folders are never remade."""
+
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+import runs
+
+import alf_like
+
+STORED = Path(__file__).parent / "stored_runs"
+
+
+def test_version_1_opens_whole_and_goes_on():
+    """DQN on CartPole for 40 iterations, with a live change of the rate to 0.002 after 10."""
+    shutil.copytree(STORED / "v1", "run")
+    policy = alf_like.load_policy("run")
+    assert policy.value(np.array([0.01, 0.2, -0.03, 0.1])) == pytest.approx(0.3829478, rel=1e-5)
+    assert alf_like.load_policy("run", "best").iteration in (20, 40)
+    assert alf_like.train(root_dir="run").iteration == 40
+
+    run = alf_like.train(gin_params="TrainerConfig.num_iterations = 45", root_dir="run")
+    assert (run.iteration, run.updates) == (45, 45)
+    assert runs.status("run")["exact_resume"] and "WARNING" not in runs.log("run")
+    train = runs.events("run/train")
+    assert train["lr/q"][-1] == (45, pytest.approx(0.002))
+    assert train["replay/size"][-1] == (45, 50)
