@@ -16,6 +16,7 @@ import numpy as np
 import alf_like
 from alf_like.algorithms import DqnAlgorithm
 from alf_like.networks import QNetwork
+from alf_like.trainers._checkpointer import Checkpointer
 
 FRAME_BYTES = 10_000
 BUFFER_STEPS = 200_000
@@ -40,17 +41,22 @@ def peak_megabytes():
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
 
 
-class TimedTrainer(alf_like.RLTrainer):
-    saves = []
+def time_saves():
+    """A list that gets each save's seconds, and the peak memory before and after it."""
+    saves, save = [], Checkpointer.save
 
-    def _save(self, *arguments, **options):
+    def timed(*arguments, **options):
         before, start = peak_megabytes(), time.perf_counter()
-        super()._save(*arguments, **options)
-        self.saves.append((time.perf_counter() - start, before, peak_megabytes()))
+        save(*arguments, **options)
+        saves.append((time.perf_counter() - start, before, peak_megabytes()))
+
+    Checkpointer.save = timed
+    return saves
 
 
 def main():
     gymnasium.register("Noise-v0", Noise)
+    saves = time_saves()
     small_network = functools.partial(QNetwork, fc_layer_params=(8,))
     with tempfile.TemporaryDirectory() as root:
         config = alf_like.TrainerConfig(
@@ -64,8 +70,9 @@ def main():
             num_checkpoints=2,
             evaluate=False,
         )
-        TimedTrainer(config, functools.partial(alf_like.create_environment, "Noise-v0", 10)).train()
-    (first, before, _), (second, _, after) = TimedTrainer.saves
+        environment = functools.partial(alf_like.create_environment, "Noise-v0", 10)
+        alf_like.RLTrainer(config, environment).train()
+    (first, before, _), (second, _, after) = saves
     print(f"First save {first:.2f} s, second {second:.3f} s: {second / first:.1%} of it.")
     print(f"Peak memory {before:,.0f} MB before, {after:,.0f} MB after: {after / before - 1:+.1%}.")
     return int(second >= first / 10 or after >= 1.1 * before)

@@ -1,6 +1,6 @@
 """Puts a configuration into gin for the length of a `with` block, and reads back what is there.
 
-Every use of gin's private tables is here, in `_gin_names.py` or in `_configurable.py`.
+Gin's private names are used only here, in the other `_gin_*` modules and in `_configurable.py`.
 """
 
 import contextlib

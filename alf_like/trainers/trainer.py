@@ -29,6 +29,7 @@ from alf_like.runtime._profiler import Profiler
 from alf_like.runtime._run_folder import RunLog, Status, locked, read_status
 from alf_like.trainers import _debugger
 from alf_like.trainers._bindings import warn_of_bindings_never_used
+from alf_like.trainers._checkpointer import Checkpointer
 from alf_like.trainers._launch import Launch
 from alf_like.trainers._parts import Parts
 from alf_like.trainers._record import RunRecord
@@ -38,7 +39,6 @@ from alf_like.trainers.config import TrainerConfig
 _log = logging.getLogger(__name__)
 
 _TICK_SECONDS = 0.25
-_RETRY_SECONDS = 10.0
 
 
 @dataclasses.dataclass(frozen=True)
@@ -199,19 +199,21 @@ class Trainer:
         self._launch.open(log, self._cleanup)
         self._status.fields["compiled"] = self._parts.learner.update.is_compiled
         self._status.start()
-        self._saved_at = self.progress.state_dict() if self._launch.resumed_from else None
-        self._next_tick, self._last_save_time, self._retry_time = (
-            0.0,
-            time.monotonic(),
-            float("inf"),
+        self._checkpointer = Checkpointer(
+            self.root_dir,
+            self.config,
+            self.progress,
+            self._launch,
+            self._parts.learner,
+            self._status,
         )
-        self._next_is_kept = False
+        self._next_tick = 0.0
         try:
             self._loop()
             warn_of_bindings_never_used(self._switched_off)
             state = "finished"
         except _Stop as stop:
-            self._save_to_stop()
+            self._checkpointer.save_to_stop(self._requests.save)
             _log.info("Stopped by %s, and saved. Run the same command to continue.", stop)
             state = "interrupted"
         self._call_callbacks("on_end")
@@ -316,14 +318,9 @@ class Trainer:
             requests.debug = False
             self._debug()
         is_requested = self._launch.live.poll() or requests.save
-        is_time = now - self._last_save_time >= (config.checkpoint_interval_seconds or float("inf"))
-        if (
-            is_requested
-            or now >= self._retry_time
-            or (is_time and self._retry_time == float("inf"))
-        ):
+        if is_requested or self._checkpointer.is_time():
             requests.save = False
-            self._save(keep=is_requested)
+            self._checkpointer.save(keep=is_requested)
         self._status.fields["compiled"] = self._parts.learner.update.is_compiled
         self._show_progress()
         self._next_tick = time.monotonic() + _TICK_SECONDS
@@ -335,7 +332,7 @@ class Trainer:
     def _fail_if_memory_is_low(self) -> None:
         free = _memory.free_bytes()
         if free < self.config.min_free_memory_mb * 1e6:
-            self._save_to_stop()
+            self._checkpointer.save_to_stop(self._requests.save)
             raise TrainingError(
                 f"only {_memory.describe_bytes(free)} of memory is free, less than "
                 "TrainerConfig.min_free_memory_mb. The run was saved. Free some memory, or shorten "
@@ -355,45 +352,7 @@ class Trainer:
             _log.info("Evaluation at %s steps: %s", f"{self.progress.env_steps:,}", shown)
             self._call_callbacks("on_evaluation", dict(results))
         if timetable.checkpoint_is_due or is_best or is_last:
-            self._save(keep=is_last, is_last=is_last, finished=is_last)
-
-    def _save_to_stop(self) -> None:
-        if self._saved_at != self.progress.state_dict() or self._requests.save:
-            self._save(keep=self._requests.save, is_last=True)
-
-    def _save(self, keep: bool, is_last: bool = False, finished: bool = False) -> None:
-        """Save. A failed write is tried again later or, if there is no later, fails the run."""
-        timetable, fields = self._launch.timetable, self._status.fields
-        fields["compiled"] = self._parts.learner.update.is_compiled
-        self._next_is_kept |= keep or timetable.checkpoint_is_due  # It outlasts a failed write.
-        self._parts.learner.warn_of_unmoved_parameters()
-        lasting = ("compiled", "eval", "exact_resume", "inexact_resumes")
-        manifest = {
-            "keep": self._next_is_kept,
-            "finished": finished,
-            "best": timetable.best,
-            "status": {name: fields[name] for name in lasting},
-            "run": vars(self._launch.record),
-            "overlay": str(self._launch.live.journal.overlay()),
-        }
-        timetable.checkpoint_is_due = False
-        try:
-            checkpoint = self._launch.saver.save(manifest, self.config.keep_checkpoints)
-        except OSError as error:
-            problem = f"a checkpoint could not be written to {self.root_dir}: {error.strerror}"
-            if is_last:
-                raise TrainingError(f"{problem}. The earlier ones are whole.") from None
-            _log.warning("%s. Trying again in %.0f s.", problem, _RETRY_SECONDS)
-            self._retry_time = time.monotonic() + _RETRY_SECONDS
-            timetable.forget_unsaved_best()
-            return
-        timetable.note_saved()
-        self._next_is_kept = False
-        self._saved_at = self.progress.state_dict()
-        self._last_save_time, self._retry_time = time.monotonic(), float("inf")
-        self._status.note_checkpoint(checkpoint.manifest)
-        self._status.write()
-        _log.log(logging.INFO if keep else logging.DEBUG, "Saved %s.", checkpoint.folder)
+            self._checkpointer.save(keep=is_last, is_last=is_last, finished=is_last)
 
     def _call_callbacks(self, method: str, *arguments: Any) -> None:
         # How often these run depends on stops and evaluations, which must not change training.

@@ -1,0 +1,79 @@
+"""When a run saves by the clock, what a manifest says of it, and what follows a failed write."""
+
+import logging
+import math
+import time
+from pathlib import Path
+
+from alf_like.core.errors import TrainingError
+from alf_like.core.schedulers import Progress
+from alf_like.runtime._learner import Learner
+from alf_like.runtime._run_folder import Status
+from alf_like.trainers._launch import Launch
+from alf_like.trainers.config import TrainerConfig
+
+_log = logging.getLogger(__name__)
+
+_RETRY_SECONDS = 10.0
+_LASTING_STATUS = ("compiled", "eval", "exact_resume", "inexact_resumes")
+
+
+class Checkpointer:
+    def __init__(
+        self,
+        root: Path,
+        config: TrainerConfig,
+        progress: Progress,
+        launch: Launch,
+        learner: Learner,
+        status: Status,
+    ) -> None:
+        self._root, self._config, self._progress = root, config, progress
+        self._launch, self._learner, self._status = launch, learner, status
+        self._saved_at = progress.state_dict() if launch.resumed_from else None
+        self._saved_time = time.monotonic()
+        self._retry_time: float | None = None
+        self._next_is_kept = False
+
+    def is_time(self) -> bool:
+        if self._retry_time is not None:
+            return time.monotonic() >= self._retry_time
+        interval = self._config.checkpoint_interval_seconds or math.inf
+        return time.monotonic() - self._saved_time >= interval
+
+    def save_to_stop(self, is_requested: bool) -> None:
+        if is_requested or self._saved_at != self._progress.state_dict():
+            self.save(keep=is_requested, is_last=True)
+
+    def save(self, keep: bool, is_last: bool = False, finished: bool = False) -> None:
+        """Save. A failed write is tried again later or, if there is no later, fails the run."""
+        launch, fields = self._launch, self._status.fields
+        timetable = launch.timetable
+        self._learner.warn_of_unmoved_parameters()
+        fields["compiled"] = self._learner.update.is_compiled
+        self._next_is_kept |= keep or timetable.checkpoint_is_due  # It outlasts a failed write.
+        timetable.checkpoint_is_due = False
+        manifest = {
+            "keep": self._next_is_kept,
+            "finished": finished,
+            "best": timetable.best,
+            "status": {name: fields[name] for name in _LASTING_STATUS},
+            "run": vars(launch.record),
+            "overlay": str(launch.live.journal.overlay()),
+        }
+        try:
+            checkpoint = launch.saver.save(manifest, self._config.keep_checkpoints)
+        except OSError as error:
+            problem = f"a checkpoint could not be written to {self._root}: {error.strerror}"
+            if is_last:
+                raise TrainingError(f"{problem}. The earlier ones are whole.") from None
+            _log.warning("%s. Trying again in %.0f s.", problem, _RETRY_SECONDS)
+            self._retry_time = time.monotonic() + _RETRY_SECONDS
+            timetable.forget_unsaved_best()
+            return
+        timetable.note_saved()
+        self._saved_at, self._saved_time = self._progress.state_dict(), time.monotonic()
+        self._retry_time, self._next_is_kept = None, False
+        self._status.note_checkpoint(checkpoint.manifest)
+        self._status.write()
+        _log.log(logging.INFO if keep else logging.DEBUG, "Saved %s.", checkpoint.folder)
