@@ -49,9 +49,9 @@ def status(root):
     return json.loads(path.read_text()) if path.exists() else {}
 
 
-def wait_for(process, condition):
+def wait_for(process, condition, pause=0.01):
     while process.poll() is None and not condition():
-        time.sleep(0.0002)
+        time.sleep(pause)
 
 
 def kill_once(case, root, draw):
@@ -64,7 +64,7 @@ def kill_once(case, root, draw):
         wait_for(process, lambda: status(root).get("checkpoint_iteration") != before)
         time.sleep(draw.uniform(0, 0.4))
     if kind > 2 / 3:
-        wait_for(process, saving.exists)
+        wait_for(process, saving.exists, pause=0.0002)
         time.sleep(draw.uniform(0, 0.003))
     process.kill()
     if process.wait() >= 0:

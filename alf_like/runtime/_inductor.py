@@ -24,8 +24,19 @@ def has_compiler() -> bool:
 
 def compile_trace(trace: Trace) -> Callable[[], Sequence[Tensor]]:
     """A function that runs the graph on its inputs. Inductor keeps its own cache on disk."""
-    from torch import _inductor
+    from torch import _guards, _inductor
+    from torch._inductor.compile_fx import compile_fx
+    from torch._subclasses import FakeTensorMode
+    from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
-    with hidden_from_children(), torch.no_grad(), warnings.catch_warnings(action="ignore"):
-        compiled = _inductor.compile(trace.graph, list(trace.inputs), _OPTIONS)
+    # Inductor skips its graph cache unless there is a shape environment.
+    context = _guards.TracingContext(FakeTensorMode(shape_env=ShapeEnv()))
+    with (
+        hidden_from_children(),
+        torch.no_grad(),
+        warnings.catch_warnings(action="ignore"),
+        _guards.tracing(context),
+        _inductor.config.patch(_OPTIONS),
+    ):
+        compiled = compile_fx(trace.graph, list(trace.inputs), ignore_shape_env=True)
     return functools.partial(compiled, *trace.inputs)

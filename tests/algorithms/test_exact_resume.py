@@ -53,7 +53,12 @@ def test_algorithm_resumes_exactly(name, compiles, without_inductor):
 
 @pytest.mark.skipif(not _inductor.has_compiler(), reason="needs a C++ compiler")
 def test_inductor_run_resumes_exactly():
+    from torch._dynamo.utils import counters
+
+    before = counters["inductor"]["fxgraph_cache_hit"]
     assert_resumes_exactly(on_classic_control("ppo"), compile=True)
+    # Three later starts find both graphs on disk.
+    assert counters["inductor"]["fxgraph_cache_hit"] - before >= 6
 
 
 FAMILIES = {
