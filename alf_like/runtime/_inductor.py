@@ -5,6 +5,7 @@ import os
 import shutil
 import warnings
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -38,5 +39,5 @@ def compile_trace(trace: Trace) -> Callable[[], Sequence[Tensor]]:
         _guards.tracing(context),
         _inductor.config.patch(_OPTIONS),
     ):
-        compiled = compile_fx(trace.graph, list(trace.inputs), ignore_shape_env=True)
+        compiled: Any = compile_fx(trace.graph, list(trace.inputs), ignore_shape_env=True)
     return functools.partial(compiled, *trace.inputs)
