@@ -2,6 +2,7 @@
 
 import contextlib
 import dis
+import gc
 import inspect
 import sys
 import time
@@ -34,13 +35,16 @@ class OutsideReads:
 
     @contextlib.contextmanager
     def recording(self) -> Iterator[None]:
-        previous = sys.getprofile()
+        previous, collects = sys.getprofile(), gc.isenabled()
+        gc.disable()  # A collection runs finalizers and callbacks that are no part of the step.
         sys.setprofile(self._note)
         try:
             yield
         finally:
             # A profiler written in C, such as cProfile, can only put itself back.
             getattr(previous, "enable", lambda: sys.setprofile(previous))()
+            if collects:
+                gc.enable()
 
     def _note(self, frame: types.FrameType, event: str, argument: Any) -> None:
         is_clock = event == "c_call" and argument in _CLOCKS

@@ -1,5 +1,6 @@
 """A captured step does what its eager code does, or says why it runs eagerly."""
 
+import gc
 import itertools
 import logging
 import random
@@ -248,3 +249,17 @@ def test_checkpoint_records_a_fallback_that_is_about_to_happen():
     assert call.state_dict()["is_compiled"]
     holder.weight = 5.0
     assert not call.state_dict()["is_compiled"]
+
+
+def test_callbacks_of_the_garbage_collector_are_no_part_of_the_step():
+    def count_collections(_phase, _info):
+        global COUNT
+        COUNT += 1
+
+    _, call = captured(lambda h: h.out.add_(len([[] for _ in range(10_000)])))
+    gc.callbacks.append(count_collections)
+    try:
+        call()
+    finally:
+        gc.callbacks.remove(count_collections)
+    assert call.is_compiled
