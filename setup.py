@@ -5,5 +5,9 @@ from setuptools import find_packages, setup
 setup(
     packages=[*find_packages(include=["alf_like", "alf_like.*"]), "alf_like.examples"],
     package_dir={"alf_like": "alf_like", "alf_like.examples": "examples"},
-    package_data={"alf_like": ["py.typed"], "alf_like.examples": ["*.gin"]},
+    package_data={
+        "alf_like": ["py.typed"],
+        "alf_like.examples": ["*.gin"],
+        "alf_like.runtime._compiler": ["*.cpp", "*.h"],
+    },
 )

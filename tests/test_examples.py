@@ -9,7 +9,7 @@ from alf_like.workflow._play import play
 
 
 @pytest.mark.parametrize("name", sorted(path.stem for path in examples_folder().glob("*.gin")))
-def test_example_trains_and_plays(name, without_inductor):
+def test_example_trains_and_plays(name):
     run = alf_like.train(name, runs.bindings(num_env_steps=1100, compile=True))
     assert run.root_dir == Path("runs", name)
     assert run.compiled and run.updates > 0

@@ -12,6 +12,7 @@ from alf_like.core._configurable import configurable
 from alf_like.core._table import Table
 from alf_like.core.nest import flatten, map_structure
 from alf_like.core.time_step import Experience, Window
+from alf_like.data._ring_copy import RingCopy
 
 
 @configurable(denylist=["spec", "num_environments", "max_length", "window", "history"])
@@ -54,6 +55,21 @@ class ReplayBuffer:
         offsets = torch.arange(-self._lead, window.length + window.look_ahead).unsqueeze(1)
         self._offsets = offsets * num_environments
         self._is_trained = (offsets >= 0) & (offsets < window.num_trained)
+        self._copy: RingCopy | None = None
+
+    def _read_from(self, device: torch.device) -> None:
+        """Sample from a copy on `device`, which `_catch_up` keeps up to date."""
+        self._copy = RingCopy(self._table, device)
+        self._steps = map_structure(lambda leaf: leaf.flatten(0, 1), self._copy.tensors)
+        self._cursor, self._offsets, self._is_trained = (
+            tensor.to(device, copy=True)
+            for tensor in (self._cursor, self._offsets, self._is_trained)
+        )
+
+    def _catch_up(self) -> None:
+        if self._copy is not None:
+            self._copy.catch_up(self.count)
+            self._cursor.copy_(torch.from_numpy(self._cursor_array))
 
     @property
     def size(self) -> int:
@@ -100,7 +116,9 @@ class ReplayBuffer:
 
     def sample(self, batch_size: int) -> Experience:
         """Uniformly drawn windows of complete rows: `[history + window steps, batch_size]`."""
-        draws = torch.rand(batch_size, dtype=torch.float64) * self._cursor[2]
+        draws = (
+            torch.rand(batch_size, dtype=torch.float64).to(self._cursor.device) * self._cursor[2]
+        )
         return self._read(draws.long() + self._cursor[0] + self._offsets, self._is_trained)
 
     def window_starts(self) -> Tensor:
@@ -110,6 +128,7 @@ class ReplayBuffer:
 
     def gather(self, starts: Tensor) -> Experience:
         """The windows at `starts`. A start of -1 is padding, and has no valid step."""
+        starts = starts.to(self._cursor.device)
         positions, end = starts + self._offsets, self._cursor[1]
         needed_ahead = max(1, self.window.bootstraps + self.window.look_ahead)
         has_future = positions + (needed_ahead - 1) * self._batch_size < end
@@ -131,6 +150,8 @@ class ReplayBuffer:
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._move_cursor(max(state["oldest"], state["count"] - self.max_length), state["count"])
         self._table.bytes[self.count % self._capacity] = state["newest"].numpy()
+        if self._copy is not None:
+            self._copy.invalidate()
 
     def _rows_in_use(self) -> range:
         return range(max(0, self.oldest - self._lead), self.count)

@@ -16,7 +16,7 @@ from alf_like.networks.encoder import (
     FcLayers,
     LayerSize,
     _Encoded,
-    linear,
+    _head,
 )
 from alf_like.networks.projections import CategoricalProjectionNetwork, NormalProjectionNetwork
 
@@ -75,7 +75,7 @@ class ActorNetwork(_Encoded):
         self.encoder = EncodingNetwork(
             observation_spec, fc_layer_params, conv_layer_params, lstm_hidden_size, activation
         )
-        self.head = linear(self.encoder.output_size, action_spec.numel)
+        self.head = _head(self.encoder.output_size, action_spec.numel)
         self._shape = action_spec.shape
 
     def forward(

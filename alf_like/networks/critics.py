@@ -14,7 +14,7 @@ from alf_like.networks.encoder import (
     LayerSize,
     Network,
     _Encoded,
-    linear,
+    _head,
 )
 from alf_like.ops.masking import mask_illegal
 
@@ -41,7 +41,7 @@ class ValueNetwork(_Encoded):
             activation,
             orthogonal_init,
         )
-        self.head = linear(self.encoder.output_size, 1, 1.0 if orthogonal_init else None)
+        self.head = _head(self.encoder.output_size, 1, 1.0 if orthogonal_init else None)
 
     def forward(
         self, observation: Nest, state: Nest = (), step_type: Tensor | None = None
@@ -67,7 +67,7 @@ class QNetwork(_Encoded):
         self.encoder = EncodingNetwork(
             observation_spec, fc_layer_params, conv_layer_params, lstm_hidden_size, activation
         )
-        self.head = linear(self.encoder.output_size, action_spec.num_categories[0])
+        self.head = _head(self.encoder.output_size, action_spec.num_categories[0])
 
     def forward(
         self, observation: Nest, state: Nest = (), step_type: Tensor | None = None
@@ -91,7 +91,7 @@ class CriticNetwork(Network):
         self.encoder = EncodingNetwork(
             (observation_spec, action_spec), joint_fc_layer_params, activation=activation
         )
-        self.head = linear(self.encoder.output_size, 1)
+        self.head = _head(self.encoder.output_size, 1)
 
     def forward(
         self, inputs: tuple[Nest, Tensor], state: Nest = (), step_type: Tensor | None = None

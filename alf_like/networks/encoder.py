@@ -20,9 +20,27 @@ FcLayers = Sequence[LayerSize] | None
 ConvLayers = Sequence[Sequence[Count]] | None
 
 
+class _Head(nn.Linear):
+    """Stays in float32 under `enable_amp`. bfloat16 would round a value of 300 to the nearest 2."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        if not torch.is_autocast_enabled(input.device.type):
+            return nn.functional.linear(input, self.weight, self.bias)
+        with torch.autocast(input.device.type, enabled=False):
+            return super().forward(input.float())
+
+
 def linear(in_size: int, out_size: int, gain: float | None = None) -> nn.Linear:
     """A linear layer: orthogonal with this gain and a zero bias, or with torch's default."""
-    layer = nn.Linear(in_size, out_size)
+    return _initialized(nn.Linear(in_size, out_size), gain)
+
+
+def _head(in_size: int, out_size: int, gain: float | None = None) -> nn.Linear:
+    """A `linear` layer for a network's output."""
+    return _initialized(_Head(in_size, out_size), gain)
+
+
+def _initialized(layer: nn.Linear, gain: float | None) -> nn.Linear:
     if gain is not None:
         nn.init.orthogonal_(layer.weight, gain)
         nn.init.zeros_(layer.bias)

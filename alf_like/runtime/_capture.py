@@ -21,12 +21,13 @@ from torch import Tensor, nn
 
 from alf_like.core import summary
 from alf_like.core._streams import Stream
-from alf_like.core.errors import ConfigError
+from alf_like.core.errors import ConfigError, TrainingError
 from alf_like.core.nest import Nest, flatten, map_structure
-from alf_like.runtime import _inductor
+from alf_like.runtime import _compiler, _cuda_graphs
 from alf_like.runtime._outside_reads import OutsideReads
 from alf_like.runtime._python_state import Snapshot, leaving_no_trace, recording_reads
-from alf_like.runtime._tracer import Trace, Untraceable, trace
+from alf_like.runtime._trace import Trace
+from alf_like.runtime._tracer import Untraceable, trace
 
 _log = logging.getLogger(__name__)
 
@@ -67,13 +68,17 @@ class _Graph:
             self._snapshot.watch_outside(owner, name)
         if self._snapshot.iterators:
             raise Untraceable(f"it reads the iterator '{self._snapshot.iterators[0]}'")
-        self._tensors = [*root.parameters(), *root.buffers()]
+        reached = {tensor.untyped_storage().data_ptr() for tensor in self.trace.inputs}
+        registered = (*root.parameters(), *root.buffers())
+        owned = (tensor for tensor in registered if tensor.untyped_storage().data_ptr() in reached)
+        self._tensors = list({id(t): t for t in (*owned, *self.trace.inputs)}.values())
+        self._parameters = [t for t in self._tensors if isinstance(t, nn.Parameter)]
         self._addresses = list(map(Tensor.data_ptr, self._tensors))
-        self._trainable = list(map(_REQUIRES_GRAD, self._tensors))
+        self._trainable = list(map(_REQUIRES_GRAD, self._parameters))
 
     def fits_trainable(self) -> bool:
         """Whether the same parameters are frozen as when it was traced."""
-        return list(map(_REQUIRES_GRAD, self._tensors)) == self._trainable
+        return list(map(_REQUIRES_GRAD, self._parameters)) == self._trainable
 
     def _with_summaries(self, step: Callable[[Nest], None]) -> list[Tensor]:
         """Run the step, and make what it summarises the outputs: all scalars in the first."""
@@ -106,7 +111,7 @@ class _Graph:
     def record_summaries(self, outputs: Sequence[Tensor]) -> None:
         for item in self.items:
             if isinstance(item.value, _Output):
-                item = item._replace(value=outputs[item.value.position][item.value.index])
+                item = item._replace(value=outputs[item.value.position][item.value.index].clone())
             summary._record(item)
 
 
@@ -114,6 +119,12 @@ class _Graph:
 class _Output:
     position: int
     index: Any
+
+
+def _compiled(trace: Trace) -> Callable[[], Sequence[Tensor]]:
+    if _cuda_graphs.uses_gpu(trace):
+        return _cuda_graphs.Replayed(trace)
+    return _compiler.Program(trace)
 
 
 def _python_streams() -> tuple[Any, ...]:
@@ -161,7 +172,12 @@ class Captured:
         generator = self._stream.generator
         for draw in graph.trace.draws:
             draw(generator=generator)
-        outputs = graph.run()
+        try:
+            outputs = graph.run()
+        except _compiler.GraphFault as fault:
+            raise TrainingError(
+                f"in {self._name}, {fault}. TrainerConfig.compile = False shows the line."
+            ) from None
         if graph.items and summary.should_record_summaries():
             graph.record_summaries(outputs)
 
@@ -196,16 +212,16 @@ class Captured:
     def compile(self) -> None:
         """Compile whatever has been traced."""
         for graph in [graph for graph in self._graphs.values() if graph.run is None]:
-            _log.info("Compiling %s. It is cached for later runs.", self._name)
+            _log.info("Compiling %s.", self._name)
             start = time.monotonic()
             try:
-                with leaving_no_trace(self._root):
-                    graph.run = _inductor.compile_trace(graph.trace)
+                graph.run = _compiled(graph.trace)
             except Exception as error:
                 _log.debug("The compiler failed.", exc_info=True)
-                self._fall_back(f"the compiler failed ({str(error).strip().splitlines()[0]})")
+                cause = str(error).strip().partition("\n")[0] or type(error).__name__
+                self._fall_back(f"the compiler failed ({cause})")
                 return
-            _log.info("Compiled %s in %.0f s.", self._name, time.monotonic() - start)
+            _log.debug("Compiled %s in %.1f s.", self._name, time.monotonic() - start)
 
     def _fall_back(self, reason: str) -> None:
         if self._mode.required:

@@ -21,6 +21,7 @@ from alf_like.optimizers._groups import Gradient, ParameterGroup, assign_paramet
 from alf_like.runtime._agent import Agent
 from alf_like.runtime._capture import Captured, CaptureMode
 from alf_like.runtime._losses import Reduction, followed_losses, total
+from alf_like.runtime._precision import mixed_precision
 from alf_like.runtime._replay import Replay
 
 _log = logging.getLogger(__name__)
@@ -40,6 +41,7 @@ class NonFiniteUpdate(TrainingError):
 class LearnerSettings:
     summarize_grads_and_vars: bool
     debug_summaries: bool
+    enable_amp: bool
 
 
 @dataclasses.dataclass(frozen=True)
@@ -87,6 +89,7 @@ class Learner:
         self._algorithm = algorithm = agent.algorithm
         self._unroll = unroll
         self._replay = replay
+        self._preprocessing = replay.preprocessing if replay else None
         self._settings = settings
         self._progress = progress
         self._stream = stream
@@ -184,7 +187,8 @@ class Learner:
             return given or self._replay.batch()
 
     def _reduction(self, variant: _Variant, batch: Experience) -> Reduction:
-        info = self._algorithm.train_step(batch)
+        with mixed_precision(self._agent.device, self._settings.enable_amp):
+            info = self._algorithm.train_step(batch)
         if variant.is_unroll or self._replay is None:
             return Reduction(info, batch.valid, 0, len(batch.valid) - 1)
         window = self._replay.buffer.window
@@ -316,6 +320,7 @@ class Learner:
             "optimizers": {group.name: group.state_dict() for group in self.groups},
             "trainable": {n: p.requires_grad for n, p in self._algorithm.named_parameters()},
             "update": self.update.state_dict(),
+            **({"preprocessing": self._preprocessing.state_dict()} if self._preprocessing else {}),
             "stream": self._stream.state_dict(),
         }
 
@@ -325,6 +330,8 @@ class Learner:
         for name, parameter in self._algorithm.named_parameters():
             parameter.requires_grad_(state["trainable"][name])
         self.update.load_state_dict(state["update"])
+        if self._preprocessing and "preprocessing" in state:
+            self._preprocessing.load_state_dict(state["preprocessing"])
         self._stream.load_state_dict(state["stream"])
 
 

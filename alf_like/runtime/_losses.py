@@ -57,6 +57,8 @@ class Reduction:
         return slice(first, first + len(value))
 
     def _mean(self, name: str, value: Tensor) -> Tensor:
+        if value.dtype == torch.bfloat16:
+            value = value.float()
         if value.ndim == 0:
             return value
         return torch.where(self._valid[self._rows(name, value)], value, 0).sum() / self._count

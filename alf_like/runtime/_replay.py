@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import dataclasses
+import logging
 from collections.abc import Iterator
 
 import torch
 
 from alf_like.core._streams import Stream
-from alf_like.core._table import row_bytes
+from alf_like.core._table import Table, row_bytes
 from alf_like.core.errors import ConfigError
 from alf_like.core.nest import flatten, map_structure
 from alf_like.core.specs import TensorSpec
@@ -16,8 +17,13 @@ from alf_like.core.time_step import Experience, Window
 from alf_like.data.replay_buffer import ReplayBuffer
 from alf_like.data.unroll import Unroll
 from alf_like.runtime._agent import Agent
+from alf_like.runtime._capture import Captured, CaptureMode
 from alf_like.runtime._memory import describe_bytes, free_bytes
 from alf_like.runtime._python_state import leaving_no_trace
+
+_log = logging.getLogger(__name__)
+
+_SHARE_OF_GPU = 0.5  # Of its free memory. The rest is for the update.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -31,22 +37,39 @@ class ReplaySettings:
 
 
 class Replay:
-    """Stores unrolls raw, with the `rollout_info` that `preprocess_experience` gives them."""
+    """Stores unrolls raw, with the `rollout_info` that `preprocess_experience` gives them.
+
+    Attributes:
+        preprocessing: The step that runs `preprocess_experience`, if the algorithm has one.
+    """
 
     def __init__(
-        self, agent: Agent, unroll: Unroll, settings: ReplaySettings, stream: Stream
+        self,
+        agent: Agent,
+        unroll: Unroll,
+        settings: ReplaySettings,
+        stream: Stream,
+        mode: CaptureMode,
     ) -> None:
         self._agent = agent
         self._settings = settings
         self._stream = stream
         self._history = agent.transformers.history
-        self._preprocesses = agent.algorithm._overrides("preprocess_experience")
+        self._unroll = unroll
+        self._rows = unroll._table.bytes[self._history :]
+        self.preprocessing: Captured | None = None
         spec: Experience = unroll._table.spec
-        if self._preprocesses:
+        if agent.algorithm._overrides("preprocess_experience"):
             with leaving_no_trace(agent):
                 info = self._preprocessed(unroll).rollout_info
             spec = spec._replace(
                 rollout_info=map_structure(lambda x: TensorSpec.from_tensor(x, 2), info)
+            )
+            self._prepared = Table(spec, self._rows.shape[:2])
+            self._rows = self._prepared.bytes
+            self._prepared_leaves = flatten(self._prepared.tensors)
+            self.preprocessing = Captured(
+                "preprocess_experience", self._prepare, agent, stream, CaptureMode(mode.enabled)
             )
         num_environments = unroll._table.shape[1]
         needed, free = row_bytes(spec) * settings.length * num_environments, free_bytes()
@@ -61,12 +84,29 @@ class Replay:
         self.buffer = ReplayBuffer(
             spec, num_environments, settings.length, settings.window, self._history
         )
+        if agent.device.type == "cuda":
+            self._place_on_gpu(needed)
         self._batch_size = settings.mini_batch_size
         if settings.whole_buffer:
             rows = unroll.length if settings.clear else settings.length
             num_windows = -(-rows // settings.window.num_trained) * num_environments
             self._batch_size = min(self._batch_size, num_windows)
         self._starts = torch.zeros(self._batch_size, dtype=torch.int64)
+
+    def _place_on_gpu(self, needed: int) -> None:
+        device = self._agent.device
+        if needed <= _SHARE_OF_GPU * torch.cuda.mem_get_info(device)[0]:
+            self.buffer._read_from(device)
+        else:
+            size = describe_bytes(needed)
+            _log.info(
+                "Replay needs %s, so it stays off the GPU, and batches are copied over.", size
+            )
+
+    def _prepare(self, *_: object) -> None:
+        leaves = flatten(self._preprocessed(self._unroll))
+        for slot, leaf in zip(self._prepared_leaves, leaves, strict=True):
+            slot.copy_(leaf)
 
     def _preprocessed(self, unroll: Unroll) -> Experience:
         algorithm, given = self._agent.algorithm, self._agent.with_state(unroll.experience())
@@ -87,16 +127,16 @@ class Replay:
         return unroll._raw.steps(self._history)._replace(rollout_info=result.rollout_info)
 
     def add(self, unroll: Unroll) -> None:
-        if self._preprocesses:
-            with self._stream:
-                self.buffer.add(self._preprocessed(unroll))
-        else:
-            self.buffer.add(unroll._table.bytes[self._history :])
+        assert unroll is self._unroll
+        if self.preprocessing is not None:
+            self.preprocessing()
+        self.buffer.add(self._rows)
 
     def batches(self) -> Iterator[int]:
         """Step through an iteration's batches, each for `batch` to read. Yields its samples."""
         settings, size = self._settings, self._batch_size
         steps = settings.window.num_trained
+        self.buffer._catch_up()
         if settings.whole_buffer:
             starts = self.buffer.window_starts()
             padding = starts.new_full([-len(starts) % size], -1)

@@ -11,31 +11,31 @@ same generator call that eager code would make.
 from __future__ import annotations
 
 import contextlib
-import dataclasses
 import functools
-import operator
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
-from torch import Tensor, fx
+from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from alf_like.core.nest import flatten, map_structure
+from alf_like.core.nest import Nest, flatten, map_structure
+from alf_like.runtime._trace import (
+    Buffer,
+    Call,
+    Trace,
+    View,
+    named_arguments,
+    views_in,
+    written_arguments,
+)
 
 aten = torch.ops.aten
 
 
 class Untraceable(Exception):
     """A graph would not do what the function does. The message says why."""
-
-
-@dataclasses.dataclass
-class Trace:
-    graph: fx.GraphModule
-    inputs: list[Tensor]
-    draws: list[Callable[..., Any]]  # Each fills an input, given `generator=`.
 
 
 def trace(function: Callable[[], list[Tensor]]) -> Trace:
@@ -99,17 +99,6 @@ def _storage(tensor: Tensor) -> int:
     return tensor.untyped_storage()._cdata
 
 
-def _geometry(tensor: Tensor) -> tuple[Any, ...]:
-    """Two tensors with one geometry are the same memory, whichever objects stand for them."""
-    return (_storage(tensor), tensor.storage_offset(), tensor.shape, tensor.stride(), tensor.dtype)
-
-
-def _named_arguments(operation: Any, args: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
-    schema = operation._schema.arguments
-    defaults = {a.name: a.default_value for a in schema if a.has_default_value()}
-    return defaults | {a.name: value for a, value in zip(schema, args)} | kwargs
-
-
 def _filler(operation: Any, given: dict[str, Any], noise: Tensor) -> Callable[..., Any] | None:
     """The call that fills `noise` as `operation` fills its result, if that depends on no tensor."""
     name = operation.overloadpacket.__name__.removesuffix("_like")
@@ -161,9 +150,9 @@ class _Recorder(TorchDispatchMode):
     def __init__(self) -> None:
         super().__init__()
         self.problem = ""
-        self._graph = fx.Graph()
-        self._nodes: dict[tuple[Any, ...], fx.Node] = {}
-        self._inputs: list[tuple[fx.Node, Tensor]] = []
+        self._calls: list[Call] = []
+        self._buffers: dict[int, Buffer] = {}
+        self._inputs: list[Tensor] = []
         self._created: dict[int, Any] = {}  # Storages, kept so that no address is used twice.
         self._backups: list[tuple[Tensor, Tensor]] = []
         self._draws: list[Callable[..., Any]] = []
@@ -184,23 +173,33 @@ class _Recorder(TorchDispatchMode):
     def _record(self, operation: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         if operation.namespace == "profiler":
             return operation(*args, **kwargs)
-        given = _named_arguments(operation, args, kwargs)
+        if operation is aten._efficientzerotensor.default:  # Its result has no memory.
+            operation = aten.zeros.default
+        given = named_arguments(operation, args, kwargs)
         self._check(operation, given)
         if operation in _FROM_PLAIN_NOISE:
             with self:
                 return _FROM_PLAIN_NOISE[operation](**given)
         if operation is aten.lift_fresh.default:  # A constant, as from torch.tensor(1.0).
-            return self._note(args[0], self._call(aten.clone.default, self._input(args[0].clone())))
-        node_args, node_kwargs = map_structure(self._node, (args, kwargs))
-        self._back_up_writes(operation, given)
+            return self._as_copy(args[0].clone(), args[0].clone())
+        arg_views, kwarg_views = self._views((args, kwargs))
+        written = list(written_arguments(operation, given))
+        for tensor in written:
+            if _storage(tensor) not in self._created:
+                self._backups.append((tensor.detach(), tensor.detach().clone()))
+        shapes = [tensor.shape for tensor in written]
         result = operation(*args, **kwargs)
-        if torch.Tag.nondeterministic_seeded in operation.tags and given.get("dropout_p") != 0:
-            return self._note(result, self._lift_draw(operation, given, result))
         if torch.Tag.inplace_view in operation.tags:
-            # The old shape may still be in use under another name.
-            name = operation.overloadpacket.__name__.removesuffix("_")
-            operation = getattr(getattr(aten, name), operation._overloadname)
-        return self._note(result, self._graph.call_function(operation, node_args, node_kwargs))
+            return result
+        if shapes != [tensor.shape for tensor in written]:
+            raise Untraceable(f"it changes a tensor's shape in place ({operation})")
+        if torch.Tag.nondeterministic_seeded in operation.tags and given.get("dropout_p") != 0:
+            return self._lift_draw(operation, given, result)
+        self._note_created(result)
+        call = Call(operation, arg_views, kwarg_views, self._views(result))
+        if written or call.new_results() or not views_in(call.result):
+            self._calls.append(call)
+        return result
 
     def _check(self, operation: Any, given: dict[str, Any]) -> None:
         name, tags = operation.overloadpacket.__name__, operation.tags
@@ -219,93 +218,60 @@ class _Recorder(TorchDispatchMode):
         ):
             raise Untraceable(f"it changes a tensor's shape in place ({name})")
 
-    def _lift_draw(self, operation: Any, given: dict[str, Any], result: Any) -> fx.Node:
-        noise = torch.zeros_like(result) if isinstance(result, Tensor) else None
-        if noise is not None and not result.is_contiguous():  # Layout decides the order of draws.
-            noise = torch.empty_strided(result.shape, result.stride(), dtype=result.dtype)
-        filler = None if noise is None else _filler(operation, given, noise)
-        if filler is None or noise is None:
+    def _lift_draw(self, operation: Any, given: dict[str, Any], result: Any) -> Tensor:
+        filler = None
+        if isinstance(result, Tensor):  # The layout is kept, as it decides the order of the draws.
+            noise = result.new_empty_strided(result.shape, result.stride()).zero_()
+            filler = _filler(operation, given, noise)
+        if filler is None:
             raise Untraceable(f"the random operation {operation} cannot be lifted out of a graph")
-        self._draws.append(filler)
-        if result is given.get("self"):
-            return self._call(aten.copy_.default, self._node(result), self._input(noise))
-        return self._call(aten.clone.default, self._input(noise))
+        is_cpu = noise.device.type == "cpu"  # A GPU draws from its own generator.
+        self._draws.append(filler if is_cpu else lambda generator: filler())
+        return self._as_copy(result, noise)
 
-    def _call(self, operation: Any, *args: Any) -> fx.Node:
-        return self._graph.call_function(operation, args)
-
-    def _node(self, value: Any) -> Any:
-        if not isinstance(value, Tensor):
-            return value
-        if type(value) not in (Tensor, torch.nn.Parameter) or value.layout != torch.strided:
-            raise Untraceable("it uses a sparse tensor or a subclass of Tensor")
-        if _geometry(value) not in self._nodes:
-            if _storage(value) in self._created:
-                raise Untraceable("it makes a view of a tensor that torch does not report")
-            self._nodes[_geometry(value)] = self._input(value)
-        return self._nodes[_geometry(value)]
-
-    def _input(self, tensor: Tensor) -> fx.Node:
-        node = self._graph.placeholder(f"found_{len(self._inputs)}")
-        self._inputs.append((node, tensor.detach()))
-        return node
-
-    def _note(self, result: Any, node: fx.Node) -> Any:
-        if isinstance(result, Tensor):
-            if all(_storage(result) != _storage(tensor) for _, tensor in self._inputs):
-                self._created[_storage(result)] = result.untyped_storage()
-            self._nodes.setdefault(_geometry(result), node)
-        elif isinstance(result, list | tuple):
-            for position, part in enumerate(result):
-                self._note(part, self._call(operator.getitem, node, position))
+    def _as_copy(self, result: Tensor, source: Tensor) -> Tensor:
+        """Record that `result` gets its values from `source`, which becomes an input."""
+        if self._note_created(result):
+            view = self._view(result)
+            layout = (view.shape, view.strides)
+            options = {"dtype": result.dtype, "device": result.device}
+            self._calls.append(Call(aten.empty_strided.default, layout, options, view))
+        views = self._views((result, source))
+        self._calls.append(Call(aten.copy_.default, views, {}, views[0]))
         return result
 
-    def _back_up_writes(self, operation: Any, given: dict[str, Any]) -> None:
-        for argument in operation._schema.arguments:
-            # Batch norm's schema does not admit that it writes its running statistics.
-            is_statistic = argument.name.startswith("running_")
-            if is_statistic or (argument.alias_info and argument.alias_info.is_write):
-                for tensor in flatten(given.get(argument.name)):
-                    if _storage(tensor) not in self._created:
-                        self._backups.append((tensor.detach(), tensor.detach().clone()))
+    def _note_created(self, result: Any) -> bool:
+        """Give each new storage in `result` a buffer. Returns whether there was one."""
+        count = len(self._created)
+        for tensor in flatten(result):
+            if isinstance(tensor, Tensor) and _storage(_plain(tensor)) not in self._buffers:
+                storage = self._created[_storage(tensor)] = tensor.untyped_storage()
+                self._buffers[_storage(tensor)] = Buffer(storage.nbytes(), storage.device)
+        return len(self._created) > count
+
+    def _views(self, nest: Nest) -> Nest:
+        return map_structure(lambda x: self._view(x) if isinstance(x, Tensor) else x, nest)
+
+    def _view(self, tensor: Tensor) -> View:
+        if _storage(_plain(tensor)) not in self._buffers:
+            storage = tensor.untyped_storage()
+            self._buffers[_storage(tensor)] = Buffer(storage.nbytes(), storage.device, storage)
+            self._inputs.append(tensor)
+        buffer, offset = self._buffers[_storage(tensor)], int(tensor.storage_offset())
+        return View(buffer, tensor.dtype, tuple(tensor.shape), tensor.stride(), offset)
 
     def undo_writes(self) -> None:
         for tensor, value in reversed(self._backups):
             tensor.copy_(value)
 
     def finish(self, outputs: list[Tensor]) -> Trace:
-        """Close the graph, with one input for each storage so that no two inputs overlap."""
-        graph = self._graph
-        graph.output([self._node(output) for output in outputs])
-        by_storage: dict[int, list[tuple[fx.Node, Tensor]]] = {}
-        for node, tensor in self._inputs:
-            by_storage.setdefault(_storage(tensor), []).append((node, tensor))
-        inputs = [_whole([tensor for _, tensor in group]) for group in by_storage.values()]
-        with graph.inserting_before(next(iter(graph.nodes))):
-            placeholders = [graph.placeholder(f"input_{n}") for n in range(len(inputs))]
-            for placeholder, group in zip(placeholders, by_storage.values()):
-                for node, tensor in group:
-                    view = placeholder if len(group) == 1 else self._view(placeholder, tensor)
-                    node.replace_all_uses_with(view)
-        for node, _ in self._inputs:
-            graph.erase_node(node)
-        ordered = fx.Graph()
-        copies = {node: ordered.placeholder(node.name) for node in placeholders}
-        ordered.output(ordered.graph_copy(graph, copies))
-        return Trace(fx.GraphModule({}, ordered), inputs, self._draws)
-
-    def _view(self, whole: fx.Node, tensor: Tensor) -> fx.Node:
-        start, shape = int(tensor.storage_offset()), list(tensor.shape)
-        if not tensor.is_contiguous():
-            return self._call(aten.as_strided.default, whole, shape, list(tensor.stride()), start)
-        part = self._call(aten.slice.Tensor, whole, 0, start, start + tensor.numel())
-        return self._call(aten.view.default, part, shape)
+        return Trace(self._calls, self._views(outputs), self._inputs, self._draws)
 
 
-def _whole(tensors: list[Tensor]) -> Tensor:
-    """The only tensor, or else a vector over all the storage that they share."""
-    if len(tensors) == 1:
-        return tensors[0]
-    if len({tensor.dtype for tensor in tensors}) > 1:
-        raise Untraceable("it sees one piece of memory as two types")
-    return tensors[0].new_empty(0).set_(tensors[0].untyped_storage())
+def _plain(tensor: Tensor) -> Tensor:
+    """`tensor`, if its values are just what its memory holds."""
+    if type(tensor) not in (Tensor, torch.nn.Parameter) or tensor.layout != torch.strided:
+        raise Untraceable("it uses a sparse tensor or a subclass of Tensor")
+    if tensor.is_conj() or tensor.is_neg():
+        raise Untraceable("it uses the conjugate of a complex tensor")
+    return tensor

@@ -65,6 +65,7 @@ class TrainerConfig:
     max_wall_time: Positive | None = None
     device: str = "cpu"
     deterministic: bool = False
+    enable_amp: bool = False
     num_threads: Annotated[int, Range(1, 1024)] = 1
     compile: Literal["auto", True, False] = "auto"
     initial_weights: InitialWeights | Sequence[InitialWeights] = ()

@@ -18,11 +18,12 @@ from alf_like.core.errors import ConfigError
 from alf_like.core.nest import flatten_with_names
 from alf_like.environments import BatchedEnvironment, create_environment
 from alf_like.environments._spaces import Interface
-from alf_like.runtime import _inductor
+from alf_like.runtime import _compiler
 from alf_like.runtime._agent import Agent
 from alf_like.runtime._capture import CaptureMode
 from alf_like.runtime._collector import Collector, CollectorSettings, episode_metrics
 from alf_like.runtime._learner import Learner, LearnerSettings
+from alf_like.runtime._precision import check_bfloat16
 from alf_like.runtime._replay import Replay, ReplaySettings
 from alf_like.trainers._evaluation import Evaluator
 from alf_like.trainers._parts import Parts
@@ -35,7 +36,7 @@ _log = logging.getLogger(__name__)
 
 # `compile='auto'` compiles a run that has at least this many updates, an acting step counting as
 # a tenth of one. Below that, compiling small networks takes longer than it saves.
-_WORTH_COMPILING = 20_000
+_WORTH_COMPILING = 1000
 _DEFAULT_REPLAY_STEPS = 100_000
 _EVAL_BATCH_SIZE = 10
 _EVALUATION_SETTINGS = {"eval_interval", "num_eval_episodes"}
@@ -70,6 +71,8 @@ class RLTrainer(Trainer):
     def _build(self, start: Start) -> Parts:
         config: Any = self.config  # Its training settings are no longer None.
         device = _checked_device(config.device)
+        if config.enable_amp:
+            check_bfloat16(device)
         seed = self._seed = start.seed
         earlier_calls = _gin_session.calls()
         environment = self._environment_ctor(seed=derive_seed(seed, "training"))
@@ -102,18 +105,21 @@ class RLTrainer(Trainer):
         )
         replay = None
         if replay_settings is not None:
-            replay = Replay(agent, collector.latest, replay_settings, learning)
-        logs = LearnerSettings(config.summarize_grads_and_vars, config.debug_summaries)
+            replay = Replay(agent, collector.latest, replay_settings, learning, mode)
+        logs = LearnerSettings(
+            config.summarize_grads_and_vars, config.debug_summaries, config.enable_amp
+        )
         learner = Learner(agent, collector.latest, replay, logs, self.progress, learning, mode)
         agent.algorithm._attachments = Attachments(collector, replay, learner, self._safe_point)
         if config.evaluate:
             self._evaluator = self._build_evaluator(agent)
+        preprocessing = [replay.preprocessing] if replay and replay.preprocessing else []
         return Parts(
             agent,
             learner,
             {"collector": collector},
             replay.buffer if replay else None,
-            [collector.acting, learner.update],
+            [collector.acting, *preprocessing, learner.update],
             compiles,
             config.unroll_length * size,
             {selector for selector in shapes_environment if not selector.startswith("alf_like.")},
@@ -271,9 +277,7 @@ def _compiles(
     if config.compile == "auto" and earlier_choice is None:
         wanted = _planned_work(config, num_environments, replay) >= _WORTH_COMPILING
     obstacle = None
-    if device.type != "cpu":
-        obstacle = "only the CPU has a compiled path"
-    elif not _inductor.has_compiler():
+    if device.type == "cpu" and not _compiler.has_compiler():
         obstacle = "there is no C++ compiler (install g++, or set CXX)"
     if obstacle and config.compile is True:
         raise ConfigError(f"compile is True, but {obstacle}.", "TrainerConfig.compile")

@@ -1,5 +1,7 @@
 """Every algorithm reaches the same weights and logs the same losses, compiled or not."""
 
+import itertools
+
 import pytest
 import runs
 import torch
@@ -7,7 +9,7 @@ from suite import ALGORITHMS, assert_equal_trees, on_classic_control
 
 import alf_like
 from alf_like.networks import QNetwork
-from alf_like.runtime import _inductor
+from alf_like.runtime import _compiler, _cuda_graphs, _replay
 
 
 def assert_paths_agree(text, iterations=12, tolerance=1e-5):
@@ -30,14 +32,14 @@ def assert_paths_agree(text, iterations=12, tolerance=1e-5):
 
 @pytest.mark.parametrize("name", ALGORITHMS)
 @pytest.mark.parametrize("transformers", ["[]", "[@FrameStacker, @ObservationNormalizer]"])
-def test_traced_graph_matches_eager_code(name, transformers, without_inductor):
+def test_compiled_graph_matches_eager_code(name, transformers):
     assert_paths_agree(
         f"{on_classic_control(name)}TrainerConfig.data_transformer_ctor = {transformers}"
     )
 
 
 @pytest.mark.parametrize("name", ALGORITHMS)
-def test_traced_recurrent_graph_matches_eager_code(name, without_inductor):
+def test_compiled_recurrent_graph_matches_eager_code(name):
     network = "QNetwork" if name == "dqn" else "ActorDistributionNetwork"
     length = "" if name == "a2c" else "TrainerConfig.mini_batch_length = 3"
     assert_paths_agree(f"{on_classic_control(name)}{network}.lstm_hidden_size = 5\n{length}")
@@ -63,8 +65,8 @@ NOISY_DQN = f"""{on_classic_control("dqn")}
 """
 
 
-def test_traced_dropout_and_batch_norm_match_eager_code(without_inductor):
-    assert_paths_agree(NOISY_DQN)
+def test_compiled_dropout_and_batch_norm_match_eager_code():
+    assert_paths_agree(NOISY_DQN, tolerance=2e-4)
 
 
 def test_dropout_and_batch_norm_rest_while_the_policy_predicts():
@@ -78,11 +80,19 @@ def test_dropout_and_batch_norm_rest_while_the_policy_predicts():
     assert torch.equal(norm.running_mean, before)
 
 
-@pytest.mark.skipif(not _inductor.has_compiler(), reason="needs a C++ compiler")
-@pytest.mark.parametrize(
-    "text",
-    [NOISY_DQN, on_classic_control("sac") + "SacAlgorithm.actor_update_period = 1"],
-    ids=["dqn", "sac"],
-)
-def test_inductor_matches_eager_code(text):
-    assert_paths_agree(text, tolerance=2e-4)
+@pytest.mark.parametrize("name", ALGORITHMS)
+def test_trace_in_stretches_matches_eager_code(name, monkeypatch):
+    """What a GPU runs, with plain functions in the place of CUDA graphs."""
+    turns = itertools.cycle([True] * 7 + [False] * 2)
+    monkeypatch.setattr(_cuda_graphs, "_is_on_gpu", lambda call: next(turns))
+    monkeypatch.setattr(_cuda_graphs, "_as_graph", lambda step, views: step)
+    monkeypatch.setattr(_compiler, "Program", _cuda_graphs.Replayed)
+    assert_paths_agree(on_classic_control(name))
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@pytest.mark.parametrize("name", ALGORITHMS)
+@pytest.mark.parametrize("replay_share", [0.5, 0], ids=["replay_on_gpu", "replay_on_host"])
+def test_cuda_graphs_match_eager_code(name, replay_share, monkeypatch):
+    monkeypatch.setattr(_replay, "_SHARE_OF_GPU", replay_share)
+    assert_paths_agree(f"{on_classic_control(name)}TrainerConfig.device = 'cuda'", tolerance=2e-4)

@@ -7,8 +7,6 @@ import pytest
 import runs
 from suite import ALGORITHMS, assert_equal_trees, on_classic_control, train_with_hook
 
-from alf_like.runtime import _inductor
-
 
 class Killed(BaseException):
     """Ends a run without a last save, as SIGKILL does."""
@@ -38,8 +36,8 @@ def assert_resumes_exactly(text, **settings):
 
 
 @pytest.mark.parametrize("name", ALGORITHMS)
-@pytest.mark.parametrize("compiles", [False, True], ids=["eager", "traced"])
-def test_algorithm_resumes_exactly(name, compiles, without_inductor):
+@pytest.mark.parametrize("compiles", [False, True], ids=["eager", "compiled"])
+def test_algorithm_resumes_exactly(name, compiles):
     network = "QNetwork" if name == "dqn" else "ActorDistributionNetwork"
     text = f"""{on_classic_control(name)}
         TrainerConfig.data_transformer_ctor = [@FrameStacker, @ObservationNormalizer]
@@ -49,16 +47,6 @@ def test_algorithm_resumes_exactly(name, compiles, without_inductor):
     assert_resumes_exactly(
         text, compile=compiles, evaluate=True, num_eval_episodes=2, eval_interval=8
     )
-
-
-@pytest.mark.skipif(not _inductor.has_compiler(), reason="needs a C++ compiler")
-def test_inductor_run_resumes_exactly():
-    from torch._dynamo.utils import counters
-
-    before = counters["inductor"]["fxgraph_cache_hit"]
-    assert_resumes_exactly(on_classic_control("ppo"), compile=True)
-    # Three later starts find both graphs on disk.
-    assert counters["inductor"]["fxgraph_cache_hit"] - before >= 6
 
 
 FAMILIES = {

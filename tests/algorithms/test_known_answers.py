@@ -99,7 +99,7 @@ def test_illegal_actions_are_never_taken(name):
         ("sac", "matrix"),
     ],
 )
-def test_every_kind_of_space_trains_and_plays(name, actions, without_inductor):
+def test_every_kind_of_space_trains_and_plays(name, actions):
     network = "QNetwork" if name == "dqn" else "ActorDistributionNetwork"
     text = f"""{ALGORITHMS[name].small}
         create_environment.env_name = 'toy_envs:Everything-v0'

@@ -140,3 +140,18 @@ def test_a_buffer_restored_from_its_state_and_rows_reads_the_same(lengths):
         target[:] = source
     batches = (flatten(b.gather(b.window_starts())) for b in (saved, restored))
     assert all(map(torch.equal, *batches))
+
+
+@given(st.lists(unroll_lengths, min_size=1, max_size=4), st.integers(1, 3), windows, st.booleans())
+def test_copy_for_a_gpu_gives_the_same_batches(rounds, num_envs, window, whole):
+    plain, copied = (filled([6], num_envs, 9, window, history=1) for _ in range(2))
+    copied._read_from(torch.device("cuda" if torch.cuda.is_available() else "cpu"))
+    for lengths in rounds:
+        batches = []
+        for buffer in (plain, copied):
+            for length in lengths:
+                add(buffer, length, num_envs)
+            buffer._catch_up()
+            torch.manual_seed(0)
+            batches.append(buffer.gather(buffer.window_starts()) if whole else buffer.sample(200))
+        torch.testing.assert_close(*map(flatten, batches), rtol=0, atol=0, check_device=False)

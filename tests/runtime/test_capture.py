@@ -13,10 +13,8 @@ from torch import distributions, nn
 
 from alf_like import ConfigError, summary
 from alf_like.core._streams import Stream
-from alf_like.runtime import _inductor
+from alf_like.runtime import _compiler
 from alf_like.runtime._capture import MAX_GRAPHS, Captured, CaptureMode
-
-pytestmark = pytest.mark.usefixtures("without_inductor")
 
 COUNT = 1
 SETTINGS = {}
@@ -228,7 +226,7 @@ def test_failing_compiler_leaves_eager_code(monkeypatch, caplog):
     def fail(_trace):
         raise RuntimeError("no such header")
 
-    monkeypatch.setattr(_inductor, "compile_trace", fail)
+    monkeypatch.setattr(_compiler, "Program", fail)
     outputs, is_compiled = results(lambda holder: holder.out.add_(1), True)
     assert not is_compiled and outputs[-1, 0, 0] == 3
     assert "no such header" in caplog.text

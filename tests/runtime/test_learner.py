@@ -13,7 +13,6 @@ from alf_like import AlgStep, ConfigError, LossInfo, TrainingError, Window
 from alf_like.optimizers import SGD, Adam
 
 both_paths = pytest.mark.parametrize("compiles", [False, True], ids=["eager", "traced"])
-pytestmark = pytest.mark.usefixtures("without_inductor")
 
 
 class Scalars(alf_like.Algorithm):

@@ -39,7 +39,7 @@ def curve(tag, root="run"):
 
 
 @pytest.fixture
-def at_once(monkeypatch, without_inductor):
+def at_once(monkeypatch):
     """An edit made in one iteration applies before the next."""
     monkeypatch.setattr(_live, "_SETTLE_SECONDS", 0)
     monkeypatch.setattr(trainer, "_TICK_SECONDS", 0)

@@ -15,7 +15,7 @@ from suite import ALGORITHMS, on_classic_control, on_toy, train_with_hook
 import alf_like
 from alf_like import ConfigError, summary
 from alf_like.algorithms import PPOAlgorithm
-from alf_like.runtime import _inductor
+from alf_like.runtime import _compiler
 
 DQN, PPO = on_classic_control("dqn"), on_classic_control("ppo")
 
@@ -69,7 +69,7 @@ def test_step_axis_can_count_updates():
 
 
 @pytest.mark.parametrize("compiles", [False, True])
-def test_histograms_come_on_request(compiles, without_inductor):
+def test_histograms_come_on_request(compiles):
     settings = {"summarize_grads_and_vars": True, "debug_summaries": True, "compile": compiles}
     runs.train("run", DQN, num_iterations=1, **settings)
     train = runs.events("run/train")
@@ -234,7 +234,7 @@ def test_training_leaves_the_process_as_it_found_it():
     assert state() == before
 
 
-def test_auto_compiles_long_runs_and_keeps_its_choice(without_inductor):
+def test_auto_compiles_long_runs_and_keeps_its_choice():
     assert not runs.train("short", DQN, num_iterations=3, compile="'auto'").compiled
     stop = {"start": lambda trainer: signal.raise_signal(signal.SIGTERM)}
     for root, compiled in (("short", False), ("long", True)):
@@ -245,7 +245,7 @@ def test_auto_compiles_long_runs_and_keeps_its_choice(without_inductor):
 
 def test_without_a_compiler_auto_says_so_and_true_is_refused(monkeypatch):
     monkeypatch.setenv("CXX", "no-such-compiler")
-    assert not _inductor.has_compiler()
+    assert not _compiler.has_compiler()
     run = runs.train("run", DQN, num_iterations=10**6, max_wall_time=0.01, compile="'auto'")
     assert not run.compiled and runs.log("run").count("no C++ compiler") == 1
     with pytest.raises(ConfigError, match="no C\\+\\+ compiler"):
@@ -254,9 +254,10 @@ def test_without_a_compiler_auto_says_so_and_true_is_refused(monkeypatch):
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 @pytest.mark.parametrize("name", ALGORITHMS)
-def test_cuda_run_resumes_exactly_and_its_policy_loads_on_the_cpu(name):
+@pytest.mark.parametrize("more", [{}, {"compile": True}, {"compile": True, "enable_amp": True}])
+def test_cuda_run_resumes_exactly_and_its_policy_loads_on_the_cpu(name, more):
     text = on_toy(name, "Cue") + "Adam.lr = 1e-3"
-    settings = {"device": "'cuda'", "deterministic": True, "evaluate": True}
+    settings = {"device": "'cuda'", "deterministic": True, "evaluate": True} | more
     for root, budget in (("straight", 6), ("run", 3), ("run", 6)):
         runs.train(root, text, num_iterations=budget, **settings)
     assert runs.status("run")["weights_sha256"] == runs.status("straight")["weights_sha256"]

@@ -1,0 +1,39 @@
+"""A copy of a replay buffer's rows on a GPU."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from alf_like.core._table import Table
+from alf_like.core.nest import Nest, map_structure
+
+
+class RingCopy:
+    """Follows a ring of rows in the host's memory, which stays the one that checkpoints hold."""
+
+    def __init__(self, table: Table, device: torch.device) -> None:
+        self._source = torch.from_numpy(table.bytes)
+        self._bytes = torch.zeros(table.bytes.shape, dtype=torch.uint8, device=device)
+        self._newest: int | None = None
+
+        def view(array: np.ndarray[Any, Any], like: Tensor) -> Tensor:
+            offset = (array.ctypes.data - table.bytes.ctypes.data) // array.itemsize
+            return self._bytes.view(like.dtype).as_strided(like.shape, like.stride(), offset)
+
+        self.tensors: Nest = map_structure(view, table.arrays, table.tensors)
+
+    def catch_up(self, newest: int) -> None:
+        """Copy the rows from the one that was the newest last time up to `newest`."""
+        capacity, first = len(self._bytes), self._newest
+        parts = [slice(None)]
+        if first is not None and newest - first < capacity:
+            start, stop = first % capacity, newest % capacity + 1
+            parts = [slice(start, stop)] if start < stop else [slice(start, None), slice(stop)]
+        for part in parts:
+            self._bytes[part] = self._source[part]
+        self._newest = newest
+
+    def invalidate(self) -> None:
+        self._newest = None

@@ -1,0 +1,98 @@
+"""Builds C++ into shared libraries, and keeps them on disk.
+
+A library's name is a hash of all that goes into it: its source, the flags, the compiler and the
+processor's instruction sets. The source is written anew from each trace, so changed code or
+settings can never meet a stale library.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import functools
+import hashlib
+import logging
+import os
+import platform
+import shutil
+import subprocess
+import tempfile
+from pathlib import Path
+
+from alf_like.core._signals import hidden_from_children
+
+_log = logging.getLogger(__name__)
+
+_FLAGS = (
+    "-mcpu=native" if platform.machine() in ("arm64", "aarch64") else "-march=native",
+    *("-x", "c++", "-std=c++17", "-O2", "-ftree-vectorize", "-fopenmp-simd", "-fPIC", "-w"),
+    # None of these gives up infinities, NaNs or the order of a sum.
+    *("-ffp-contract=fast", "-fno-math-errno", "-fno-trapping-math"),
+    *("-fno-strict-aliasing", "-fwrapv", "-fno-exceptions"),
+)
+
+
+def _compiler() -> str | None:
+    return shutil.which(
+        os.environ.get("CXX", "clang++" if platform.system() == "Darwin" else "g++")
+    )
+
+
+def has_compiler() -> bool:
+    return _compiler() is not None
+
+
+def cache_folder() -> Path:
+    caches = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache")
+    return Path(os.environ.get("ALF_LIKE_CACHE_DIR") or caches / "alf_like").expanduser()
+
+
+def _run(compiler: str, source: str, *options: str) -> str:
+    with hidden_from_children():
+        result = subprocess.run(
+            [compiler, *_FLAGS, *options, "-"], input=source, capture_output=True, text=True
+        )
+    if result.returncode:
+        raise RuntimeError(result.stderr or f"{compiler} exited with code {result.returncode}")
+    return result.stdout
+
+
+@functools.cache
+def _target(compiler: str) -> str:
+    """The compiler's own macros, which name its version and this processor's instruction sets."""
+    return "\n".join(sorted(_run(compiler, "", "-dM", "-E").splitlines()))
+
+
+def _digest(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()[:32]
+
+
+def load(source: str) -> ctypes.CDLL:
+    compiler = _compiler() or "g++"
+    key = _digest(repr((source, _FLAGS, _target(compiler), platform.libc_ver())).encode())
+    # A name ends with the hash of the file's content, since loading a damaged one would crash.
+    with contextlib.suppress(OSError):
+        for path in sorted(cache_folder().glob(f"{key}-*.so")):
+            if path.stem == f"{key}-{_digest(path.read_bytes())}":
+                return ctypes.CDLL(str(path.absolute()))
+    with tempfile.TemporaryDirectory() as scratch:
+        built = Path(scratch) / f"{key}.so"
+        _run(compiler, source, "-shared", "-o", str(built))
+        return ctypes.CDLL(str(_stored(built).absolute()))
+
+
+def _stored(built: Path) -> Path:
+    folder, content = cache_folder(), built.read_bytes()
+    path = folder / f"{built.stem}-{_digest(content)}.so"
+    try:
+        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=folder) as partial:
+            Path(shutil.copy(built, partial)).replace(path)
+    except OSError as error:
+        _log.warning(
+            "Compiled code cannot be cached in %s (%s). Set ALF_LIKE_CACHE_DIR to another folder.",
+            folder,
+            error.strerror,
+        )
+        return built
+    return path

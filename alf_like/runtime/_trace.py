@@ -1,0 +1,176 @@
+"""What a traced step did: a list of torch calls on views of memory."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from alf_like.core.nest import Nest, flatten, map_structure
+
+
+@dataclasses.dataclass(eq=False)
+class Buffer:
+    """A piece of memory. With a `storage` it outlives the step; without, it is a temporary."""
+
+    size: int
+    device: torch.device
+    storage: torch.UntypedStorage | None = None
+
+
+@dataclasses.dataclass(frozen=True)
+class View:
+    """Stands for a tensor. `offset` and `strides` count elements."""
+
+    buffer: Buffer
+    dtype: torch.dtype
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    offset: int = 0
+
+    @classmethod
+    def temporary(cls, shape: tuple[int, ...], dtype: torch.dtype) -> View:
+        strides = tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
+        return cls(
+            Buffer(math.prod(shape) * dtype.itemsize, torch.device("cpu")), dtype, shape, strides
+        )
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def numel(self) -> int:
+        return math.prod(self.shape)
+
+    def with_axes(self, axes: list[tuple[int, int]]) -> View:
+        """The same start, with these sizes and strides."""
+        shape, strides = (tuple(axis[part] for axis in axes) for part in range(2))
+        return View(self.buffer, self.dtype, shape, strides, self.offset)
+
+    @property
+    def axes(self) -> list[tuple[int, int]]:
+        return list(zip(self.shape, self.strides))
+
+    def expand(self, shape: tuple[int, ...]) -> View:
+        padded = [(1, 0)] * (len(shape) - self.ndim) + self.axes
+        axes = zip(shape, padded, strict=True)
+        return self.with_axes([(size, stride * (own > 1)) for size, (own, stride) in axes])
+
+    def slice(self, axis: int, start: int, length: int, step: int = 1) -> View:
+        axes = self.axes
+        axes[axis] = (length, step * self.strides[axis])
+        offset = self.offset + start * self.strides[axis]
+        return dataclasses.replace(self.with_axes(axes), offset=offset)
+
+    def select(self, axis: int, index: int) -> View:
+        part = self.slice(axis, index, 1)
+        axes = part.axes
+        del axes[axis]
+        return part.with_axes(axes)
+
+    def tensor(self, storage: torch.UntypedStorage, start: int = 0) -> Tensor:
+        """The tensor that it stands for, if its buffer is at byte `start` of `storage`."""
+        offset = start // self.dtype.itemsize + self.offset
+        empty = torch.empty(0, dtype=self.dtype, device=storage.device)
+        return empty.set_(storage, offset, self.shape, self.strides)
+
+
+def views_in(nest: Nest) -> list[View]:
+    return [leaf for leaf in flatten(nest) if isinstance(leaf, View)]
+
+
+def with_tensors(nest: Nest, tensor_of: Callable[[View], Tensor]) -> Nest:
+    return map_structure(lambda leaf: tensor_of(leaf) if isinstance(leaf, View) else leaf, nest)
+
+
+def named_arguments(operation: Any, args: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
+    schema = operation._schema.arguments
+    defaults = {a.name: a.default_value for a in schema if a.has_default_value()}
+    return defaults | {a.name: value for a, value in zip(schema, args)} | kwargs
+
+
+def written_arguments(operation: Any, given: dict[str, Any]) -> Iterator[Any]:
+    for argument in operation._schema.arguments:
+        # Batch norm's schema does not admit that it writes its running statistics.
+        is_statistic = argument.name.startswith("running_")
+        if is_statistic or (argument.alias_info and argument.alias_info.is_write):
+            yield from flatten(given.get(argument.name))
+
+
+@dataclasses.dataclass(frozen=True)
+class Call:
+    """One torch operation. A `View` stands for each tensor in its arguments and its result."""
+
+    operation: Any
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    result: Nest
+
+    @property
+    def given(self) -> dict[str, Any]:
+        return named_arguments(self.operation, self.args, self.kwargs)
+
+    @property
+    def reads(self) -> list[View]:
+        return views_in((self.args, self.kwargs))
+
+    @property
+    def writes(self) -> list[View]:
+        return views_in([self.result, list(written_arguments(self.operation, self.given))])
+
+    def new_results(self) -> list[tuple[int, View]]:
+        """The results that are no argument's memory, each with its place among the leaves."""
+        known = {view.buffer for view in self.reads}
+        leaves = enumerate(flatten(self.result))
+        return [(n, v) for n, v in leaves if isinstance(v, View) and v.buffer not in known]
+
+
+@dataclasses.dataclass
+class Trace:
+    """A step's calls, without those that only make views.
+
+    Attributes:
+        inputs: A tensor on each storage that existed before the step.
+        draws: Each fills an input with noise, given the CPU's `generator=`.
+    """
+
+    calls: list[Call]
+    outputs: list[View]
+    inputs: list[Tensor]
+    draws: list[Callable[..., Any]]
+
+
+def interpreter(
+    calls: Sequence[Call], homes: Mapping[Buffer, torch.UntypedStorage]
+) -> Callable[[], None]:
+    """A function that makes the calls one by one. Temporaries with a home are kept there."""
+    last_use = {view.buffer: call for call in calls for view in call.reads + call.writes}
+    plan = [
+        (c, c.new_results(), {v.buffer for v in c.reads + c.writes if last_use[v.buffer] is c})
+        for c in calls
+    ]
+
+    def run() -> None:
+        alive = dict(homes)
+
+        def tensor_of(view: View) -> Tensor:
+            storage = view.buffer.storage
+            return view.tensor(alive[view.buffer] if storage is None else storage)
+
+        for call, new_results, spent in plan:
+            args, kwargs = with_tensors((call.args, call.kwargs), tensor_of)
+            results = flatten(call.operation(*args, **kwargs))
+            for place, view in new_results:
+                if view.buffer in homes:
+                    tensor_of(view).copy_(results[place])
+                else:
+                    alive[view.buffer] = results[place].untyped_storage()
+            for buffer in spent:
+                alive.pop(buffer, None)
+
+    return run
