@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import operator
 from typing import TYPE_CHECKING, NamedTuple
 
 from alf_like.core.nest import Nest, map_structure
@@ -103,7 +104,7 @@ class Experience(NamedTuple):
 
     def steps(self, start: int | None = None, stop: int | None = None) -> Experience:
         """A slice along time."""
-        return map_structure(lambda leaf: leaf[start:stop], self)
+        return map_structure(operator.itemgetter(slice(start, stop)), self)
 
     def transitions(self) -> tuple[Experience, Experience]:
         """The steps that start a transition and the steps that end it, `[T - 1, B]` each."""

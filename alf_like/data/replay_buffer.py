@@ -11,7 +11,7 @@ from torch import Tensor
 from alf_like.core._configurable import configurable
 from alf_like.core._table import Table
 from alf_like.core.nest import flatten, map_structure
-from alf_like.core.time_step import Experience, Window
+from alf_like.core.time_step import Experience, StepType, Window
 from alf_like.data._ring_copy import RingCopy
 
 
@@ -51,7 +51,7 @@ class ReplayBuffer:
         self._table = Table(spec, (self._capacity, num_environments))
         self._steps: Experience = map_structure(lambda x: x.flatten(0, 1), self._table.tensors)
         self._cursor_array = np.zeros(3, np.int64)
-        self._cursor = torch.from_numpy(self._cursor_array)
+        self._use_cursor(torch.from_numpy(self._cursor_array))
         offsets = torch.arange(-self._lead, window.length + window.look_ahead).unsqueeze(1)
         self._offsets = offsets * num_environments
         self._is_trained = (offsets >= 0) & (offsets < window.num_trained)
@@ -61,10 +61,12 @@ class ReplayBuffer:
         """Sample from a copy on `device`, which `_catch_up` keeps up to date."""
         self._copy = RingCopy(self._table, device)
         self._steps = map_structure(lambda leaf: leaf.flatten(0, 1), self._copy.tensors)
-        self._cursor, self._offsets, self._is_trained = (
-            tensor.to(device, copy=True)
-            for tensor in (self._cursor, self._offsets, self._is_trained)
-        )
+        self._use_cursor(self._cursor.to(device, copy=True))
+        self._offsets, self._is_trained = self._offsets.to(device), self._is_trained.to(device)
+
+    def _use_cursor(self, cursor: Tensor) -> None:
+        self._cursor = cursor
+        self._first, self._end, self._num_starts = cursor  # These count steps, not rows.
 
     def _catch_up(self) -> None:
         if self._copy is not None:
@@ -117,9 +119,9 @@ class ReplayBuffer:
     def sample(self, batch_size: int) -> Experience:
         """Uniformly drawn windows of complete rows: `[history + window steps, batch_size]`."""
         draws = (
-            torch.rand(batch_size, dtype=torch.float64).to(self._cursor.device) * self._cursor[2]
+            torch.rand(batch_size, dtype=torch.float64).to(self._cursor.device) * self._num_starts
         )
-        return self._read(draws.long() + self._cursor[0] + self._offsets, self._is_trained)
+        return self._read(draws.long() + self._first + self._offsets, self._is_trained)
 
     def window_starts(self) -> Tensor:
         """Positions for `gather` whose windows train on each step in the buffer once."""
@@ -129,7 +131,7 @@ class ReplayBuffer:
     def gather(self, starts: Tensor) -> Experience:
         """The windows at `starts`. A start of -1 is padding, and has no valid step."""
         starts = starts.to(self._cursor.device)
-        positions, end = starts + self._offsets, self._cursor[1]
+        positions, end = starts + self._offsets, self._end
         needed_ahead = max(1, self.window.bootstraps + self.window.look_ahead)
         has_future = positions + (needed_ahead - 1) * self._batch_size < end
         # Steps that do not exist repeat a real one, so that no stale memory reaches the maths.
@@ -140,7 +142,7 @@ class ReplayBuffer:
     def _read(self, positions: Tensor, wanted: Tensor) -> Experience:
         index = positions % (self._capacity * self._batch_size)
         steps: Experience = map_structure(lambda leaf: leaf[index], self._steps)
-        return steps._replace(valid=wanted & ~steps.time_step.is_last())
+        return steps._replace(valid=wanted & (steps.time_step.step_type != StepType.LAST))
 
     def state_dict(self) -> dict[str, Any]:
         """Everything but the complete rows, which a checkpoint saves in chunks."""

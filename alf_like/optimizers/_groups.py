@@ -88,8 +88,11 @@ class ParameterGroup:
         return Gradient(flat, flat.dot(flat).sqrt(), reached)
 
     def apply(self, gradient: Gradient, gate: Tensor | None) -> None:
-        """Take a step, in place, unless the 0-d `gate` is false."""
+        """Take a step, in place, unless the 0-d `gate` is false. Only eager code gives none."""
         clipped = self.optimizer._clipped(gradient.flat, gradient.norm, self._sizes)
+        is_plain = gate is None and gradient.reached is None
+        if is_plain and self.optimizer._step_in_place(self._flat, clipped, self._state):
+            return
         parameters, state = self.optimizer.step(self._flat, clipped, self._state)
         pairs = [(self._flat, parameters), *((self._state[key], state[key]) for key in state)]
         for old, new in pairs:

@@ -43,6 +43,12 @@ class Optimizer(nn.Module):
         """The new parameters and the new state."""
         raise NotImplementedError
 
+    def _step_in_place(
+        self, parameters: Tensor, gradient: Tensor, state: dict[str, Tensor]
+    ) -> bool:
+        """Take the same step with one of torch's fused kernels, if there is one for this rule."""
+        return False
+
     def decayed(self, gradient: Tensor, parameters: Tensor) -> Tensor:
         """The gradient with L2 weight decay added."""
         return gradient.add(parameters, alpha=self.weight_decay) if self.weight_decay else gradient

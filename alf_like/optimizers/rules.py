@@ -1,6 +1,7 @@
 """Adam, AdamW, RAdam and SGD. Each takes the steps of its namesake in `torch.optim`."""
 
 import math
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -56,6 +57,28 @@ class _Adaptive(Optimizer):
         deviation = (state["square"] / second).sqrt() + self.eps
         return parameters - state["mean"] / deviation * (self.lr.value / first), state
 
+    def _step_in_place(self, parameters: Tensor, gradient: Tensor, state: _State) -> bool:
+        # A subclass with maths of its own has none.
+        kernel = _FUSED.get(type(self).step) if type(self).decayed is Optimizer.decayed else None
+        if kernel is None or not parameters.is_cpu or parameters.dtype != torch.float32:
+            return False
+        kernel(
+            [parameters],
+            [gradient],
+            [state["mean"]],
+            [state["square"]],
+            [],
+            [state["count"].add_(1).float()],
+            lr=self.lr.value.item(),
+            beta1=self.betas[0],
+            beta2=self.betas[1],
+            weight_decay=self.weight_decay,
+            eps=self.eps,
+            amsgrad=False,
+            maximize=False,
+        )
+        return True
+
 
 @configurable
 class Adam(_Adaptive):
@@ -82,6 +105,9 @@ class AdamW(_Adaptive):
 
     def step(self, parameters: Tensor, gradient: Tensor, state: _State) -> tuple[Tensor, _State]:
         return self._adam(parameters * (1 - self.lr.value * self.weight_decay), gradient, state)
+
+
+_FUSED: dict[Any, Any] = {Adam.step: torch._fused_adam_, AdamW.step: torch._fused_adamw_}
 
 
 @configurable

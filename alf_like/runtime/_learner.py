@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import logging
+import math
 from typing import Any
 
 import torch
@@ -250,10 +251,11 @@ class Learner:
     def _apply(self, losses: dict[str, Tensor], gradients: _Gradients) -> None:
         """Step every optimizer, or none if anything is not finite."""
         checked = total([*losses.values(), *(gradient.norm for _, gradient in gradients)])
-        is_finite = checked.isfinite()
-        self._was_finite.copy_(is_finite)
-        # Eager code can simply look at the flag, which is cheaper than gating every write.
-        gate = is_finite if self.update.is_compiled else None
+        gate = None
+        if self.update.is_compiled:
+            self._was_finite.copy_(gate := checked.isfinite())
+        else:  # Eager code can simply look, which is cheaper than gating every write.
+            self._was_finite_array[...] = math.isfinite(checked.item())
         if gate is not None or self._was_finite_array:
             for group, gradient in gradients:
                 group.apply(gradient, gate)

@@ -11,7 +11,13 @@ from alf_like.core.schedulers import LinearScheduler, Progress
 from alf_like.optimizers._groups import Declaration, assign_parameters
 
 
-def assert_same_path(rule, make_torch_optimizer, before_torch_step=lambda *_: None):
+def assert_same_path(*arguments):
+    # Eager code gives no gate, and may then use a fused kernel. Compiled code runs the rule itself.
+    for gate in (None, torch.tensor(True)):
+        assert_same_path_with(gate, *arguments)
+
+
+def assert_same_path_with(gate, rule, make_torch_optimizer, before_torch_step=lambda *_: None):
     torch.manual_seed(0)
     ours = nn.Sequential(nn.Linear(3, 4), nn.Tanh(), nn.Linear(4, 1))
     theirs = copy.deepcopy(ours)
@@ -20,7 +26,7 @@ def assert_same_path(rule, make_torch_optimizer, before_torch_step=lambda *_: No
     for step, inputs in enumerate(torch.randn(60, 8, 3)):
         target = inputs.sum(1, keepdim=True)
         rule.lr.follow(Progress(iteration=step))
-        group.apply(group.gradient((ours(inputs) - target).square().mean(), False), None)
+        group.apply(group.gradient((ours(inputs) - target).square().mean(), False), gate)
         optimizer.zero_grad()
         (theirs(inputs) - target).square().mean().backward()
         before_torch_step(optimizer.param_groups[0], step)
@@ -99,3 +105,15 @@ def test_repr_shows_the_settings():
         "SGD(lr=0.5, weight_decay=0.0, gradient_clipping=None, clip_by_global_norm=False, "
         "momentum=0.9, nesterov=False)"
     )
+
+
+def test_subclass_of_adam_takes_its_own_step():
+    class Halving(optimizers.Adam):
+        def step(self, parameters, gradient, state):
+            return parameters / 2, state
+
+    layer = nn.Linear(1, 1)
+    before = layer.weight.item()
+    (group,) = assign_parameters(layer, [Declaration("main", Halving(), layer, None, None, 1)])
+    group.apply(group.gradient(layer.weight.sum(), False), None)
+    assert layer.weight.item() == before / 2
