@@ -5,122 +5,168 @@ that time, the seconds from the start of the process to the end of the first upd
 memory.
 """
 
+import argparse
+import contextlib
+import dataclasses
+import functools
 import json
-import resource
-import sys
 import tempfile
-import time
-from pathlib import Path
 
-import psutil
+from harness import FOLDER, bindings_of
+from stopwatch import Stopwatch, TimeIsUp
 
-# Environment steps before the clock starts, and while it runs.
-STEPS = {
-    "ppo": (4096, 40960),
-    "dqn": (1000, 8000),
-    "sac_small": (700, 2000),
-    "sac_large": (600, 600),
+ENDLESS = 10**9  # Environment steps.
+READINGS_PER_SUMMARY = 20
+
+
+@dataclasses.dataclass(frozen=True)
+class Workload:
+    """What the peers need to do as alf_like does with the gin file of the same name."""
+
+    algorithm: str
+    env_name: str
+    layers: list[int]
+    settings: dict
+    warm_up_updates: int
+    num_environments: int = 1
+    updates_per_epoch: int = 1  # The peers' PPO counts epochs, not updates.
+    iterations_per_summary: int = 1000  # alf_like's default: the fewest that make 1,000 steps.
+
+    @property
+    def updates_per_iteration(self):
+        return self.updates_per_epoch * self.settings.get("n_epochs", 1)
+
+
+_REPLAY = {"buffer_size": 100_000, "learning_starts": 500, "train_freq": 1, "gradient_steps": 1}
+_DQN = {"batch_size": 64, "target_update_interval": 500, "exploration_initial_eps": 0.05}
+WORKLOADS = {
+    "ppo": Workload(
+        "PPO",
+        "CartPole-v1",
+        [64, 64],
+        {"n_steps": 128, "batch_size": 256, "n_epochs": 4},
+        warm_up_updates=64,
+        num_environments=8,
+        updates_per_epoch=4,
+        iterations_per_summary=1,
+    ),
+    "dqn": Workload("DQN", "CartPole-v1", [128, 128], _REPLAY | _DQN, 550),
+    "sac_small": Workload("SAC", "Pendulum-v1", [100, 100], _REPLAY | {"batch_size": 64}, 200),
+    "sac_large": Workload("SAC", "Pendulum-v1", [256, 256], _REPLAY | {"batch_size": 256}, 50),
 }
 
 
-class Stopwatch:
-    def __init__(self, workload):
-        self.warm_up, self.timed = STEPS[workload]
-        self.start_up = self.first = self.last = None
-
-    def note(self, env_steps, updates):
-        """Called between iterations, after their updates."""
-        now = (time.perf_counter(), env_steps, updates)
-        if self.start_up is None and updates:
-            self.start_up = time.time() - psutil.Process().create_time()
-        if self.first is None and env_steps >= self.warm_up:
-            self.first = now
-        self.last = now
-
-    def results(self):
-        seconds, env_steps, updates = (b - a for a, b in zip(self.first, self.last))
-        return {
-            "steps_per_second": env_steps / seconds,
-            "updates_per_step": updates / env_steps,
-            "start_up_seconds": self.start_up,
-            "peak_megabytes": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024,
-        }
-
-
-def run_alf_like(workload, watch, compiles):
+def train_alf_like(name, settings, *bindings):
+    """Train on a workload in a temporary folder, without evaluations or periodic checkpoints."""
     import alf_like
 
-    @alf_like.configurable
-    def note_time(trainer):
-        watch.note(trainer.progress.env_steps, trainer.progress.updates)
-
-    bindings = [
-        f"TrainerConfig.compile = {compiles}",
-        f"TrainerConfig.num_env_steps = {watch.warm_up + watch.timed}",
-        "TrainerConfig.random_seed = 0",
-        "TrainerConfig.evaluate = False",
-        "TrainerConfig.num_checkpoints = 1",
-        "TrainerConfig.callbacks = [@note_time]",
-    ]
+    settings = {"random_seed": 0, "evaluate": False, "num_checkpoints": 1} | settings
     with tempfile.TemporaryDirectory() as root:
-        run = alf_like.train(Path(__file__).parent / "workloads" / workload, bindings, root)
-    assert run.compiled == compiles
+        gin_file = FOLDER / "workloads" / f"{name}.gin"
+        return alf_like.train(gin_file, [*bindings_of(settings), *bindings], root)
 
 
-def run_sb3(workload, watch):
-    import stable_baselines3 as sb3
+def run_alf_like(name, watch, **settings):
+    import alf_like
+
+    workload = WORKLOADS[name]
+    watch.period = workload.iterations_per_summary * workload.updates_per_iteration
+
+    @alf_like.configurable
+    class NoteTime(alf_like.Callback):
+        def on_iteration(self, trainer):
+            progress = trainer.progress
+            assert progress.iteration % self.interval == 0, "the stopwatch is read too often"
+            assert trainer._parts.learner.update.is_compiled == settings["compile"]
+            # Only the first iteration, which ends the start-up, has to be seen at once.
+            self.interval = max(1, workload.iterations_per_summary // READINGS_PER_SUMMARY)
+            watch.note(trainer, progress.env_steps, progress.updates)
+
+    callbacks = "TrainerConfig.callbacks = [@NoteTime()]"
+    train_alf_like(name, {"num_env_steps": ENDLESS} | settings, callbacks)
+
+
+def run_peer(library, name, watch, **settings):
+    """The peers' default activations are the workloads', and their SAC has no policy delay."""
     import torch
     from stable_baselines3.common.callbacks import BaseCallback
     from stable_baselines3.common.env_util import make_vec_env
 
     torch.set_num_threads(1)
-    common = {"seed": 0, "device": "cpu"}
-    replay = {"buffer_size": 100_000, "learning_starts": 500, "train_freq": 1, "gradient_steps": 1}
-    steps_per_count = 1
-    if workload == "ppo":
-        envs = make_vec_env("CartPole-v1", 8)
-        model = sb3.PPO("MlpPolicy", envs, n_steps=128, batch_size=256, n_epochs=4, **common)
-        steps_per_count = 4  # It counts epochs, each of four minibatches.
-    elif workload == "dqn":
-        model = sb3.DQN(
-            "MlpPolicy",
-            "CartPole-v1",
-            batch_size=64,
-            target_update_interval=500,
-            exploration_initial_eps=0.05,
-            policy_kwargs={"net_arch": [128, 128]},
-            **replay,
-            **common,
-        )
-    else:
-        width, batch_size = (100, 64) if workload == "sac_small" else (256, 256)
-        model = sb3.SAC(
-            "MlpPolicy",
-            "Pendulum-v1",
-            batch_size=batch_size,
-            policy_kwargs={"net_arch": [width, width]},
-            **replay,
-            **common,
-        )
+    workload = WORKLOADS[name]
+    model = getattr(library, workload.algorithm)(
+        "MlpPolicy",
+        make_vec_env(workload.env_name, workload.num_environments),
+        policy_kwargs={"net_arch": workload.layers},
+        seed=0,
+        **workload.settings | settings,
+    )
 
     class NoteTime(BaseCallback):
         def _on_rollout_start(self):
-            watch.note(model.num_timesteps, model._n_updates * steps_per_count)
+            watch.note(model, model.num_timesteps, model._n_updates * workload.updates_per_epoch)
 
         def _on_step(self):
             return True
 
-    model.learn(watch.warm_up + watch.timed, callback=NoteTime())
+    model.learn(ENDLESS, callback=NoteTime())
+
+
+def run_sb3(name, watch, **settings):
+    import stable_baselines3
+
+    run_peer(stable_baselines3, name, watch, **settings)
+
+
+def run_sbx(name, watch, **settings):
+    """Each update ends by reading its losses, so no queued work is left when the clock is read."""
+    import jax
+
+    jax.config.update("jax_platforms", "cpu")
+    # On one core, handing each call to another thread only adds a context switch.
+    jax.config.update("jax_cpu_enable_async_dispatch", False)
+    import sbx
+
+    def restart_if_compiling(event, seconds, **details):
+        """Some functions are first needed late, such as PPO's value of a truncated episode."""
+        if event.endswith("backend_compile_duration"):
+            watch.restart()
+
+    jax.monitoring.register_event_duration_secs_listener(restart_if_compiling)
+    run_peer(sbx, name, watch, **settings)
 
 
 CONTESTANTS = {
-    "alf_like": lambda workload, watch: run_alf_like(workload, watch, compiles=True),
-    "alf_like_eager": lambda workload, watch: run_alf_like(workload, watch, compiles=False),
+    "alf_like": functools.partial(run_alf_like, compile=True),
+    "alf_like_eager": functools.partial(run_alf_like, compile=False),
+    "alf_like_amp": functools.partial(run_alf_like, compile=True, enable_amp=True),
     "sb3": run_sb3,
+    "sbx": run_sbx,
 }
 
+
+def run_parser(description):
+    """The command line of a script that makes one timed run."""
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument("contestant", choices=CONTESTANTS)
+    parser.add_argument("workload", choices=WORKLOADS)
+    parser.add_argument("--seconds", type=float, default=5, help="the least to time")
+    parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
+    return parser
+
+
+def timed_run(options, prepare=lambda watch: None, **settings):
+    """Returns the stopped stopwatch. `prepare` gets it first, and `settings` go to the library."""
+    watch = Stopwatch(WORKLOADS[options.workload].warm_up_updates, options.seconds)
+    if options.device == "cuda":
+        import torch
+
+        watch.settle = torch.cuda.synchronize
+    prepare(watch)
+    with contextlib.suppress(TimeIsUp):
+        CONTESTANTS[options.contestant](options.workload, watch, device=options.device, **settings)
+    return watch
+
+
 if __name__ == "__main__":
-    contestant, workload = sys.argv[1:]
-    watch = Stopwatch(workload)
-    CONTESTANTS[contestant](workload, watch)
-    print(json.dumps(watch.results()))
+    print(json.dumps(timed_run(run_parser(__doc__).parse_args()).results()))

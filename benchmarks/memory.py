@@ -3,12 +3,12 @@
 `python benchmarks/memory.py` exits with 1 if the run passes 1 GB, or goes on growing.
 """
 
-import resource
 import sys
 import tempfile
 from pathlib import Path
 
 import psutil
+from harness import peak_megabytes
 
 import alf_like
 
@@ -38,7 +38,7 @@ def main():
     for steps, size in megabytes.items():
         print(f"{steps:>8,} steps: {size:.1f} MB")
     full = [size for steps, size in megabytes.items() if steps >= BUFFER_STEPS]
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
+    peak = peak_megabytes()
     growth = max(full) - full[0]
     print(f"Peak {peak:.0f} MB; growth with a full buffer {growth:.1f} MB.")
     return int(peak >= 1000 or growth > 5)

@@ -5,13 +5,13 @@ save takes under a tenth of the first one's time and peak memory rises by under 
 """
 
 import functools
-import resource
 import sys
 import tempfile
 import time
 
 import gymnasium
 import numpy as np
+from harness import peak_megabytes
 
 import alf_like
 from alf_like.algorithms import DqnAlgorithm
@@ -35,10 +35,6 @@ class Noise(gymnasium.Env):
 
     def step(self, action):
         return self._frame(), 0.0, False, False, {}
-
-
-def peak_megabytes():
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
 
 
 def time_saves():
