@@ -1,74 +1,128 @@
-"""The learning table: `python benchmarks/learning.py`.
+"""The learning table, beside Stable-Baselines3: `python benchmarks/learning.py`.
 
-Trains each example with `compile=True` on seeds 0, 1 and 2, through the `train` command, and plays
-the final checkpoint greedily for 100 fresh episodes. Exits with 1 if a score misses its target.
+Trains each example with `compile=True`, and plays the final checkpoint greedily for 100 fresh
+episodes. On both sides it times the run from the start of its process to the first periodic
+evaluation that reaches the target, less the time spent evaluating. Exits with 1 if one of our final
+scores misses its target. It needs the `benchmark` extra.
 """
 
 import argparse
 import json
-import os
-import subprocess
 import sys
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-# Example: (environment steps, lowest acceptable mean return).
-TARGETS = {
-    "ppo_cart_pole": (100_000, 475),
-    "dqn_cart_pole": (100_000, 475),
-    "ac_cart_pole": (500_000, 475),
-    "sac_pendulum": (20_000, -180),
-    "ppo_pendulum": (200_000, -250),
-}
+from harness import measure, print_table, verdict
+from learners import EXAMPLES, LEARNERS
+
+SHARE_OF_PEER = 0.8  # Of its final return: the target of an example without a fixed one.
+NAMES = {"alf_like": "alf_like", "sb3": "SB3"}
 
 
-def command(name, *flags):
-    result = subprocess.run(
-        [sys.executable, "-m", f"alf_like.bin.{name}", *flags],
-        capture_output=True,
-        text=True,
-        env=os.environ | {"OMP_NUM_THREADS": "1"},
-        timeout=3600,
-    )
-    if result.returncode:
-        raise RuntimeError(f"{name} {' '.join(flags)} failed:\n{result.stderr}")
-    return result.stdout
+def result_path(folder, contestant, example, seed):
+    return folder / f"{contestant}_{example}_{seed}.json"
 
 
-def score(example, seed, folder):
-    root = folder / f"{example}_{seed}"
-    bindings = {"random_seed": seed, "compile": True, "num_env_steps": TARGETS[example][0]}
-    flags = [f"--gin_param=TrainerConfig.{name}={value}" for name, value in bindings.items()]
-    command("train", f"--gin_file={example}", f"--root_dir={root}", *flags)
-    if not json.loads((root / "status.json").read_text())["compiled"]:
-        raise RuntimeError(f"{root} did not run compiled")
-    played = command("play", f"--root_dir={root}", "--num_episodes=100")
-    mean_return = json.loads(played.splitlines()[-1])["mean_return"]
-    print(f"{example}, seed {seed}: {mean_return:.1f}", file=sys.stderr)
-    return mean_return
+def run_missing(folder, contestant, example, seeds):
+    """One seed after another, so that the first fills the graph cache for the others."""
+    paths = {seed: result_path(folder, contestant, example, seed) for seed in seeds}
+    missing = [seed for seed, path in paths.items() if not path.exists()]
+    with tempfile.TemporaryDirectory() as cache:
+        for seed in missing:
+            result = measure("learners.py", contestant, example, seed, cache=cache, timeout=10_800)
+            if contestant == "alf_like":
+                result["cache"] = "cold" if seed == missing[0] else "warm"
+            partial = paths[seed].with_suffix(".partial")
+            partial.write_text(json.dumps(result, indent=1) + "\n")
+            partial.replace(paths[seed])
+
+
+class Row:
+    """What a folder holds of one example. `results[contestant]` has None for a run not yet made."""
+
+    def __init__(self, folder, example, seeds):
+        self.example = example
+        self.results = {}
+        for contestant in LEARNERS:
+            paths = [result_path(folder, contestant, example, seed) for seed in seeds]
+            found = [json.loads(path.read_text()) if path.exists() else None for path in paths]
+            self.results[contestant] = found
+        self.target = EXAMPLES[example].target
+        peer_returns = self.final_returns("sb3")
+        if self.target is None and peer_returns:
+            self.target = round(SHARE_OF_PEER * sum(peer_returns) / len(peer_returns), 1)
+
+    def final_returns(self, contestant):
+        return [result["final_return"] for result in self.results[contestant] if result]
+
+    def cell(self, contestant, describe):
+        """One entry for each seed."""
+        return " / ".join(describe(r) if r else "-" for r in self.results[contestant])
+
+    def seconds_to_target(self, result):
+        if self.target is None:
+            return "-"
+        point = next((p for p in result["curve"] if p["mean_return"] >= self.target), None)
+        if point is None:
+            return "never"
+        return f"{point['wall_seconds']:,.0f}" + " (cold)" * (result.get("cache") == "cold")
+
+    def cells(self):
+        target = "-" if self.target is None else f"{self.target:,}"
+        returns = self.cell("alf_like", lambda result: f"{result['final_return']:,.1f}")
+        times = [self.cell(contestant, self.seconds_to_target) for contestant in LEARNERS]
+        return [f"`{self.example}`", f"{EXAMPLES[self.example].steps:,}", target, returns, *times]
+
+    def whole_runs(self):
+        """Rows for an example that both sides train to its end."""
+        for contestant, results in self.results.items():
+            for result in filter(None, results):
+                end = result["curve"][-1]
+                figures = result["final_return"], end["wall_seconds"], end["cpu_seconds"]
+                yield [f"`{self.example}`", NAMES[contestant], *(f"{x:,.0f}" for x in figures)]
+
+    def misses(self):
+        for score in self.final_returns("alf_like"):
+            if self.target is None:
+                yield f"{self.example}: there is no result of SB3 to compare with"
+            elif score < self.target:
+                yield f"{self.example}: the return is {score:.1f}, below {self.target}"
+
+
+def report(rows):
+    times = [f"Seconds to the target, {name}" for name in NAMES.values()]
+    header = ["Example", "Steps", "Target", "Final return, by seed", *times]
+    print_table(header, [row.cells() for row in rows])
+    whole = [r for row in rows if EXAMPLES[row.example].target is None for r in row.whole_runs()]
+    if whole:
+        print_table(["Whole run", "Library", "Final return", "Seconds", "CPU seconds"], whole)
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--examples", nargs="+", choices=TARGETS, default=list(TARGETS))
-    parser.add_argument("--seeds", nargs="+", type=int, default=[0, 1, 2])
-    parser.add_argument("--jobs", type=int, default=2, help="runs at a time")
-    parser.add_argument("--root_dir", type=Path, help="keep the runs here")
+    parser.add_argument("--examples", nargs="+", choices=EXAMPLES, default=list(EXAMPLES))
+    parser.add_argument("--seeds", nargs="+", type=int, help="in place of each example's own")
+    parser.add_argument(
+        "--contestants", nargs="*", choices=LEARNERS, default=list(LEARNERS), help="sides to run"
+    )
+    parser.add_argument("--jobs", type=int, default=1, help="runs at a time; more disturb timings")
+    parser.add_argument("--root_dir", type=Path, help="keep results here, and reuse those it has")
     options = parser.parse_args()
+    seeds = {example: options.seeds or EXAMPLES[example].seeds for example in options.examples}
     with tempfile.TemporaryDirectory() as scratch, ThreadPoolExecutor(options.jobs) as pool:
         folder = options.root_dir or Path(scratch)
-        jobs = {
-            example: [pool.submit(score, example, seed, folder) for seed in options.seeds]
-            for example in options.examples
-        }
-        scores = {example: [job.result() for job in row] for example, row in jobs.items()}
-    print("| Example | Steps | Target |", " | ".join(f"Seed {s}" for s in options.seeds), "|")
-    print("|---" * (3 + len(options.seeds)) + "|")
-    for example, row in scores.items():
-        steps, target = TARGETS[example]
-        print(f"| `{example}` | {steps:,} | {target} |", " | ".join(f"{s:.1f}" for s in row), "|")
-    return int(any(min(row) < TARGETS[example][1] for example, row in scores.items()))
+        folder.mkdir(parents=True, exist_ok=True)
+        jobs = [
+            pool.submit(run_missing, folder, contestant, example, seeds[example])
+            for example in seeds
+            for contestant in options.contestants
+        ]
+        for job in jobs:
+            job.result()
+        rows = [Row(folder, example, seeds[example]) for example in seeds]
+    report(rows)
+    return verdict(miss for row in rows for miss in row.misses())
 
 
 if __name__ == "__main__":
