@@ -2,10 +2,11 @@
 PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
+SBX_VENV := .venv-sbx
 SETUP := pyproject.toml setup.py constraints.txt
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
 
-.PHONY: train test lint benchmark
+.PHONY: train test lint benchmark sbx
 
 train: $(VENV)/.installed-render
 	$(BIN)/python -m alf_like.bin.train --gin_file ppo_cart_pole
@@ -19,9 +20,18 @@ lint: $(VENV)/.installed-dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-benchmark: $(VENV)/.installed-benchmark
-	$(BIN)/python benchmarks/speed.py
+benchmark: $(VENV)/.installed-benchmark sbx
+	$(BIN)/python benchmarks/speed.py --output runs/speed.json
+	$(BIN)/python benchmarks/plot.py runs/speed.json runs/speed.png
+	$(BIN)/python benchmarks/replay_size.py
 	$(BIN)/python benchmarks/learning.py
+
+sbx: $(SBX_VENV)/.installed
+
+$(SBX_VENV)/.installed: benchmarks/requirements-sbx.txt constraints.txt
+	$(PYTHON) -m venv $(SBX_VENV)
+	$(SBX_VENV)/bin/python -m pip install --quiet --constraint constraints.txt --requirement $<
+	@touch $@
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
