@@ -20,7 +20,7 @@ FINAL_EPISODES = 100
 class Example:
     steps: int
     target: float | None  # The lowest acceptable mean return. None: it follows the peer's.
-    eval_interval: int  # In environment steps; a whole number of iterations on both sides.
+    eval_interval: int  # Environment steps. An evaluation waits for the end of the iteration.
     eval_episodes: int = 20
     seeds: tuple[int, ...] = (0, 1, 2)
 

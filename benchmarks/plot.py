@@ -48,7 +48,7 @@ def draw_breakdown(axes, workloads):
                 left += share
             total = f" {name}{sum(parts.values()):,.0f} µs"
             axes.text(left, row + offset, total, va="center", fontsize=8)
-    axes.set_title("Where alf_like's time goes, above the floor")
+    axes.set_title("Where alf_like's time goes, beside the floor")
     axes.set_xlabel("Percent of the time of an environment step")
     axes.set_xlim(0, 116)
 
