@@ -123,8 +123,6 @@ def run_sbx(name, watch, **settings):
     import jax
 
     jax.config.update("jax_platforms", "cpu")
-    # On one core, handing each call to another thread only adds a context switch.
-    jax.config.update("jax_cpu_enable_async_dispatch", False)
     import sbx
 
     def restart_if_compiling(event, seconds, **details):
