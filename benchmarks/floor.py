@@ -1,9 +1,10 @@
-"""The work that no implementation can avoid: `floor.py WORKLOAD...`.
+"""The environment's own steps, and the dense matrix products: `floor.py WORKLOAD...`.
 
 The last line of stdout is JSON: the GFLOP/s of each matrix back end, and for each workload the
 microseconds of a bare Gymnasium step and the FLOPs of one update's matrix products.
 """
 
+import ctypes
 import functools
 import json
 import sys
@@ -18,6 +19,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.flop_counter import flop_registry
 
 from alf_like.runtime._capture import Captured
+from alf_like.runtime._compiler._program import matmul
 
 MATRIX_SIZES = (128, 256, 512, 1024)
 FLOPS_PER_TRIAL = 2e9
@@ -38,8 +40,20 @@ def numpy_product(a, b):
     return functools.partial(np.matmul, a.numpy(), b.numpy(), out=np.empty_like(a.numpy()))
 
 
+def own_product(a, b):
+    out = torch.empty_like(a)
+    strides = (ctypes.c_long * 8)(*a.stride() * 4)
+    sizes = [ctypes.c_long(len(a))] * 3
+
+    def multiply():
+        pointers = (a.data_ptr(), b.data_ptr(), 0, out.data_ptr())
+        matmul()(*sizes, *map(ctypes.c_void_p, pointers), strides)
+
+    return multiply
+
+
 # Each takes two square float32 tensors, and returns a function that multiplies them.
-BACK_ENDS = {"torch": torch_product, "NumPy": numpy_product}
+BACK_ENDS = {"alf_like": own_product, "torch": torch_product, "NumPy": numpy_product}
 if torch.backends.mkldnn.is_available():
     BACK_ENDS["oneDNN"] = onednn_product
 

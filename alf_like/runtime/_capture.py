@@ -32,6 +32,7 @@ from alf_like.runtime._tracer import Untraceable, trace
 _log = logging.getLogger(__name__)
 
 MAX_GRAPHS = 8
+_OUTPUT = object()  # Stands for a summarised value that the graph computes.
 _REQUIRES_GRAD = operator.attrgetter("requires_grad")
 
 
@@ -81,21 +82,20 @@ class _Graph:
         return list(map(_REQUIRES_GRAD, self._parameters)) == self._trainable
 
     def _with_summaries(self, step: Callable[[Nest], None]) -> list[Tensor]:
-        """Run the step, and make what it summarises the outputs: all scalars in the first."""
+        """Run the step, and make what it summarises the outputs: all scalars in the last."""
         with summary._recording_to(self.items.append):
             step(self.data)
         scalars: list[Tensor] = []
         others: list[Tensor] = []
-        for position, item in enumerate(self.items):
-            if not isinstance(item.value, Tensor):
-                continue
-            if item.kind == "scalar":
-                self.items[position] = item._replace(value=_Output(0, len(scalars)))
-                scalars.append(item.value.detach().float().mean())
-            else:
-                others.append(item.value)
-                self.items[position] = item._replace(value=_Output(-len(others), ...))
-        return ([torch.stack(scalars)] if scalars else []) + others[::-1]
+        for position, (kind, name, value) in enumerate(self.items):
+            if isinstance(value, Tensor):
+                self.items[position] = summary._Item(kind, name, _OUTPUT)
+                if kind == "scalar":
+                    scalars.append(value.detach().float().mean())
+                else:
+                    others.append(value)
+        self._has_scalars = bool(scalars)
+        return [*others, torch.stack(scalars)] if scalars else others
 
     def staleness(self) -> str | None:
         """What has changed in Python that the graph took as fixed."""
@@ -109,16 +109,13 @@ class _Graph:
         return None
 
     def record_summaries(self, outputs: Sequence[Tensor]) -> None:
-        for item in self.items:
-            if isinstance(item.value, _Output):
-                item = item._replace(value=outputs[item.value.position][item.value.index].clone())
-            summary._record(item)
-
-
-@dataclasses.dataclass(frozen=True)
-class _Output:
-    position: int
-    index: Any
+        """Hand on copies, since the graph's next run overwrites its outputs."""
+        scalars = iter(outputs[-1].tolist() if self._has_scalars else ())
+        others = iter(outputs)
+        for kind, name, value in self.items:
+            if value is _OUTPUT:
+                value = next(scalars) if kind == "scalar" else next(others).clone()
+            summary._record(summary._Item(kind, name, value))
 
 
 def _compiled(trace: Trace) -> Callable[[], Sequence[Tensor]]:

@@ -82,9 +82,8 @@ class EventWriter:
             value = value.detach().cpu()
             value = (value if value.dtype == torch.uint8 else value.float()).numpy()
         if item.kind == "scalar":
-            self._scalars[step, item.name].append(
-                float(np.mean(value) if np.ndim(value) else value)
-            )
+            number = value if type(value) is float else float(np.mean(value))
+            self._scalars[step, item.name].append(number)
         else:
             copy = str(value) if item.kind == "text" else np.array(value)
             self._others[step, item.name] = item._replace(value=copy)

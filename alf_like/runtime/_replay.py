@@ -92,6 +92,7 @@ class Replay:
             num_windows = -(-rows // settings.window.num_trained) * num_environments
             self._batch_size = min(self._batch_size, num_windows)
         self._starts = torch.zeros(self._batch_size, dtype=torch.int64)
+        self._starts_array = self._starts.numpy()
 
     def _place_on_gpu(self, needed: int) -> None:
         device = self._agent.device
@@ -142,8 +143,9 @@ class Replay:
             padding = starts.new_full([-len(starts) % size], -1)
             for _ in range(settings.num_updates_per_train_iter if len(starts) else 0):
                 order = torch.randperm(len(starts), generator=self._stream.generator)
-                for number, part in enumerate(torch.cat([starts[order], padding]).split(size)):
-                    self._starts.copy_(part)
+                parts = torch.cat([starts[order], padding]).numpy().reshape(-1, size)
+                for number, part in enumerate(parts):
+                    self._starts_array[:] = part
                     yield min(size, len(starts) - number * size) * steps
         elif self.buffer.can_sample:
             for _ in range(settings.num_updates_per_train_iter):
