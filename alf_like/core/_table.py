@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import mmap
 from collections.abc import Sequence
 from typing import Any
 
@@ -40,14 +41,20 @@ class Table:
 
     Leaves are laid out in order, so two tables whose specs begin alike agree on those first
     bytes of a row. Memory is taken from the system as rows are first written.
+
+    Args:
+        memory: Holds the rows in place of new memory, and is left as it is. It starts on a page.
     """
 
-    def __init__(self, spec: Nest, shape: Sequence[int]) -> None:
+    def __init__(self, spec: Nest, shape: Sequence[int], memory: mmap.mmap | None = None) -> None:
         self.spec = spec
         self.shape = tuple(shape)
         offsets, self.used_bytes = _layout(spec)
         size = int(np.prod(self.shape)) * row_bytes(spec)
-        self._memory = np.zeros(size + _ALIGNMENT, np.uint8)
+        if memory is None:
+            self._memory = np.zeros(size + _ALIGNMENT, np.uint8)
+        else:
+            self._memory = np.frombuffer(memory, np.uint8)
         self._start = -self._memory.ctypes.data % _ALIGNMENT
         self.bytes = self._memory[self._start :][:size].reshape(*self.shape, row_bytes(spec))
         leaves, structure = optree.tree_flatten(spec)

@@ -24,6 +24,8 @@ _STATELESS = (type, pathlib.PurePath, np.dtype, np.ufunc, logging.Logger, range,
 _SEQUENCES = (list, tuple, collections.deque)
 _GENERATORS = (np.random.Generator, np.random.RandomState, random.Random)
 _MUTABLE = (list, dict, set, collections.deque, np.ndarray, *_GENERATORS)
+_ENVIRONMENTS = (gymnasium.Env, gymnasium.vector.VectorEnv)
+_WRAPPERS = (gymnasium.Wrapper, gymnasium.vector.VectorWrapper)
 _MAX_OBJECT_DEPTH = 3
 
 _Path = tuple[Any, ...]
@@ -31,10 +33,21 @@ _Path = tuple[Any, ...]
 
 def layers(env: Any) -> Iterator[Any]:
     """The wrappers, outermost first, and then the environment itself."""
-    while isinstance(env, gymnasium.Wrapper):
+    while isinstance(env, _WRAPPERS):
         yield env
         env = env.env
     yield env
+
+
+def keep_attributes_fast(env: Any) -> None:
+    """Undo what looking into an environment costs, which is a tenth of CartPole's step.
+
+    `vars` gives an object a dictionary that shares its keys with the class, and CPython does not
+    specialise attribute access for those. `popitem` gives the dictionary keys of its own.
+    """
+    for holder in layers(env):
+        vars(holder)["_alf_like_placeholder"] = None
+        vars(holder).popitem()
 
 
 def copy_layers(env: Any, opaque: list[str], before_reset: bool = False) -> dict[str, Any]:
@@ -54,7 +67,7 @@ def restore_layers(env: Any, saved: dict[str, Any], wrappers_only: bool = False)
     missing: list[str] = []
     restored: dict[int, Any] = {}
     for holder, state in zip(holders, saved["states"], strict=True):
-        if not wrappers_only or isinstance(holder, gymnasium.Wrapper):
+        if not wrappers_only or isinstance(holder, _WRAPPERS):
             restore_state(holder, state, restored, missing)
     for path, original in [] if missing or wrappers_only else decode(saved["links"]):
         value: Any = holders
@@ -83,8 +96,8 @@ def _is_simple_object(value: Any) -> bool:
 
 
 def _attributes(holder: Any) -> dict[str, Any]:
-    skipped = _SETTINGS if isinstance(holder, gymnasium.Env) else set()
-    if isinstance(holder, gymnasium.Wrapper):  # Any other `env` is part of the state.
+    skipped = _SETTINGS if isinstance(holder, _ENVIRONMENTS) else set()
+    if isinstance(holder, _WRAPPERS):  # Any other `env` is part of the state.
         skipped = skipped | {"env"}
     return {name: value for name, value in vars(holder).items() if name not in skipped}
 
@@ -109,7 +122,7 @@ def copy_state(
             for name, value in attributes.items()
             if name == "_np_random" or isinstance(value, gymnasium.Space)
         }
-    views = set() if isinstance(holder, gymnasium.Wrapper) else _overlapping_arrays(attributes)
+    views = set() if isinstance(holder, _WRAPPERS) else _overlapping_arrays(attributes)
     for name, value in attributes.items():
         if isinstance(value, _STATELESS) or inspect.isroutine(value) or inspect.ismodule(value):
             continue

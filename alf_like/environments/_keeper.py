@@ -10,7 +10,7 @@ import numpy as np
 
 from alf_like.core._plain import decode, encode
 from alf_like.core._streams import derive_seed
-from alf_like.environments._attributes import copy_layers, restore_layers
+from alf_like.environments._attributes import copy_layers, keep_attributes_fast, restore_layers
 
 MAX_REPLAYED_STEPS = 100_000
 
@@ -33,7 +33,7 @@ class Keeper:
     """
 
     def __init__(self, env: Any, seed: int) -> None:
-        self._env = env
+        self.env = env
         self._seed = seed
         self._num_episodes = 0
         self._actions: list[Any] = []
@@ -44,6 +44,7 @@ class Keeper:
         self._first: Any = self._reset_with(self._episode_seed(0))
         opaque: list[str] = []
         copy_layers(env, opaque)
+        keep_attributes_fast(env)
         self._replays = bool(opaque)
         self._start = before if self._replays else None
         self.step = self._step_and_record if self._replays else env.step
@@ -61,28 +62,28 @@ class Keeper:
         if first is not None:
             return first
         if not self._replays:
-            return self._env.reset()
-        self._start = copy_layers(self._env, [])
+            return self.env.reset()
+        self._start = copy_layers(self.env, [])
         return self._reset_with(self._episode_seed(self._num_episodes - 1))
 
     def _reset_with(self, seed: int) -> tuple[Any, dict[str, Any]]:
-        base = self._env.unwrapped
+        base = self.env.unwrapped
         if type(base).__module__ == "gymnasium.envs.box2d.bipedal_walker":
             # Its physics world carries traces of one episode into the next.
             base._destroy()
             base.world, base.terrain = type(base.world)(), []
-        return self._env.reset(seed=seed)
+        return self.env.reset(seed=seed)
 
     def _step_and_record(self, action: Any) -> Any:
         if len(self._actions) <= MAX_REPLAYED_STEPS:
             self._actions.append(copy.copy(action))
-        return self._env.step(action)
+        return self.env.step(action)
 
     def save(self) -> dict[str, Any]:
         state: dict[str, Any] = {"num_episodes": self._num_episodes}
         opaque: list[str] = []
         if not self._replays:
-            state["layers"] = copy_layers(self._env, opaque)
+            state["layers"] = copy_layers(self.env, opaque)
         elif len(self._actions) <= MAX_REPLAYED_STEPS:
             # One array is saved and loaded far faster than thousands of small ones.
             are_arrays = self._actions and not isinstance(self._actions[0], int)
@@ -102,7 +103,7 @@ class Keeper:
             if "problem" in state:
                 # The episode is lost, but what a wrapper has learned need not be.
                 with contextlib.suppress(Exception):
-                    restore_layers(self._env, state["layers"], wrappers_only=True)
+                    restore_layers(self.env, state["layers"], wrappers_only=True)
                 raise CannotRestore(state["problem"])
             return self._restore(state)
         except Exception as error:
@@ -113,7 +114,7 @@ class Keeper:
             raise CannotRestore(f"restoring it raised {type(error).__name__}: {error}") from None
 
     def _restore(self, state: dict[str, Any]) -> Replayed | None:
-        missing = restore_layers(self._env, state["layers"])
+        missing = restore_layers(self.env, state["layers"])
         if "actions" not in state:
             if missing:
                 raise CannotRestore(f"a new one lacks the object in {', '.join(missing)}")

@@ -18,6 +18,8 @@ from alf_like.core.time_step import TimeStep
 _Array = np.ndarray[Any, Any]
 _ENV_NAME = "create_environment.env_name"
 _KEPT_TYPES = ("uint8", "int8", "int16", "int32", "int64", "bool")
+# Up to this many, Python's arithmetic takes less time than the calls to NumPy's.
+_FEW_NUMBERS = 8
 
 
 @dataclasses.dataclass(frozen=True)
@@ -35,6 +37,14 @@ class _Leaf:
             return TensorSpec.discrete(self.high - self.low + 1)
         dtype = self.dtype if self.dtype in _KEPT_TYPES else "float32"
         return TensorSpec(self.low.shape, dtype, self.low, self.high)
+
+    @property
+    def centre_and_radius(self) -> tuple[_Array, _Array]:
+        """Of a Box, with 0 and 1 wherever it lacks a bound."""
+        bounded = np.isfinite(self.low) & np.isfinite(self.high)
+        low = np.where(bounded, self.low, -1).astype(float)
+        high = np.where(bounded, self.high, 1).astype(float)
+        return (high + low) / 2, (high - low) / 2
 
 
 def _describe(space: spaces.Space[Any], role: str) -> Nest:
@@ -99,13 +109,24 @@ class Interface:
     @classmethod
     def of(cls, env: Any, info_keys: tuple[str, ...]) -> Interface:
         has_vector_reward = env.has_wrapper_attr("reward_space")
-        interface = cls(
-            _describe(env.observation_space, "observation"),
-            _describe(env.action_space, "action"),
-            env.get_wrapper_attr("reward_space").shape if has_vector_reward else (),
-            info_keys,
-            env.spec and env.spec.max_episode_steps,
+        reward_shape = env.get_wrapper_attr("reward_space").shape if has_vector_reward else ()
+        limit = env.spec and env.spec.max_episode_steps
+        return cls.of_spaces(
+            env.observation_space, env.action_space, reward_shape, info_keys, limit
         )
+
+    @classmethod
+    def of_spaces(
+        cls,
+        observation_space: spaces.Space[Any],
+        action_space: spaces.Space[Any],
+        reward_shape: tuple[int, ...],
+        info_keys: tuple[str, ...],
+        max_episode_steps: int | None,
+    ) -> Interface:
+        observation = _describe(observation_space, "observation")
+        action = _describe(action_space, "action")
+        interface = cls(observation, action, reward_shape, info_keys, max_episode_steps)
         interface._check_action_mask()
         return interface
 
@@ -153,17 +174,37 @@ class Interface:
 
     def action_converter(self) -> Callable[[_Array], Any]:
         """A function from a batch of an algorithm's actions to a sequence of the environment's."""
-        leaf = _Leaf(*self.action)
-        low, high, dtype = leaf.low, leaf.high, leaf.dtype
+        leaf, convert = _Leaf(*self.action), self.batch_action_converter()
         if leaf.kind == "Discrete":
-            start = int(low)
-            return lambda actions: (actions + start).tolist() if start else actions.tolist()
+            return (lambda actions: convert(actions).tolist()) if leaf.low else np.ndarray.tolist
+        if leaf.kind != "Box" or leaf.low.ndim != 1 or leaf.dtype not in ("float32", "float64"):
+            return convert
+        dtype = np.dtype(leaf.dtype)
+        axes = np.stack([*leaf.centre_and_radius, leaf.low, leaf.high], 1).tolist()
+
+        def convert_few(actions: _Array) -> Any:
+            if actions.size > _FEW_NUMBERS:
+                return convert(actions)
+            converted = []
+            for action in actions.tolist():
+                for axis, (centre, radius, low, high) in enumerate(axes):
+                    value = action[axis] * radius + centre
+                    action[axis] = low if value < low else high if value > high else value
+                converted.append(np.array(action, dtype))
+            return converted
+
+        return convert_few
+
+    def batch_action_converter(self) -> Callable[[_Array], _Array]:
+        """A function from a batch of an algorithm's actions to a new array of the environment's."""
+        leaf = _Leaf(*self.action)
+        low, high, dtype = leaf.low, leaf.high, np.dtype(leaf.dtype)
         if leaf.kind != "Box":
-            return lambda actions: (actions + low).astype(dtype)
-        bounded = np.isfinite(low) & np.isfinite(high)
-        ends = np.where(bounded, low, -1).astype(float), np.where(bounded, high, 1).astype(float)
-        centre, radius = (ends[1] + ends[0]) / 2, (ends[1] - ends[0]) / 2
-        is_whole = np.dtype(dtype).kind != "f"
+            if low.any():
+                return lambda actions: (actions + low).astype(dtype)
+            return lambda actions: actions.astype(dtype)
+        centre, radius = leaf.centre_and_radius
+        low, high, is_whole = low.astype(float), high.astype(float), dtype.kind != "f"
 
         def convert(actions: _Array) -> _Array:
             scaled = np.minimum(np.maximum(actions * radius + centre, low), high)
@@ -171,14 +212,19 @@ class Interface:
 
         return convert
 
-    def observation_writer(self, arrays: Nest) -> Callable[[int, Any], None]:
-        """A function that stores one environment's observation in a row of `arrays`."""
+    def observation_writer(
+        self, arrays: Nest, batch_shape: tuple[int, ...] = ()
+    ) -> Callable[[Any, Any], None]:
+        """A function that stores one environment's observation in a row of `arrays`.
+
+        With a `batch_shape` it stores a whole batch of them, and the row is `...`.
+        """
         leaves = flatten(_map_leaves(lambda leaf: leaf, self.observation))
         starts = [leaf.low if leaf.kind != "Box" and leaf.low.any() else None for leaf in leaves]
-        shapes = [leaf.low.shape for leaf in leaves]
+        shapes = [batch_shape + leaf.low.shape for leaf in leaves]
         plan = list(zip(_paths(self.observation), shapes, starts, flatten(arrays)))
 
-        def write(row: int, observation: Any) -> None:
+        def write(row: Any, observation: Any) -> None:
             for path, shape, start, array in plan:
                 value = observation
                 try:
@@ -194,4 +240,17 @@ class Interface:
                         f"array of shape {shape} there ({type(error).__name__}: {error})."
                     ) from None
 
-        return write
+        path, shape, start, array = plan[0]
+        if path or start is not None or batch_shape:
+            return write
+        rows, dtype = [array[row, ...] for row in range(len(array))], np.dtype(leaves[0].dtype)
+
+        def write_array(row: int, observation: Any) -> None:
+            """The usual case, in which nothing is nested and nothing can go wrong."""
+            is_array = type(observation) is np.ndarray
+            if is_array and observation.shape == shape and observation.dtype is dtype:
+                rows[row][...] = observation
+            else:
+                write(row, observation)
+
+        return write_array

@@ -26,10 +26,10 @@ class _Episode(NamedTuple):
 class BatchedEnvironment:
     """Environments that step together. Each resets itself on the step after its episode ends."""
 
-    def __init__(self, interface: Interface, batch_size: int) -> None:
+    def __init__(self, interface: Interface, batch_size: int, table: Table | None = None) -> None:
         self.batch_size = batch_size
         self._interface = interface
-        self._table = Table(interface.time_step_spec, (batch_size,))
+        self._table = table or Table(interface.time_step_spec, (batch_size,))
         self._finished: list[_Episode] = []  # Whoever steps the batch empties this.
 
     def observation_spec(self) -> Nest:

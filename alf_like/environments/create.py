@@ -16,6 +16,7 @@ from alf_like.core._checks import Count, Positive, Range
 from alf_like.core._configurable import configurable
 from alf_like.core.errors import ConfigError, _suggest
 from alf_like.environments._local import LocalEnvironment
+from alf_like.environments._workers import WorkerEnvironment
 from alf_like.environments.batched import BatchedEnvironment
 
 _ENV_NAME = "create_environment.env_name"
@@ -62,9 +63,6 @@ def create_environment(
         size = min(num_parallel_environments, max_batch_size or num_parallel_environments)
         if not num_workers:
             return LocalEnvironment(recipe, range(size), seed, tuple(info_keys))
-        # Imported here because a worker runs that module as its main one.
-        from alf_like.environments._workers import WorkerEnvironment
-
         workers = min(num_workers, size)
         return WorkerEnvironment(recipe, size, seed, tuple(info_keys), workers, step_timeout)
 

@@ -183,4 +183,4 @@ def test_a_normalizer_outlasts_an_episode_that_is_lost():
         states = through_a_file(batch._save())
     with create_environment("odd_envs:TurnsOpaque-v0", **settings) as batch:
         assert len(batch._restore(states)) == 1
-        assert batch._slots[0].env.obs_rms.count > 100
+        assert batch._keepers[0].env.obs_rms.count > 100

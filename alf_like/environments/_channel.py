@@ -1,0 +1,103 @@
+"""What passes between the trainer and a worker: rows in shared memory, and short messages.
+
+A step is a bare header each way, which wakes the other side. Only finished episodes and the rarer
+commands are pickled.
+"""
+
+from __future__ import annotations
+
+import mmap
+import os
+import pickle
+import select
+import socket
+import struct
+import sys
+import tempfile
+from typing import IO, Any
+
+import numpy as np
+
+from alf_like.core._table import Table, row_bytes
+from alf_like.environments._spaces import Interface
+
+_HEADER = struct.Struct("qq")  # A code, and the size of the pickle that follows.
+
+
+class Command:
+    """The codes of the trainer's messages."""
+
+    START, SHARE, STEP, RESET, SAVE, RESTORE, RENDER = range(7)
+
+
+class Outcome:
+    """The codes of a worker's messages. The code after a step is the number of real steps."""
+
+    DONE, REFUSED, FAILED = -1, -2, -3
+
+
+class HungUp(Exception):
+    """The other process has closed its end, or has died."""
+
+
+class Channel:
+    """One end of a pair of sockets."""
+
+    def __init__(self, end: socket.socket) -> None:
+        end.setblocking(True)  # An environment's module may have set a default timeout.
+        self._socket = end
+        self._poll = select.poll()
+        self._poll.register(end, select.POLLIN)
+
+    def send(self, code: int, content: Any = None) -> None:
+        data = b"" if content is None else pickle.dumps(content)
+        try:
+            self._socket.sendall(_HEADER.pack(code, len(data)) + data)
+        except OSError:
+            raise HungUp from None
+
+    def wait(self, seconds: float) -> bool:
+        """Whether there is something to receive within that time."""
+        return bool(self._poll.poll(1000 * seconds))
+
+    def receive(self) -> tuple[int, Any]:
+        code, size = _HEADER.unpack(self._read(_HEADER.size))
+        return code, pickle.loads(self._read(size)) if size else None
+
+    def _read(self, size: int) -> bytes:
+        try:
+            data = self._socket.recv(size, socket.MSG_WAITALL)
+        except OSError:
+            raise HungUp from None
+        if not data:
+            raise HungUp
+        # A signal ends the wait early.
+        return data if len(data) == size else data + self._read(size - len(data))
+
+    def close(self) -> None:
+        self._socket.close()
+
+
+def nameless_file() -> IO[bytes]:
+    """A file that the system frees with the last process that holds it, however that ends."""
+    if sys.platform == "linux" and hasattr(os, "memfd_create"):
+        return open(os.memfd_create("alf_like"), "r+b")
+    return tempfile.TemporaryFile()
+
+
+class SharedRows:
+    """The time steps and the actions of a whole batch, in a file that every process maps."""
+
+    def __init__(
+        self, file: int, interface: Interface, batch_size: int, is_new: bool = False
+    ) -> None:
+        action = interface.action_spec
+        start = batch_size * row_bytes(interface.time_step_spec)
+        # Eight bytes hold any action that a caller gives without rounding it.
+        dtype = np.dtype(np.int64 if action.is_discrete else np.float64)
+        size = start + batch_size * action.numel * dtype.itemsize
+        if is_new:
+            os.ftruncate(file, size)
+        memory = mmap.mmap(file, size)
+        self.time_steps = Table(interface.time_step_spec, (batch_size,), memory)
+        self.actions = np.ndarray((batch_size, *action.shape), dtype, memory, start)

@@ -1,0 +1,100 @@
+"""What the batches that step in this process share: episode totals, checks and saving."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from alf_like.core.errors import TrainingError
+from alf_like.core.nest import flatten_with_names
+from alf_like.core.time_step import StepType
+from alf_like.environments._spaces import Interface
+from alf_like.environments.batched import BatchedEnvironment, _Episode
+
+LARGEST_REWARD = 3e38  # Larger values overflow float32.
+
+
+class InProcessEnvironment(BatchedEnvironment):
+    """Environments `ids` of a run, with the totals of each one's episode so far."""
+
+    def __init__(self, interface: Interface, ids: range) -> None:
+        super().__init__(interface, len(ids))
+        self._ids = ids
+        self._arrays = self._table.arrays
+        self._arrays.env_id[:] = ids
+        # Lists are fastest one row at a time. A batch that steps all at once makes them arrays.
+        self._has_ended: Any = [False] * len(ids)
+        self._returns: Any = [0.0] * len(ids)
+        self._lengths: Any = [0] * len(ids)
+        self._extras: list[dict[str, float]] = [{} for _ in ids]
+        self._float_observations = []
+        for name, array in flatten_with_names(self._arrays.observation):
+            if array.dtype.kind == "f":
+                # Searching bytes for a zero takes far less time than any NumPy reduction.
+                flags = bytearray(array.size)
+                is_finite = np.ndarray(array.shape, bool, flags)
+                self._float_observations.append((name, array, is_finite, flags))
+
+    def _note_info(self, row: int, info: dict[str, Any]) -> None:
+        extras = self._extras[row]
+        if "is_success" in info:
+            extras["SuccessRate"] = float(bool(info["is_success"]))
+        for key, array in self._arrays.env_info.items():
+            array[row] = value = self._info_number(row, info, key)
+            if key in info:
+                extras[key] = value
+                extras[f"{key}_sum"] = extras.get(f"{key}_sum", 0.0) + value
+
+    def _note_first_info(self, row: int, info: dict[str, Any]) -> None:
+        for key, array in self._arrays.env_info.items():
+            array[row] = self._info_number(row, info, key)
+
+    def _info_number(self, row: int, info: dict[str, Any], key: str) -> float:
+        try:
+            return float(info.get(key, 0))
+        except (TypeError, ValueError):
+            raise TrainingError(
+                f"{self._place(row)} gave info[{key!r}] = {info[key]!r}. Each of "
+                "create_environment.info_keys must name a number."
+            ) from None
+
+    def _start_episode(self, row: int) -> None:
+        self._has_ended[row], self._returns[row], self._lengths[row] = False, 0.0, 0
+        self._extras[row] = {}
+
+    def _end_episode(self, row: int) -> None:
+        self._has_ended[row] = True
+        totals = float(self._returns[row]), int(self._lengths[row])
+        self._finished.append(_Episode(self._ids[row], *totals, self._extras[row]))
+
+    def _check_observations(self) -> None:
+        for name, array, is_finite, flags in self._float_observations:
+            np.isfinite(array, is_finite)
+            if 0 in flags:
+                row = flags.index(0) // array[0].size
+                what = f"observation {name!r}" if name else "observation"
+                raise TrainingError(f"{self._place(row)} gave a non-finite {what}: {array[row]}")
+
+    def _non_finite_reward(self, row: int, reward: Any) -> TrainingError:
+        return TrainingError(f"{self._place(row)} gave the non-finite reward {reward}.")
+
+    def _place(self, row: int) -> str:
+        return f"environment {self._ids[row]}, at step {self._lengths[row]} of its episode,"
+
+    def _save_row(self, row: int) -> dict[str, Any]:
+        totals = float(self._returns[row]), int(self._lengths[row]), dict(self._extras[row])
+        return {
+            "time_step": self._table.bytes[row].tobytes(),
+            "episode": (bool(self._has_ended[row]), *totals),
+        }
+
+    def _restore_row(self, row: int, state: dict[str, Any]) -> None:
+        self._table.bytes[row] = np.frombuffer(state["time_step"], np.uint8)
+        self._has_ended[row], self._returns[row], self._lengths[row], extras = state["episode"]
+        self._extras[row] = dict(extras)
+
+    def _cut_off(self, row: int) -> None:
+        """End an episode that is lost as if at a time limit, without counting it."""
+        self._has_ended[row] = True
+        self._arrays.step_type[row] = StepType.LAST

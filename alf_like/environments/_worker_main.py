@@ -1,0 +1,142 @@
+"""A worker process, which `_workers.py` starts with `python -m`."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import importlib
+import io
+import os
+import pickle
+import signal
+import socket
+import sys
+import threading
+import time
+import traceback
+from collections.abc import Callable
+from typing import Any
+
+from alf_like.core import _gin_session
+from alf_like.core._plain import decode, encode
+from alf_like.core._signals import HANDLED_SIGNALS
+from alf_like.core._streams import GlobalStreams, derive_seed
+from alf_like.core.errors import ConfigError, TrainingError
+from alf_like.environments._channel import Channel, Command, HungUp, Outcome, SharedRows
+from alf_like.environments._local import LocalEnvironment
+
+_WATCH_SECONDS = 0.2
+_PR_SET_PDEATHSIG = 1
+
+
+class _Unpickler(pickle.Unpickler):
+    def persistent_load(self, name: str) -> Any:
+        return _gin_session.resolve_reference(name)
+
+
+def _commands(batch: LocalEnvironment) -> dict[int, Callable[[Any], Any]]:
+    def save(_: None) -> list[dict[str, Any]]:
+        states = batch._save()
+        states[0]["worker_streams"] = encode(GlobalStreams.state_dict())
+        return states
+
+    def restore(states: list[dict[str, Any]]) -> list[str]:
+        problems = batch._restore(states)
+        if "worker_streams" in states[0]:
+            GlobalStreams.load_state_dict(decode(states[0]["worker_streams"]))
+        return problems
+
+    def reset(seeds: list[int | None]) -> None:
+        if seeds[0] is not None:
+            GlobalStreams.seed(seeds[0])
+        batch._reset(seeds)
+
+    return {
+        Command.RESET: reset,
+        Command.SAVE: save,
+        Command.RESTORE: restore,
+        Command.RENDER: lambda _: batch._render(),
+    }
+
+
+def _start(channel: Channel, memory: int) -> None:
+    configuration, scope, modules, recipe, seed, info_keys, batch_size, ids = channel.receive()[1]
+    # First, so that their bindings are not skipped, and so that torch is seeded if they load it.
+    for module in modules:
+        with contextlib.suppress(ImportError):  # If the environment needs it, that is reported.
+            importlib.import_module(module)
+    with _gin_session.activated(configuration, loaded_names_only=True, scope=scope):
+        try:
+            make = _Unpickler(io.BytesIO(recipe)).load()
+            GlobalStreams.seed(derive_seed(seed, "worker", ids[0]))
+            batch = LocalEnvironment(make, ids, seed, info_keys)
+        except ConfigError as error:
+            channel.send(Outcome.REFUSED, (error.message, error.parameter))
+            return
+        with batch:
+            channel.send(Outcome.DONE, (batch._interface, _gin_session.export_calls()))
+            try:
+                channel.receive()  # The trainer has now given the memory its size.
+                shared = SharedRows(memory, batch._interface, batch_size)
+                _serve(channel, batch, shared, slice(ids.start, ids.stop))
+            except HungUp:
+                pass
+            except Exception as error:  # Reported before closing, which may fail as well.
+                _report(channel, error)
+
+
+def _serve(channel: Channel, batch: LocalEnvironment, shared: SharedRows, rows: slice) -> None:
+    actions, time_steps = shared.actions[rows], shared.time_steps.bytes[rows]
+    commands, finished = _commands(batch), batch._finished
+    outcome: int = Outcome.DONE
+    content = None
+    while True:
+        time_steps[...] = batch._table.bytes
+        channel.send(outcome, content)
+        finished.clear()
+        command, argument = channel.receive()
+        if command == Command.STEP:
+            outcome, content = batch._step(actions), finished or None
+        else:
+            outcome, content = Outcome.DONE, commands[command](argument)
+
+
+def _report(channel: Channel, error: Exception) -> None:
+    cause = f"{type(error).__name__}: {error}\n{''.join(traceback.format_exception(error))}"
+    with contextlib.suppress(HungUp):
+        channel.send(Outcome.FAILED, str(error) if isinstance(error, TrainingError) else cause)
+
+
+def _exit_with(parent: int) -> None:
+    while os.getppid() == parent:
+        time.sleep(_WATCH_SECONDS)
+    os._exit(1)
+
+
+def _main() -> None:
+    # The trainer decides when to stop, also when a whole process group is signalled.
+    for number in HANDLED_SIGNALS:
+        signal.signal(number, signal.SIG_IGN)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, HANDLED_SIGNALS)
+    connection, memory, parent = map(int, sys.argv[1:4])
+    os.set_inheritable(connection, False)
+    os.set_inheritable(memory, False)
+    channel = Channel(socket.socket(fileno=connection))
+    # The thread below cannot run while native code hangs with the interpreter's lock. Linux sends
+    # this signal when the thread that started us ends, so that must be the trainer's main one.
+    if sys.platform == "linux" and "--from-main-thread" in sys.argv:
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
+    threading.Thread(target=_exit_with, args=[parent], daemon=True).start()
+    if sys.platform == "linux":
+        # A worker that took the trainer's core on waking would hold up the other workers' start.
+        with contextlib.suppress(OSError):
+            if os.sched_getscheduler(0) == os.SCHED_OTHER:
+                os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+    try:
+        _start(channel, memory)
+    except Exception as error:
+        _report(channel, error)
+
+
+if __name__ == "__main__":
+    _main()
