@@ -176,7 +176,8 @@ class Interface:
         """A function from a batch of an algorithm's actions to a sequence of the environment's."""
         leaf, convert = _Leaf(*self.action), self.batch_action_converter()
         if leaf.kind == "Discrete":
-            return (lambda actions: convert(actions).tolist()) if leaf.low else np.ndarray.tolist
+            start = int(leaf.low)
+            return lambda actions: (actions + start).tolist() if start else actions.tolist()
         if leaf.kind != "Box" or leaf.low.ndim != 1 or leaf.dtype not in ("float32", "float64"):
             return convert
         dtype = np.dtype(leaf.dtype)

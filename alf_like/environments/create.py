@@ -1,29 +1,21 @@
 """`create_environment`."""
 
 import contextlib
-import dataclasses
-import importlib
-import importlib.util
-import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Annotated, Any
-
-import gymnasium
-from gymnasium.envs import registration
 
 from alf_like.core import _gin_session
 from alf_like.core._checks import Count, Positive, Range
 from alf_like.core._configurable import configurable
 from alf_like.core.errors import ConfigError, _suggest
+from alf_like.environments._backends import VECTOR_BACKENDS
 from alf_like.environments._local import LocalEnvironment
+from alf_like.environments._recipe import Recipe, registered
+from alf_like.environments._vector import VectorEnvironment
 from alf_like.environments._workers import WorkerEnvironment
 from alf_like.environments.batched import BatchedEnvironment
 
-_ENV_NAME = "create_environment.env_name"
-_EXTRAS = {"mujoco": "mujoco", "Box2D": "box2d", "pygame": "render", "ale_py": "atari"}
-_ABOUT_ARGUMENTS = re.compile(
-    r"unexpected keyword argument|missing \d+ required|multiple values for|takes no arguments"
-)
+_BACKENDS = ("gymnasium", *VECTOR_BACKENDS)
 
 
 @configurable(denylist=["seed", "max_batch_size", "render_mode"])
@@ -36,6 +28,7 @@ def create_environment(
     num_workers: Annotated[int, Range(0, 1024)] = 0,
     step_timeout: Positive = 300.0,
     info_keys: Sequence[str] = (),
+    backend: str = "gymnasium",
     *,
     seed: int = 0,
     max_batch_size: int | None = None,
@@ -52,19 +45,52 @@ def create_environment(
         num_workers: How many processes share the batch; with 0 it runs in this one.
         step_timeout: The seconds after which a worker counts as hung.
         info_keys: Numbers in `info` to keep in `TimeStep.env_info` and to log for each episode.
+        backend: `'gymnasium'` steps the environments one by one. `'native'` is the id's own vector
+            environment and `'envpool'` is EnvPool's; neither takes wrappers or workers.
         seed: Seeds all the environments.
         max_batch_size: Limits the batch, for a caller that needs few episodes.
         render_mode: Passed to Gymnasium.
     """
-    arguments = dict(env_kwargs or {}) | ({"render_mode": render_mode} if render_mode else {})
-    limit = -1 if max_episode_steps == 0 else max_episode_steps
+    size = min(num_parallel_environments, max_batch_size or num_parallel_environments)
+    keys = tuple(info_keys)
     with _blaming_this_scope():
-        recipe = _Recipe(env_name, _registered(env_name), limit, arguments, tuple(gym_env_wrappers))
-        size = min(num_parallel_environments, max_batch_size or num_parallel_environments)
+        backend = _checked_backend(backend, gym_env_wrappers, num_workers)
+        # A vector environment only draws frames, so the window is ours.
+        has_window = render_mode == "human" and backend in VECTOR_BACKENDS
+        mode = "rgb_array" if has_window else render_mode
+        arguments = dict(env_kwargs or {}) | ({"render_mode": mode} if mode else {})
+        if backend in VECTOR_BACKENDS:
+            env, limit = VECTOR_BACKENDS[backend](env_name, size, arguments, max_episode_steps)
+            return VectorEnvironment(env, seed, keys, limit, has_window)
+        limit = -1 if max_episode_steps == 0 else max_episode_steps
+        recipe = Recipe(env_name, registered(env_name), limit, arguments, tuple(gym_env_wrappers))
         if not num_workers:
-            return LocalEnvironment(recipe, range(size), seed, tuple(info_keys))
-        workers = min(num_workers, size)
-        return WorkerEnvironment(recipe, size, seed, tuple(info_keys), workers, step_timeout)
+            return LocalEnvironment(recipe, range(size), seed, keys)
+        return WorkerEnvironment(recipe, size, seed, keys, min(num_workers, size), step_timeout)
+
+
+def _checked_backend(name: str, wrappers: Sequence[Any], num_workers: int) -> str:
+    backend = name.lower()
+    if backend not in _BACKENDS:
+        raise ConfigError(
+            f"create_environment.backend must be {' or '.join(map(repr, _BACKENDS))}, not {name!r}."
+            + _suggest(name, _BACKENDS),
+            "create_environment.backend",
+        )
+    if backend in VECTOR_BACKENDS and wrappers:
+        raise ConfigError(
+            f"the backend '{backend}' has no single environments to wrap. Remove "
+            "create_environment.gym_env_wrappers, or use the backend 'gymnasium'.",
+            "create_environment.gym_env_wrappers",
+        )
+    if backend in VECTOR_BACKENDS and num_workers:
+        threads = " (its threads are 'num_threads' in env_kwargs)" if backend == "envpool" else ""
+        raise ConfigError(
+            f"the backend '{backend}' steps the whole batch in this process{threads}. Set "
+            "create_environment.num_workers to 0, or use the backend 'gymnasium'.",
+            "create_environment.num_workers",
+        )
+    return backend
 
 
 @contextlib.contextmanager
@@ -76,124 +102,3 @@ def _blaming_this_scope() -> Iterator[None]:
         if error.parameter and "/" not in error.parameter:
             error.parameter = "/".join([*_gin_session.scope(), error.parameter])
         raise
-
-
-def _missing_package(cause: Exception, parameter: str = _ENV_NAME) -> ConfigError:
-    named = [package for package in _EXTRAS if package.lower() in str(cause).lower()]
-    extra = next((_EXTRAS[name] for name in named if not importlib.util.find_spec(name)), None)
-    if extra is None:
-        return ConfigError(f"the environment needs a module that is missing: {cause}", parameter)
-    return ConfigError(
-        f"the environment needs the '{extra}' extra. In alf_like's folder, run: "
-        f'pip install -c constraints.txt ".[{extra}]"',
-        parameter,
-    )
-
-
-def _import_registrar(env_name: str) -> str:
-    """Import the module that registers the environment, and return the bare id."""
-    module, _, name = env_name.rpartition(":")
-    is_atari = name.startswith("ALE/") or "NoFrameskip-v" in name
-    if module.startswith(".") or "/" in module or module.endswith(".py"):
-        raise ConfigError(
-            f"'{module}' is not the name of a module. Write 'my_module:MyEnv-v0' for my_module.py.",
-            _ENV_NAME,
-        )
-    try:
-        if module or is_atari:
-            importlib.import_module(module or "ale_py")
-    except ModuleNotFoundError as error:
-        if error.name != module or module in _EXTRAS:
-            raise _missing_package(error) from None
-        raise ConfigError(
-            f"there is no module '{module}' on PYTHONPATH, in the working folder or beside the "
-            "gin file.",
-            _ENV_NAME,
-        ) from None
-    return name
-
-
-def _registered(env_name: str) -> registration.EnvSpec:
-    name = _import_registrar(env_name)
-    spec = gymnasium.registry.get(name)
-    # Gymnasium keeps the ids of some removed environments, to raise an error from them.
-    if spec is not None and not getattr(spec.entry_point, "__name__", "").startswith("_raise_"):
-        return spec
-    bare = name.rpartition("-v")[0] or name
-    versions = [spec for id_, spec in gymnasium.registry.items() if id_.rpartition("-v")[0] == bare]
-    newest = max(versions, key=lambda spec: spec.version or 0, default=None)
-    if newest is not None and bare == name:
-        return newest
-    if spec is not None and spec is newest:
-        return spec
-    advice = f" Did you mean '{newest.id}'?" if newest else _suggest(name, gymnasium.registry)
-    raise ConfigError(
-        f"unknown environment '{name}'."
-        + (advice or " For one of your own, write 'my_module:MyEnv-v0'."),
-        _ENV_NAME,
-    )
-
-
-@dataclasses.dataclass(frozen=True)
-class _Recipe:
-    """Makes one environment, here or in a worker."""
-
-    env_name: str
-    spec: registration.EnvSpec
-    max_episode_steps: int | None
-    arguments: dict[str, Any]
-    wrappers: tuple[Callable[..., Any], ...]
-
-    @property
-    def modules(self) -> list[str]:
-        """What making the environment is known to import."""
-        names = (self.env_name, self.spec.entry_point)
-        return [name.partition(":")[0] for name in names if isinstance(name, str) and ":" in name]
-
-    def __call__(self) -> Any:
-        _import_registrar(self.env_name)
-        try:
-            env = gymnasium.make(self.spec, self.max_episode_steps, **self.arguments)
-        except (ImportError, gymnasium.error.DependencyNotInstalled) as error:
-            raise _missing_package(error) from None
-        except Exception as error:
-            # A fault in the user's own constructor needs its traceback.
-            is_stock = str(self.spec.entry_point).startswith(("gymnasium.", "ale_py."))
-            if not (_is_about_arguments(error) or (is_stock and self.arguments)):
-                raise
-            cause = str(error).partition(" was raised from")[0].rstrip(".")
-            if "render_mode" in cause and "argument" in cause:
-                raise ConfigError(f"{self.spec.id} cannot render: {cause}.", _ENV_NAME) from None
-            if not isinstance(error, TypeError):
-                cause = f"{type(error).__name__}: {cause}"
-            raise ConfigError(
-                f"{self.spec.id} cannot be built with create_environment.env_kwargs: {cause}.",
-                "create_environment.env_kwargs",
-            ) from None
-        for wrapper in self.wrappers:
-            env = _wrapped(env, wrapper)
-        return env
-
-
-def _is_about_arguments(error: Exception) -> bool:
-    return isinstance(error, TypeError) and bool(_ABOUT_ARGUMENTS.search(str(error)))
-
-
-def _wrapped(env: Any, wrapper: Callable[..., Any]) -> Any:
-    name, parameter = getattr(wrapper, "__name__", wrapper), "create_environment.gym_env_wrappers"
-    try:
-        result = wrapper(env)
-    except (ImportError, gymnasium.error.DependencyNotInstalled) as error:
-        raise _missing_package(error, parameter) from None
-    except TypeError as error:
-        if not _is_about_arguments(error):
-            raise
-        cause = str(error).partition("\n")[0]
-        raise ConfigError(
-            f"the wrapper {name} cannot be called with just the environment: {cause}.", parameter
-        ) from None
-    if not isinstance(result, gymnasium.Env):
-        raise ConfigError(
-            f"the wrapper {name} returned {result!r}. It must return an environment.", parameter
-        )
-    return result

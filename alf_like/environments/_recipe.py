@@ -1,0 +1,156 @@
+"""From an id and its arguments to a Gymnasium environment, or to an error that says why not."""
+
+import contextlib
+import dataclasses
+import importlib
+import importlib.util
+import re
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import gymnasium
+from gymnasium.envs import registration
+
+from alf_like.core.errors import ConfigError, _suggest
+
+_ENV_NAME = "create_environment.env_name"
+_EXTRAS = {
+    "envpool": "envpool",
+    "mujoco": "mujoco",
+    "Box2D": "box2d",
+    "pygame": "render",
+    "ale_py": "atari",
+}
+_ABOUT_ARGUMENTS = re.compile(
+    r"unexpected keyword argument|missing \d+ required|multiple values for|takes no arguments"
+)
+
+
+def missing_package(cause: Exception, parameter: str = _ENV_NAME) -> ConfigError:
+    named = [package for package in _EXTRAS if package.lower() in str(cause).lower()]
+    extra = next((_EXTRAS[name] for name in named if not importlib.util.find_spec(name)), None)
+    if extra is None:
+        return ConfigError(f"the environment needs a module that is missing: {cause}", parameter)
+    return ConfigError(
+        f"the environment needs the '{extra}' extra. In alf_like's folder, run: "
+        f'pip install -c constraints.txt ".[{extra}]"',
+        parameter,
+    )
+
+
+def _import_registrar(env_name: str) -> str:
+    """Import the module that registers the environment, and return the bare id."""
+    module, _, name = env_name.rpartition(":")
+    is_atari = name.startswith("ALE/") or "NoFrameskip-v" in name
+    if module.startswith(".") or "/" in module or module.endswith(".py"):
+        raise ConfigError(
+            f"'{module}' is not the name of a module. Write 'my_module:MyEnv-v0' for my_module.py.",
+            _ENV_NAME,
+        )
+    try:
+        if module or is_atari:
+            importlib.import_module(module or "ale_py")
+    except ModuleNotFoundError as error:
+        if error.name != module or module in _EXTRAS:
+            raise missing_package(error) from None
+        raise ConfigError(
+            f"there is no module '{module}' on PYTHONPATH, in the working folder or beside the "
+            "gin file.",
+            _ENV_NAME,
+        ) from None
+    return name
+
+
+def registered(env_name: str) -> registration.EnvSpec:
+    name = _import_registrar(env_name)
+    spec = gymnasium.registry.get(name)
+    # Gymnasium keeps the ids of some removed environments, to raise an error from them.
+    if spec is not None and not getattr(spec.entry_point, "__name__", "").startswith("_raise_"):
+        return spec
+    bare = name.rpartition("-v")[0] or name
+    versions = [spec for id_, spec in gymnasium.registry.items() if id_.rpartition("-v")[0] == bare]
+    newest = max(versions, key=lambda spec: spec.version or 0, default=None)
+    if newest is not None and bare == name:
+        return newest
+    if spec is not None and spec is newest:
+        return spec
+    advice = f" Did you mean '{newest.id}'?" if newest else _suggest(name, gymnasium.registry)
+    raise ConfigError(
+        f"unknown environment '{name}'."
+        + (advice or " For one of your own, write 'my_module:MyEnv-v0'."),
+        _ENV_NAME,
+    )
+
+
+@dataclasses.dataclass(frozen=True)
+class Recipe:
+    """Makes one environment, here or in a worker."""
+
+    env_name: str
+    spec: registration.EnvSpec
+    max_episode_steps: int | None
+    arguments: dict[str, Any]
+    wrappers: tuple[Callable[..., Any], ...]
+
+    @property
+    def modules(self) -> list[str]:
+        """What making the environment is known to import."""
+        names = (self.env_name, self.spec.entry_point)
+        return [name.partition(":")[0] for name in names if isinstance(name, str) and ":" in name]
+
+    def __call__(self) -> Any:
+        _import_registrar(self.env_name)
+        with explaining_refusal(self.spec.id, self.spec.entry_point, self.arguments):
+            env = gymnasium.make(self.spec, self.max_episode_steps, **self.arguments)
+        for wrapper in self.wrappers:
+            env = _wrapped(env, wrapper)
+        return env
+
+
+@contextlib.contextmanager
+def explaining_refusal(name: str, entry_point: Any, arguments: dict[str, Any]) -> Iterator[None]:
+    """Turns what a constructor raises about its packages or its arguments into a `ConfigError`."""
+    try:
+        yield
+    except (ImportError, gymnasium.error.DependencyNotInstalled) as error:
+        raise missing_package(error) from None
+    except Exception as error:
+        # A fault in the user's own constructor needs its traceback.
+        is_stock = str(entry_point).startswith(("gymnasium.", "ale_py.", "envpool."))
+        if not (_is_about_arguments(error) or (is_stock and arguments)):
+            raise
+        cause = str(error).partition(" was raised from")[0].rstrip(".")
+        if "render_mode" in cause and "argument" in cause:
+            raise ConfigError(f"{name} cannot render: {cause}.", _ENV_NAME) from None
+        if "incompatible constructor arguments" in cause:  # Pages of C++ types follow.
+            cause = f"a value in {arguments} has the wrong type"
+        if not isinstance(error, TypeError):
+            cause = f"{type(error).__name__}: {cause}"
+        raise ConfigError(
+            f"{name} cannot be built with create_environment.env_kwargs: {cause}.",
+            "create_environment.env_kwargs",
+        ) from None
+
+
+def _is_about_arguments(error: Exception) -> bool:
+    return isinstance(error, TypeError) and bool(_ABOUT_ARGUMENTS.search(str(error)))
+
+
+def _wrapped(env: Any, wrapper: Callable[..., Any]) -> Any:
+    name, parameter = getattr(wrapper, "__name__", wrapper), "create_environment.gym_env_wrappers"
+    try:
+        result = wrapper(env)
+    except (ImportError, gymnasium.error.DependencyNotInstalled) as error:
+        raise missing_package(error, parameter) from None
+    except TypeError as error:
+        if not _is_about_arguments(error):
+            raise
+        cause = str(error).partition("\n")[0]
+        raise ConfigError(
+            f"the wrapper {name} cannot be called with just the environment: {cause}.", parameter
+        ) from None
+    if not isinstance(result, gymnasium.Env):
+        raise ConfigError(
+            f"the wrapper {name} returned {result!r}. It must return an environment.", parameter
+        )
+    return result
