@@ -65,14 +65,16 @@ class Channel:
         return code, pickle.loads(self._read(size)) if size else None
 
     def _read(self, size: int) -> bytes:
-        try:
-            data = self._socket.recv(size, socket.MSG_WAITALL)
-        except OSError:
-            raise HungUp from None
-        if not data:
-            raise HungUp
-        # A signal ends the wait early.
-        return data if len(data) == size else data + self._read(size - len(data))
+        pieces = []
+        while size:  # A signal ends the wait early.
+            try:
+                pieces.append(piece := self._socket.recv(size, socket.MSG_WAITALL))
+            except OSError:
+                raise HungUp from None
+            if not piece:
+                raise HungUp
+            size -= len(piece)
+        return b"".join(pieces)
 
     def close(self) -> None:
         self._socket.close()

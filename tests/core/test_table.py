@@ -1,3 +1,5 @@
+import mmap
+
 import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
@@ -36,6 +38,13 @@ def test_tables_whose_specs_begin_alike_agree_on_the_first_bytes(first, rest):
     long.bytes[:, : short.used_bytes] = short.bytes[:, : short.used_bytes]
     assert all(map(np.array_equal, long.arrays, values))
     assert not any(array.any() for array in long.arrays[len(first) :])
+
+
+@given(specs)
+def test_tables_on_one_mapping_show_the_same_rows(spec):
+    memory = mmap.mmap(-1, 4096)
+    values = fill(Table(spec, (2,), memory))
+    assert all(map(np.array_equal, Table(spec, (2,), memory).arrays, values))
 
 
 @given(specs)

@@ -1,41 +1,20 @@
 import functools
-import io
 
 import numpy as np
 import pytest
 import torch
+from batches import advance, as_bits, through_a_file
 from gymnasium import wrappers
 
-from alf_like import StepType, create_environment, nest
+from alf_like import StepType, create_environment
 from alf_like.core._streams import GlobalStreams, isolated_streams
-from alf_like.environments import _keeper
+from alf_like.environments import _envpool, _keeper
 
 
 @pytest.fixture(autouse=True)
 def own_global_streams():
     with isolated_streams(0):
         yield
-
-
-def advance(batch, num_steps, seed):
-    """Act at random, and return every time step."""
-    random, spec, steps = np.random.default_rng(seed), batch.action_spec(), []
-    shape = (batch.batch_size, *spec.shape)
-    for _ in range(num_steps):
-        if spec.is_discrete:
-            steps.append(batch.step(random.integers(0, spec.maximum + 1, shape)))
-        else:
-            steps.append(batch.step(random.uniform(-1, 1, shape).astype(np.float32)))
-    return steps
-
-
-def as_bits(steps):
-    return [[leaf.numpy().tobytes() for leaf in nest.flatten(step)] for step in steps]
-
-
-def through_a_file(states):
-    torch.save(states, file := io.BytesIO())
-    return torch.load(io.BytesIO(file.getvalue()), weights_only=True)
 
 
 def assert_continues(name, stops=(0, 3, 9, 11), after=25, size=2, **settings):
@@ -56,7 +35,7 @@ def assert_continues(name, stops=(0, 3, 9, 11), after=25, size=2, **settings):
             assert as_bits(advance(batch, num_steps, seed)) == as_bits(wanted[seed])
             states, streams = through_a_file(batch._save()), GlobalStreams.state_dict()
     assert [state["episode"] for state in states] == last_episodes
-    return states[0]["environment"]
+    return states[0].get("environment")
 
 
 @pytest.mark.parametrize(
@@ -123,6 +102,88 @@ def test_a_save_on_the_last_or_first_step_of_an_episode_continues(name):
 @pytest.mark.parametrize("name", ["odd_envs:GlobalNoise-v0", "LunarLander-v3"])
 def test_environments_in_workers_continue_bit_for_bit(name):
     assert_continues(name, stops=(11,), size=3, num_workers=2, max_episode_steps=7)
+
+
+@pytest.mark.parametrize("name", ["CartPole-v1", "odd_envs:Normalized-v0"])
+def test_native_vector_environments_continue_bit_for_bit(name):
+    assert_continues(name, (0, 3, 9, 1, 11), size=3, backend="native", max_episode_steps=12)
+
+
+@pytest.mark.parametrize(
+    ("name", "limit"),
+    [
+        ("CartPole-v1", None),
+        ("CartPole-v1", 12),
+        ("Hopper-v5", None),
+        ("MiniGrid-Empty-Random-5x5-v0", 12),
+        ("CliffWalkingSlippery-v1", 12),
+    ],
+)
+def test_envpool_continues_bit_for_bit_while_its_pools_are_replaced(name, limit, monkeypatch):
+    monkeypatch.setattr(_envpool, "_lifetime", lambda size: 20)
+    stops = (0, 12, 1, 6, 1, *[3] * 20)
+    assert_continues(name, stops, 50, size=3, backend="envpool", max_episode_steps=limit)
+
+
+def test_what_envpool_replays_does_not_grow_with_the_run(monkeypatch):
+    monkeypatch.setattr(_envpool, "_lifetime", lambda size: 20)
+    with create_environment("CartPole-v1", 3, backend="envpool", max_episode_steps=15) as batch:
+        for seed in range(100):
+            advance(batch, 7, seed)
+            assert len(batch._env.state_dict()["actions"]) <= 20 + 2 * 16
+
+
+def assert_starts_anew(make, states, reason):
+    with make() as batch:
+        first = batch.current_time_step()
+        (problem,) = batch._restore(states)
+        assert problem.startswith("all environments start new episodes") and reason in problem
+        cut = batch.current_time_step()
+        assert cut.is_last().all() and cut.discount.all()
+        states = through_a_file(batch._save())
+    with make() as batch:
+        assert len(batch._restore(states)) == 1
+        assert batch._step(np.zeros(2, int)) == 0
+        assert batch.current_time_step().is_first().all() and batch._finished == []
+        assert not torch.equal(batch.current_time_step().observation, first.observation)
+        assert batch._step(np.zeros(2, int)) == 2
+
+
+def saved_after(make, num_steps):
+    with make() as batch:
+        advance(batch, num_steps, 0)
+        return through_a_file(batch._save())
+
+
+def test_an_opaque_vector_environment_starts_new_episodes_and_says_why():
+    make = functools.partial(create_environment, "odd_envs:VectorOpaque-v0", 2, backend="native")
+    assert_starts_anew(make, saved_after(make, 3), "SyncVectorEnv.envs")
+
+
+def test_envpool_starts_new_episodes_if_its_replay_differs_or_is_too_long(monkeypatch):
+    make = functools.partial(create_environment, "Acrobot-v1", 2, backend="envpool")
+    other = functools.partial(create_environment, "Acrobot-v1", 2, backend="envpool", seed=1)
+    states, others = saved_after(make, 5), saved_after(other, 5)
+    ours, theirs = (each[0]["pool"]["layers"]["states"][0]["own"] for each in (states, others))
+    ours["seeds"] = theirs["seeds"]
+    assert_starts_anew(make, states, "led to other time steps")
+    monkeypatch.setattr(_envpool, "_lifetime", lambda size: 4)
+    monkeypatch.setattr(_envpool, "MAX_REPLAYED_STEPS", 3)
+    with make() as batch:
+        assert batch._restore(saved_after(make, 7)) == []
+    assert_starts_anew(make, saved_after(make, 8), "over 3 steps")
+
+
+def test_a_change_of_backend_starts_new_episodes():
+    local, native, pool = (
+        functools.partial(create_environment, "CartPole-v1", 2, backend=backend)
+        for backend in ("gymnasium", "native", "envpool")
+    )
+    assert_starts_anew(native, saved_after(local, 3), "another backend")
+    assert_starts_anew(pool, saved_after(native, 3), "another backend")
+    with local() as batch:
+        assert ["another backend" in p for p in batch._restore(saved_after(pool, 3))] == [True] * 2
+        assert batch._step(np.zeros(2, int)) == 0
 
 
 @pytest.mark.parametrize("name", ["Plain", "Opaque", "SavesItself"])

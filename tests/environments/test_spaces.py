@@ -37,6 +37,16 @@ def test_unbounded_actions_are_not_scaled_but_keep_to_a_bound_that_exists():
     assert spec.maximum.tolist() == [np.inf, np.inf, 1]
 
 
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_an_action_is_scaled_to_the_same_bits_in_a_batch_of_any_size(dtype):
+    space = box([-0.3, 0.1, -np.inf], [0.7, np.inf, np.inf], dtype)
+    convert = scripted(action_space=space)._interface.action_converter()
+    actions = np.random.default_rng(0).uniform(-1.5, 1.5, (200, 3)).astype(np.float32)
+    actions[0] = np.nan
+    one_by_one = np.array([convert(action[None])[0] for action in actions])
+    np.testing.assert_array_equal(one_by_one, convert(actions), strict=True)
+
+
 def test_a_box_of_integers_gets_the_nearest_ones():
     assert received(box([0], [10], np.int32), [-1], [0.125], [1])[1] == [[0], [6], [10]]
 
@@ -73,6 +83,12 @@ def test_observations_keep_their_values_and_categories_start_at_zero(
 ):
     seen = scripted(observation_space=space, observation=observation).step([0]).observation
     assert (seen.tolist(), seen.dtype) == ([shown], dtype)
+
+
+@pytest.mark.parametrize("observation", [np.zeros(1, np.float32), np.array(["a", "b"]), 0.0])
+def test_a_plain_observation_is_never_broadcast_or_misread(observation):
+    with pytest.raises(TrainingError, match=r"observation does not fit .* shape \(2,\)"):
+        scripted(observation_space=spaces.Box(0, 1, (2,)), observation=observation).step([0])
 
 
 def test_nested_observations_go_by_key_whatever_the_order():

@@ -1,11 +1,18 @@
 import functools
+import gc
+import os
+import pickle
 import signal
+import socket
 import subprocess
+import tempfile
 import threading
 import time
+import unittest.mock
 from pathlib import Path
 
 import gin
+import gymnasium
 import numpy as np
 import odd_envs  # noqa: F401  Its names are bound below with no `import` line, as a script may.
 import psutil
@@ -15,6 +22,7 @@ import runs
 from alf_like import ConfigError, TrainingError, create_environment, nest
 from alf_like.core import _gin_session
 from alf_like.core._gin_file import read_configuration
+from alf_like.environments import _channel
 
 
 def configured(text="", files=()):
@@ -42,6 +50,65 @@ def test_workers_give_the_time_steps_and_episodes_of_this_process(name):
             return seen, batch._finished
 
     assert history(2) == history(0)
+
+
+def test_a_worker_steps_as_gymnasiums_own_vector_environment_does():
+    reference, random = gymnasium.make_vec("Pendulum-v1", 3, "sync"), np.random.default_rng(0)
+    with create_environment("Pendulum-v1", 3, num_workers=2) as batch:
+        observations, _ = reference.reset(seed=[4, 5, 6])
+        assert np.array_equal(batch.reset([4, 5, 6]).observation, observations)
+        for _ in range(210):
+            actions = random.uniform(-1, 1, (3, 1))
+            observations, rewards, _, truncated, _ = reference.step(np.float32(2 * actions))
+            step = batch.step(actions)
+            assert np.array_equal(step.observation, observations)
+            assert np.array_equal(step.reward, np.float32(rewards))
+            assert np.array_equal(step.is_last(), truncated)
+
+
+def test_only_a_step_that_ends_an_episode_is_pickled(monkeypatch):
+    with create_environment("odd_envs:Counting-v0", 4, num_workers=2) as batch:
+        spy = unittest.mock.Mock(wraps=pickle)
+        monkeypatch.setattr(_channel, "pickle", spy)
+        counts = []
+        for _ in range(4):
+            batch.step([0] * 4)
+            counts.append(len(spy.mock_calls))
+    assert counts == [0, 0, 2, 2]
+
+
+@pytest.mark.parametrize("has_memfd", [True, False])
+def test_shared_memory_has_no_name_and_is_let_go(has_memfd, monkeypatch):
+    monkeypatch.setattr(tempfile, "tempdir", str(Path.cwd()))
+    if not has_memfd:
+        monkeypatch.delattr(os, "memfd_create", raising=False)
+    gc.collect()
+    process = psutil.Process()
+    before = process.num_fds(), len(process.children()), set(Path("/dev/shm").glob("*"))
+    with create_environment("odd_envs:Counting-v0", 2, num_workers=2) as batch:
+        assert batch.step([0, 0]).observation.tolist() == [[1], [1]]
+        assert len(process.children()) == before[1] + 2
+        assert [*Path().iterdir()] == [] and set(Path("/dev/shm").glob("*")) <= before[2]
+    del batch
+    gc.collect()
+    assert process.num_fds() == before[0]
+
+
+def test_a_long_message_survives_signals():
+    ours, theirs = map(_channel.Channel, socket.socketpair())
+    content = np.random.default_rng(0).bytes(20_000_000)
+    sender = threading.Thread(target=theirs.send, args=(7, content))
+    previous = signal.signal(signal.SIGALRM, lambda *_: None)
+    signal.setitimer(signal.ITIMER_REAL, 0.001, 0.001)
+    try:
+        sender.start()
+        assert ours.receive() == (7, content)
+    finally:
+        signal.setitimer(signal.ITIMER_REAL, 0)
+        signal.signal(signal.SIGALRM, previous)
+        ours.close()
+        sender.join()
+        theirs.close()
 
 
 def test_bindings_and_classes_passed_by_reference_reach_workers_that_load_no_torch():

@@ -323,3 +323,26 @@ class Hiring(Plain):
     def pay(self, action):
         self.helper = Player()
         return 1.0
+
+
+def vectorized(name, mode="NextStep"):
+    """Register `Vector<name>-v0`, whose vector entry point steps `<name>-v0` one by one."""
+
+    def make(num_envs, **arguments):
+        options = {"autoreset_mode": mode}
+        return gymnasium.make_vec(f"{name}-v0", num_envs, "sync", options, **arguments)
+
+    gymnasium.register(f"Vector{name}-v0", vector_entry_point=make)
+
+
+vectorized("Scripted")
+vectorized("Opaque")
+vectorized("Counting", mode="SameStep")
+
+
+def normalized_cart_poles(num_envs, max_episode_steps):
+    env = gymnasium.make_vec("CartPole-v1", num_envs, max_episode_steps=max_episode_steps)
+    return gymnasium.wrappers.vector.NormalizeObservation(env)
+
+
+gymnasium.register("Normalized-v0", vector_entry_point=normalized_cart_poles, max_episode_steps=9)
