@@ -19,7 +19,7 @@ from alf_like.core._plain import NotPlain, decode, encode
 
 # These describe how the environment was built, and a new one is built in the same way.
 _SETTINGS = {"spec", "_cached_spec", "_saved_kwargs", "metadata", "_metadata"}
-_SETTINGS |= {"_ezpickle_args", "_ezpickle_kwargs"}
+_SETTINGS |= {"_ezpickle_args", "_ezpickle_kwargs", "autoreset_mode"}
 _STATELESS = (type, pathlib.PurePath, np.dtype, np.ufunc, logging.Logger, range, slice)
 _SEQUENCES = (list, tuple, collections.deque)
 _GENERATORS = (np.random.Generator, np.random.RandomState, random.Random)

@@ -342,6 +342,7 @@ vectorized("Counting", mode="SameStep")
 
 def normalized_cart_poles(num_envs, max_episode_steps):
     env = gymnasium.make_vec("CartPole-v1", num_envs, max_episode_steps=max_episode_steps)
+    env.autoreset_mode = env.metadata["autoreset_mode"]
     return gymnasium.wrappers.vector.NormalizeObservation(env)
 
 
