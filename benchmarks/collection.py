@@ -9,13 +9,14 @@ needs the `envpool` extra.
 import argparse
 import importlib.util
 import os
-import statistics
 import sys
 import tempfile
 import time
 from pathlib import Path
 
 os.environ.setdefault("OMP_NUM_THREADS", "1")
+
+from harness import Ratio, median, print_table, verdict
 
 import alf_like
 from alf_like.algorithms.ppo import PPOAlgorithm
@@ -62,18 +63,7 @@ def measure(num_iterations, **environment):
     )
     speeds = steps / sum(unroll_seconds[-num_iterations:]), steps / seconds
     print(environment, *(f"{speed:,.0f}" for speed in speeds), file=sys.stderr)
-    return speeds
-
-
-def ratio(ours, theirs):
-    """The ratio of medians, and as text with the range of the ratios within each round."""
-    rounds = [a / b for a, b in zip(ours, theirs)]
-    of_medians = statistics.median(ours) / statistics.median(theirs)
-    return of_medians, f"{of_medians:.2f} ({min(rounds):.2f} to {max(rounds):.2f})"
-
-
-def median(speeds):
-    return f"{statistics.median(speeds):,.0f}"
+    return [{"steps_per_second": speed} for speed in speeds]
 
 
 def race_workers(size, repeats):
@@ -98,12 +88,6 @@ def race_backends(repeats):
     return dict(zip(settings, zip(*rounds)))
 
 
-def print_table(header, rows):
-    print()
-    for row in (header, ["---"] * len(header), *rows):
-        print("|", " | ".join(row), "|")
-
-
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--repeats", type=int, choices=range(2, 21), default=3, metavar="2..20")
@@ -111,18 +95,25 @@ def main():
     ratios, rows = {}, []
     for size in (8, 2):
         alone, shared = race_workers(size, repeats)
-        ratios[size], text = ratio(shared, alone)
-        rows.append([f"{size} environments", median(alone), median(shared), text])
+        ratios[size] = Ratio(shared, alone)
+        rows.append(
+            [
+                f"{size} environments",
+                f"{median(alone):,.0f}",
+                f"{median(shared):,.0f}",
+                ratios[size],
+            ]
+        )
     backends = race_backends(repeats)
     print_table(["Steps/s collected, at 1 ms a step", "No workers", "2 workers", "Ratio"], rows)
     print_table(
         ["Backend", "Steps/s of `ppo`", "Against `'gymnasium'`"],
         [
-            [f"`'{backend}'`", median(speeds), ratio(speeds, backends["gymnasium"])[1]]
+            [f"`'{backend}'`", f"{median(speeds):,.0f}", Ratio(speeds, backends["gymnasium"])]
             for backend, speeds in backends.items()
         ],
     )
-    return int(ratios[8] < TARGET)
+    return verdict([f"two workers give {ratios[8]}, below {TARGET}"] * (ratios[8].value < TARGET))
 
 
 if __name__ == "__main__":

@@ -29,6 +29,9 @@ class _Head(nn.Linear):
         with torch.autocast(input.device.type, enabled=False):
             return super().forward(input.float())
 
+    def _get_name(self) -> str:
+        return "Linear"
+
 
 def linear(in_size: int, out_size: int, gain: float | None = None) -> nn.Linear:
     """A linear layer: orthogonal with this gain and a zero bias, or with torch's default."""

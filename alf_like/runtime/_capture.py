@@ -26,8 +26,9 @@ from alf_like.core.nest import Nest, flatten, map_structure
 from alf_like.runtime import _compiler, _cuda_graphs
 from alf_like.runtime._outside_reads import OutsideReads
 from alf_like.runtime._python_state import Snapshot, leaving_no_trace, recording_reads
+from alf_like.runtime._refusals import Untraceable
 from alf_like.runtime._trace import Trace
-from alf_like.runtime._tracer import Untraceable, trace
+from alf_like.runtime._tracer import trace
 
 _log = logging.getLogger(__name__)
 

@@ -15,12 +15,20 @@ _Step = Callable[[], None]
 
 
 def _is_on_gpu(call: Call) -> bool:
-    return {view.buffer.device.type for view in call.reads + call.writes} == {"cuda"}
+    """A call that writes nothing is a check, which has to wait for the GPU's values."""
+    devices = {view.buffer.device.type for view in call.reads + call.writes}
+    return devices == {"cuda"} and bool(call.writes)
 
 
 def _as_graph(step: _Step, views: list[View]) -> _Step:
     graph, device = torch.cuda.CUDAGraph(), views[0].buffer.device
-    with torch.cuda.device(device), torch.cuda.graph(graph, stream=torch.cuda.Stream()):
+    stream = torch.cuda.Stream(device)
+    # A failed capture would leave its stream current.
+    with (
+        torch.cuda.device(device),
+        torch.cuda.stream(stream),
+        torch.cuda.graph(graph, stream=stream),
+    ):
         step()  # Capturing runs nothing.
     return graph.replay
 

@@ -20,10 +20,23 @@ def keep_freed_memory() -> None:
     An update frees and allocates the same few megabytes each time. By default each round faults
     them in again, which costs a fifth of the time of a SAC update with 256 x 256 networks.
     """
+    _mallopt(_M_MMAP_THRESHOLD, 32 * 2**20)
+    _mallopt(_M_TRIM_THRESHOLD, 128 * 2**20)
+
+
+@contextlib.contextmanager
+def returning_freed_memory() -> Iterator[None]:
+    """For code that leaves small objects between freed tensors, whose gaps glibc cannot reuse."""
+    _mallopt(_M_MMAP_THRESHOLD, 2**17)
+    try:
+        yield
+    finally:
+        keep_freed_memory()
+
+
+def _mallopt(setting: int, value: int) -> None:
     if platform.libc_ver()[0] == "glibc":
-        mallopt = ctypes.CDLL(None).mallopt
-        mallopt(_M_MMAP_THRESHOLD, 32 * 2**20)
-        mallopt(_M_TRIM_THRESHOLD, 128 * 2**20)
+        ctypes.CDLL(None).mallopt(setting, value)
 
 
 def free_bytes() -> int:

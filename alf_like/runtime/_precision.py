@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+from collections.abc import Iterator
 
 import torch
 
@@ -9,16 +10,26 @@ from alf_like.core.errors import ConfigError
 
 _log = logging.getLogger(__name__)
 
-_FLOAT32 = contextlib.nullcontext()
+
+@contextlib.contextmanager
+def _in_bfloat16(device: torch.device) -> Iterator[None]:
+    uses_onednn = torch.backends.mkldnn.enabled
+    # Torch hands an LSTM to oneDNN even where that has no bfloat16, and fails.
+    torch.backends.mkldnn.enabled = uses_onednn and _cpu_has_bfloat16()  # type: ignore[assignment]
+    try:
+        # A cached copy of a weight that was first used under no_grad would pass no gradient.
+        with torch.autocast(device.type, torch.bfloat16, cache_enabled=False):
+            yield
+    finally:
+        torch.backends.mkldnn.enabled = uses_onednn
 
 
-def mixed_precision(
-    device: torch.device, enabled: bool
-) -> contextlib.AbstractContextManager[object]:
-    if not enabled:
-        return _FLOAT32
-    # A cached copy of a weight that was first used under no_grad would pass no gradient.
-    return torch.autocast(device.type, torch.bfloat16, cache_enabled=False)
+def mixed_precision(device: torch.device, enabled: bool) -> contextlib.AbstractContextManager[None]:
+    return _in_bfloat16(device) if enabled else contextlib.nullcontext()
+
+
+def _cpu_has_bfloat16() -> bool:
+    return any(map(torch.cpu.get_capabilities().get, ("avx512_bf16", "amx_bf16", "bf16")))
 
 
 def check_bfloat16(device: torch.device) -> None:
@@ -28,6 +39,5 @@ def check_bfloat16(device: torch.device) -> None:
             "Set TrainerConfig.enable_amp = False.",
             "TrainerConfig.enable_amp",
         )
-    found = torch.cpu.get_capabilities()
-    if device.type == "cpu" and not any(found.get(n) for n in ("avx512_bf16", "amx_bf16", "bf16")):
+    if device.type == "cpu" and not _cpu_has_bfloat16():
         _log.warning("This processor has no bfloat16 instructions, so enable_amp slows it down.")

@@ -152,7 +152,8 @@ class Snapshot:
             self._modules.append((prefix, attributes, set(attributes)))
         for key, child in module._modules.items():
             self._visit(prefix + key, child)
-        for table in (attributes, *(attributes[name] for name in _MODULE_TABLES)):
+        tables = (attributes[name] for name in _MODULE_TABLES)  # TorchScript's are no dictionaries.
+        for table in (attributes, *(table for table in tables if isinstance(table, dict))):
             for key, value in table.items():
                 if key in _TORCH_INTERNALS or key in _MODULE_TABLES or key in _PLATFORM_ATTRIBUTES:
                     continue

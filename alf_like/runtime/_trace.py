@@ -73,11 +73,25 @@ class View:
         del axes[axis]
         return part.with_axes(axes)
 
+    def may_overlap(self, other: View) -> bool:
+        if self.buffer is not other.buffer or self.dtype != other.dtype:
+            return self.buffer is other.buffer
+        distance = other.offset - self.offset
+        if self.ndim > 1 and self.axes == other.axes:  # Such as the gates of a recurrent cell.
+            period, run = math.gcd(*self.strides[:-1]), _span(self.axes[-1:])
+            if period and run <= distance % period <= period - run:
+                return False
+        return -_span(other.axes) < distance < _span(self.axes)
+
     def tensor(self, storage: torch.UntypedStorage, start: int = 0) -> Tensor:
         """The tensor that it stands for, if its buffer is at byte `start` of `storage`."""
         offset = start // self.dtype.itemsize + self.offset
         empty = torch.empty(0, dtype=self.dtype, device=storage.device)
         return empty.set_(storage, offset, self.shape, self.strides)
+
+
+def _span(axes: list[tuple[int, int]]) -> int:
+    return 1 + sum((size - 1) * stride for size, stride in axes)
 
 
 def views_in(nest: Nest) -> list[View]:
@@ -110,6 +124,12 @@ class Call:
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
     result: Nest
+    has_grad_mode: bool = False  # Some operations return what their backward pass needs only then.
+
+    def make(self, args: Any, kwargs: dict[str, Any]) -> list[Any]:
+        """Call the operation on tensors, and return the leaves of its result."""
+        with torch.set_grad_enabled(self.has_grad_mode):
+            return flatten(self.operation(*args, **kwargs))
 
     @property
     def given(self) -> dict[str, Any]:
@@ -136,7 +156,7 @@ class Trace:
 
     Attributes:
         inputs: A tensor on each storage that existed before the step.
-        draws: Each fills an input with noise, given the CPU's `generator=`.
+        draws: Each fills an input with noise, given `generator=`.
     """
 
     calls: list[Call]
@@ -164,7 +184,7 @@ def interpreter(
 
         for call, new_results, spent in plan:
             args, kwargs = with_tensors((call.args, call.kwargs), tensor_of)
-            results = flatten(call.operation(*args, **kwargs))
+            results = call.make(args, kwargs)
             for place, view in new_results:
                 if view.buffer in homes:
                     tensor_of(view).copy_(results[place])

@@ -4,23 +4,25 @@ The function takes no arguments. Every tensor that it reaches and did not create
 an optimizer's moment or the replay storage, becomes an input of the graph, and what it writes to
 them stays an in-place write. So nothing has to be declared, and an algorithm needs no line for it.
 
-Random draws are lifted out: each becomes an input that is filled, before the graph runs, by the
-same generator call that eager code would make.
+Random draws on the CPU are lifted out: each becomes an input that is filled, before the graph runs,
+by the same generator call that eager code would make.
 """
 
 from __future__ import annotations
 
 import contextlib
-import functools
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.overrides import TorchFunctionMode
+from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from alf_like.core.nest import Nest, flatten, map_structure
+from alf_like.runtime import _draws
+from alf_like.runtime._memory import returning_freed_memory
+from alf_like.runtime._refusals import EscapeGuard, Untraceable, check_operation
 from alf_like.runtime._trace import (
     Buffer,
     Call,
@@ -33,21 +35,20 @@ from alf_like.runtime._trace import (
 
 aten = torch.ops.aten
 
-
-class Untraceable(Exception):
-    """A graph would not do what the function does. The message says why."""
+_RESHAPES = "it changes a tensor's shape in place ({})"
 
 
 def trace(function: Callable[[], list[Tensor]]) -> Trace:
     """Run `function` once, record it, and undo what it wrote to tensors that existed before."""
-    recorder, guard = _Recorder(), _EscapeGuard()
+    recorder, guard = _Recorder(), EscapeGuard()
     try:
-        with _without_validation(), guard, recorder:
+        with returning_freed_memory(), _without_validation(), guard, recorder:
             outputs = [output.detach().clone() for output in function()]
     finally:
         recorder.undo_writes()
     if problem := guard.problem or recorder.problem:  # The function caught the exception.
         raise Untraceable(problem)
+    recorder.check_generators()
     return recorder.finish(outputs)
 
 
@@ -63,87 +64,8 @@ def _without_validation() -> Iterator[None]:
         distribution.set_default_validate_args(previous)
 
 
-_READS_VALUE = "it reads a tensor's value in Python ({}), as an `if` on a tensor or .item() does"
-_ESCAPES = {"item", "tolist", "numpy", "__array__", "__dlpack__", "data_ptr", "__repr__"}
-_ESCAPES |= {"__bool__", "__int__", "__float__", "__index__", "__complex__", "__format__"}
-
-
-class _EscapeGuard(TorchFunctionMode):
-    """Refuses the calls that move values without passing through torch's dispatcher."""
-
-    problem = ""
-
-    def __torch_function__(
-        self, function: Any, types: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:
-        name = getattr(function, "__name__", "")
-        if name in _ESCAPES:
-            self.problem = _READS_VALUE.format(name)
-        elif function == Tensor.data.__set__:  # type: ignore[attr-defined]
-            self.problem = "it assigns to a tensor's .data; use copy_ instead"
-        elif name == "backward":
-            self.problem = "it calls backward; return a loss instead"
-        elif name in ("tensor", "as_tensor", "asarray", "new_tensor") and any(
-            isinstance(leaf, Tensor)
-            for argument in (*args, *(kwargs or {}).values())
-            if isinstance(argument, list | tuple)
-            for leaf in flatten(argument)
-        ):
-            self.problem = f"it passes a list of tensors to torch.{name}; use torch.stack"
-        if self.problem:
-            raise Untraceable(self.problem)
-        return function(*args, **(kwargs or {}))
-
-
 def _storage(tensor: Tensor) -> int:
     return tensor.untyped_storage()._cdata
-
-
-def _filler(operation: Any, given: dict[str, Any], noise: Tensor) -> Callable[..., Any] | None:
-    """The call that fills `noise` as `operation` fills its result, if that depends on no tensor."""
-    name = operation.overloadpacket.__name__.removesuffix("_like")
-    if any(isinstance(value, Tensor) for key, value in given.items() if key != "self"):
-        return None
-    if name in ("rand", "uniform_"):
-        return functools.partial(noise.uniform_, given.get("from", 0), given.get("to", 1))
-    if name in ("randn", "normal_", "normal"):
-        return functools.partial(noise.normal_, given.get("mean", 0), given.get("std", 1))
-    if name == "randint":
-        return functools.partial(noise.random_, given.get("low", 0), given["high"])
-    if name == "randperm":
-        return functools.partial(torch.randperm, given["n"], out=noise)
-    if name == "bernoulli_":
-        return functools.partial(noise.bernoulli_, given["p"])
-    if name == "exponential_":
-        return functools.partial(noise.exponential_, given["lambd"])
-    return None
-
-
-def _normal(mean: Any, std: Any, **_: Any) -> Tensor:
-    tensors = [part for part in (mean, std) if isinstance(part, Tensor)]
-    like = torch.broadcast_tensors(*tensors)[0]
-    return like.new_empty(like.shape).normal_() * std + mean
-
-
-def _multinomial(self: Tensor, num_samples: int, replacement: bool, **_: Any) -> Tensor:
-    if replacement and num_samples > 1:
-        raise Untraceable("torch.multinomial draws several samples with replacement")
-    race = self / torch.empty_like(self).exponential_()
-    return race.argmax(-1, keepdim=True) if num_samples == 1 else race.topk(num_samples).indices
-
-
-def _bernoulli(self: Tensor, **_: Any) -> Tensor:
-    return (self.new_empty(self.shape).uniform_() < self).to(self.dtype)
-
-
-# Draws that depend on tensors, written as torch's CPU kernels compute them: from plain noise.
-_FROM_PLAIN_NOISE: dict[Any, Callable[..., Tensor]] = {
-    aten.normal.Tensor_Tensor: _normal,
-    aten.normal.Tensor_float: _normal,
-    aten.normal.float_Tensor: _normal,
-    aten.multinomial.default: _multinomial,
-    aten.bernoulli.default: _bernoulli,
-}
 
 
 class _Recorder(TorchDispatchMode):
@@ -153,8 +75,12 @@ class _Recorder(TorchDispatchMode):
         self._calls: list[Call] = []
         self._buffers: dict[int, Buffer] = {}
         self._inputs: list[Tensor] = []
-        self._created: dict[int, Any] = {}  # Storages, kept so that no address is used twice.
-        self._backups: list[tuple[Tensor, Tensor]] = []
+        self._created: list[
+            StorageWeakRef
+        ] = []  # So no key is used twice, while the data is freed.
+        self._borrowed: set[Buffer] = set()
+        self._backups: dict[View, Tensor] = {}
+        self._generators = _draws.generator_states()
         self._draws: list[Callable[..., Any]] = []
 
     @classmethod
@@ -176,57 +102,67 @@ class _Recorder(TorchDispatchMode):
         if operation is aten._efficientzerotensor.default:  # Its result has no memory.
             operation = aten.zeros.default
         given = named_arguments(operation, args, kwargs)
-        self._check(operation, given)
-        if operation in _FROM_PLAIN_NOISE:
+        check_operation(operation, given)
+        if operation in _draws.FROM_PLAIN_NOISE:
             with self:
-                return _FROM_PLAIN_NOISE[operation](**given)
-        if operation is aten.lift_fresh.default:  # A constant, as from torch.tensor(1.0).
-            return self._as_copy(args[0].clone(), args[0].clone())
+                return _draws.FROM_PLAIN_NOISE[operation](**given)
+        if operation is aten.lift_fresh.default:
+            return self._constant(args[0])
+        if torch.Tag.inplace_view in operation.tags:
+            if (
+                self._view(args[0]).buffer.storage is not None
+                or operation.overloadpacket is aten.set_
+            ):
+                raise Untraceable(_RESHAPES.format(operation))
+            return operation(*args, **kwargs)
+        is_random = torch.Tag.nondeterministic_seeded in operation.tags
+        if is_random:
+            self.check_generators()
         arg_views, kwarg_views = self._views((args, kwargs))
         written = list(written_arguments(operation, given))
-        for tensor in written:
-            if _storage(tensor) not in self._created:
-                self._backups.append((tensor.detach(), tensor.detach().clone()))
-        shapes = [tensor.shape for tensor in written]
+        views = list(map(self._before_writing, written))
         result = operation(*args, **kwargs)
-        if torch.Tag.inplace_view in operation.tags:
-            return result
-        if shapes != [tensor.shape for tensor in written]:
-            raise Untraceable(f"it changes a tensor's shape in place ({operation})")
-        if torch.Tag.nondeterministic_seeded in operation.tags and given.get("dropout_p") != 0:
-            return self._lift_draw(operation, given, result)
+        if views != self._views(written):
+            raise Untraceable(_RESHAPES.format(operation))
+        if is_random and (states := _draws.generator_states()) != self._generators:
+            is_on_cpu, self._generators = states[0] != self._generators[0], states
+            if is_on_cpu:  # A CUDA graph makes its own draws as eager code would.
+                return self._lift_draw(operation, given, result)
         self._note_created(result)
-        call = Call(operation, arg_views, kwarg_views, self._views(result))
+        call = Call(operation, arg_views, kwarg_views, self._views(result), torch.is_grad_enabled())
         if written or call.new_results() or not views_in(call.result):
             self._calls.append(call)
         return result
 
-    def _check(self, operation: Any, given: dict[str, Any]) -> None:
-        name, tags = operation.overloadpacket.__name__, operation.tags
-        if torch.Tag.data_dependent_output in tags:
-            raise Untraceable(_READS_VALUE.format(name))
-        # Indexing has a fixed shape unless an index is a mask, of one byte per element.
-        has_fixed_shape = name == "index" and all(
-            index.dtype.itemsize > 1 for index in flatten(given["indices"])
-        )
-        if torch.Tag.dynamic_output_shape in tags and not has_fixed_shape:
-            raise Untraceable(f"a shape depends on values ({name}); use torch.where or a mask")
-        if given.get("generator") is not None:
-            raise Untraceable("it draws from a torch.Generator of its own")
-        if torch.Tag.inplace_view in tags and (
-            _storage(given["self"]) not in self._created or name in ("resize_", "set_")
-        ):
-            raise Untraceable(f"it changes a tensor's shape in place ({name})")
+    def check_generators(self) -> None:
+        if _draws.generator_states() != self._generators:
+            raise Untraceable(
+                "it seeds or rewinds torch's generator, as torch.utils.checkpoint does for dropout"
+            )
+
+    def _constant(self, tensor: Tensor) -> Tensor:
+        """What torch.tensor or torch.from_numpy has made."""
+        result = self._as_copy(tensor.clone(), tensor.clone())
+        if not tensor.untyped_storage().resizable():
+            self._borrowed.add(self._view(result).buffer)
+        return result
+
+    def _before_writing(self, tensor: Tensor) -> View:
+        view = self._view(tensor)
+        if view.buffer in self._borrowed:
+            raise Untraceable("it writes to a NumPy array's memory; use a buffer")
+        if view.buffer.storage is not None and view not in self._backups:
+            self._backups[view] = tensor.detach().clone()
+        return view
 
     def _lift_draw(self, operation: Any, given: dict[str, Any], result: Any) -> Tensor:
         filler = None
         if isinstance(result, Tensor):  # The layout is kept, as it decides the order of the draws.
             noise = result.new_empty_strided(result.shape, result.stride()).zero_()
-            filler = _filler(operation, given, noise)
+            filler = _draws.filler(operation, given, noise)
         if filler is None:
             raise Untraceable(f"the random operation {operation} cannot be lifted out of a graph")
-        is_cpu = noise.device.type == "cpu"  # A GPU draws from its own generator.
-        self._draws.append(filler if is_cpu else lambda generator: filler())
+        self._draws.append(filler)
         return self._as_copy(result, noise)
 
     def _as_copy(self, result: Tensor, source: Tensor) -> Tensor:
@@ -245,7 +181,8 @@ class _Recorder(TorchDispatchMode):
         count = len(self._created)
         for tensor in flatten(result):
             if isinstance(tensor, Tensor) and _storage(_plain(tensor)) not in self._buffers:
-                storage = self._created[_storage(tensor)] = tensor.untyped_storage()
+                storage = tensor.untyped_storage()
+                self._created.append(StorageWeakRef(storage))
                 self._buffers[_storage(tensor)] = Buffer(storage.nbytes(), storage.device)
         return len(self._created) > count
 
@@ -258,11 +195,13 @@ class _Recorder(TorchDispatchMode):
             self._buffers[_storage(tensor)] = Buffer(storage.nbytes(), storage.device, storage)
             self._inputs.append(tensor)
         buffer, offset = self._buffers[_storage(tensor)], int(tensor.storage_offset())
+        if tensor.untyped_storage().nbytes() != buffer.size:
+            raise Untraceable(_RESHAPES.format("its memory is resized"))
         return View(buffer, tensor.dtype, tuple(tensor.shape), tensor.stride(), offset)
 
     def undo_writes(self) -> None:
-        for tensor, value in reversed(self._backups):
-            tensor.copy_(value)
+        for view, value in reversed(self._backups.items()):
+            view.tensor(view.buffer.storage).copy_(value)  # type: ignore[arg-type]
 
     def finish(self, outputs: list[Tensor]) -> Trace:
         return Trace(self._calls, self._views(outputs), self._inputs, self._draws)

@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 import torch
 from torch import distributions, nn
+from torch.multiprocessing.reductions import StorageWeakRef
 
 from alf_like import ConfigError, summary
 from alf_like.core._streams import Stream
@@ -71,6 +72,8 @@ DRAWS = {
     "Categorical": lambda p: distributions.Categorical(p).sample()[:, None],
     "Normal.sample": lambda p: distributions.Normal(p, p).sample(),
     "Normal.rsample": lambda p: distributions.Normal(p, p).rsample(),
+    "bfloat16_bernoulli": lambda p: torch.bernoulli(p.bfloat16()),
+    "one_hot": lambda p: nn.functional.one_hot(torch.randint(6, (4,)), 6),
     "after_an_unused_draw": lambda p: [torch.rand(5), torch.rand(6)][1],
 }
 
@@ -112,7 +115,41 @@ def swallow_the_refusal(h):
         h.out.zero_()
 
 
+def draw_twice_alike(h):
+    with torch.random.fork_rng(devices=[]):
+        h.out.add_(torch.rand(6))
+    h.out.add_(torch.rand(6))
+
+
+def read_in_a_hook(h):
+    x = h.out.clone().requires_grad_()
+    y = x + 0
+    y.register_hook(lambda gradient: gradient.new_tensor(gradient.tolist()))
+    h.out.add_(torch.autograd.grad((y + 1).square().sum(), x)[0])
+
+
+def write_through_numpy(h):
+    h.out.add_(torch.from_numpy(h.array).add_(1))
+
+
+@torch.library.custom_op("tests::noisy", mutates_args=())
+def noisy(x: torch.Tensor) -> torch.Tensor:
+    return x + torch.rand(6)
+
+
 UNTRACEABLE = {
+    "rewound": (draw_twice_alike, "rewinds"),
+    "hook": (read_in_a_hook, "reads a tensor's value"),
+    "from_numpy": (write_through_numpy, "NumPy array"),
+    "custom": (lambda h: h.out.copy_(noisy(h.out)), "custom operation"),
+    "resized": (
+        lambda h: h.out.add_(h.out.new().resize_as_(h.out).copy_(h.probs)),
+        "shape in place",
+    ),
+    "split": (
+        lambda h: h.out.add_(h.probs.tensor_split(h.out[0, :1].long() + 1)[0].sum()),
+        "tensor_split",
+    ),
     "item": (lambda h: h.out.add_(h.out.sum().item() + 1), "reads a tensor's value"),
     "if": (lambda h: h.out.add_(1 if h.out.sum() < 1 else 5), "reads a tensor's value"),
     "numpy": (lambda h: h.out.add_(float(h.out.numpy().sum()) + 1), "reads a tensor's value"),
@@ -183,6 +220,23 @@ def test_graph_stays_when_other_state_changes_or_tensors_change_in_place():
     graph, is_compiled = results(step, True, change)
     assert is_compiled
     assert torch.equal(graph, results(step, False, change)[0])
+
+
+def test_refusal_inside_no_grad_leaves_gradients_on():
+    _, call = captured(torch.no_grad()(lambda h: h.out.sum().item()))
+    call()
+    assert not call.is_compiled and torch.is_grad_enabled()
+
+
+def test_tracing_frees_temporaries_as_eager_code_does():
+    freed = []
+
+    def step(holder):
+        reference = StorageWeakRef((holder.probs * 2).untyped_storage())
+        freed.append(reference.expired())
+
+    captured(step)[1].trace()
+    assert freed == [True]
 
 
 def test_tracing_changes_nothing():

@@ -7,6 +7,7 @@ from suite import ALGORITHMS, on_classic_control, on_toy
 
 import alf_like
 from alf_like.networks import QNetwork
+from alf_like.runtime._precision import mixed_precision
 
 SEEN = set()
 
@@ -35,6 +36,12 @@ def test_known_answer_holds_in_bfloat16(name):
     run = runs.train("run", text, num_iterations=entry.iterations_to_learn, **settings)
     assert run.eval["Metrics/SuccessRate"] == 1
     assert run.eval["Metrics/InitialValue"] == pytest.approx(0.5, abs=0.12)
+
+
+def test_torchs_own_lstm_runs_in_bfloat16_on_any_processor():
+    with mixed_precision(torch.device("cpu"), True):
+        assert torch.nn.LSTM(3, 4)(torch.ones(5, 2, 3))[0].isfinite().all()
+    assert torch.backends.mkldnn.enabled
 
 
 @pytest.mark.parametrize("compiles", [False, True])

@@ -29,7 +29,7 @@ def test_check_reaches_the_update(name, monkeypatch):
     monkeypatch.setattr(alf_like.optimizers.Adam, "step", fail)
     with pytest.raises(ZeroDivisionError):
         _check([name], ["TrainerConfig.compile = False"], None)
-    assert not list(Path().iterdir())
+    assert {path.name for path in Path().iterdir()} <= {"MUJOCO_LOG.TXT"}  # MuJoCo's own warnings.
 
 
 def test_check_finds_what_train_would_refuse():

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import string
 from typing import Any
 
@@ -94,6 +95,9 @@ _POWERS = {
     3: "{self} * {self} * {self}",
     -1: "1 / {self}",
 }
+# These go to the C library number by number. On more numbers, torch's vector forms are faster.
+_LIBRARY_CALL = re.compile(r"\b(pow|expm1|log|log1p|atanh|sin|cos|erf)_\(")
+_MOST_LIBRARY_CALLS = 2048
 _FLAGS = ("condition", "mask")
 NAMES = {*_ARITHMETIC, *_REAL, *_WHOLE, *_TESTS, *_LOGICAL}
 
@@ -124,6 +128,8 @@ def lower(name: str, given: dict[str, Any], out: View) -> Map:
     if name in _LOGICAL:
         return elementwise(out, _LOGICAL[name], torch.bool, **given)
     template = _template(name, given, out.dtype)
+    if out.numel > _MOST_LIBRARY_CALLS and _LIBRARY_CALL.search(template):
+        raise Unsupported
     # In place, torch computes in the wider type of the two and converts afterwards.
     other = given.get("other")
     if isinstance(other, View) and "self" in given:

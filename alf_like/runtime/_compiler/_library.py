@@ -32,14 +32,14 @@ _FLAGS = (
 )
 
 
-def _compiler() -> str | None:
-    return shutil.which(
-        os.environ.get("CXX", "clang++" if platform.system() == "Darwin" else "g++")
-    )
+def _compiler() -> tuple[str, ...]:
+    """The command. As for make, `CXX` may have several words."""
+    default = "clang++" if platform.system() == "Darwin" else "g++"
+    return tuple(os.environ.get("CXX", "").split()) or (default,)
 
 
 def has_compiler() -> bool:
-    return _compiler() is not None
+    return shutil.which(_compiler()[0]) is not None
 
 
 def cache_folder() -> Path:
@@ -47,18 +47,18 @@ def cache_folder() -> Path:
     return Path(os.environ.get("ALF_LIKE_CACHE_DIR") or caches / "alf_like").expanduser()
 
 
-def _run(compiler: str, source: str, *options: str) -> str:
+def _run(compiler: tuple[str, ...], source: str, *options: str) -> str:
     with hidden_from_children():
         result = subprocess.run(
-            [compiler, *_FLAGS, *options, "-"], input=source, capture_output=True, text=True
+            [*compiler, *_FLAGS, *options, "-"], input=source, capture_output=True, text=True
         )
     if result.returncode:
-        raise RuntimeError(result.stderr or f"{compiler} exited with code {result.returncode}")
+        raise RuntimeError(result.stderr or f"{compiler[0]} exited with code {result.returncode}")
     return result.stdout
 
 
 @functools.cache
-def _target(compiler: str) -> str:
+def _target(compiler: tuple[str, ...]) -> str:
     """The compiler's own macros, which name its version and this processor's instruction sets."""
     return "\n".join(sorted(_run(compiler, "", "-dM", "-E").splitlines()))
 
@@ -68,7 +68,7 @@ def _digest(content: bytes) -> str:
 
 
 def load(source: str) -> ctypes.CDLL:
-    compiler = _compiler() or "g++"
+    compiler = _compiler()
     key = _digest(repr((source, _FLAGS, _target(compiler), platform.libc_ver())).encode())
     # A name ends with the hash of the file's content, since loading a damaged one would crash.
     with contextlib.suppress(OSError):

@@ -48,6 +48,8 @@ def lower(call: Call) -> list[Statement]:
         return [call]
     if torch.get_num_threads() > 1 and any(view.numel >= _LOOP_FOR_THREADS for view in call.writes):
         return [call]
+    if any(a != b and a.may_overlap(b) for a in call.writes for b in call.reads):
+        return [call]
     try:
         if name in _elementwise.NAMES:
             return [_elementwise.lower(name, given, call.result)]

@@ -12,7 +12,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from alf_like.core.nest import flatten
 from alf_like.runtime._compiler import _kernels, _library, _lowering, _schedule
 from alf_like.runtime._compiler._schedule import Kernel
 from alf_like.runtime._compiler._statements import C_TYPES
@@ -108,7 +107,7 @@ class Program:
         homes = [(place, self._tensor(view)) for place, view in call.new_results()]
 
         def step() -> None:
-            results = flatten(call.operation(*args, **kwargs))
+            results = call.make(args, kwargs)
             for place, home in homes:
                 home.copy_(results[place])
 

@@ -7,7 +7,7 @@ import dataclasses
 from collections.abc import Iterable, Sequence
 
 from alf_like.runtime._compiler._statements import Map, Statement
-from alf_like.runtime._trace import Buffer, Call, View
+from alf_like.runtime._trace import Buffer, View
 
 ALIGNMENT = 64
 _MAX_FUSED = 48
@@ -23,8 +23,7 @@ def without_unused(statements: Sequence[Statement], outputs: Iterable[View]) -> 
     needed, kept = {view.buffer for view in outputs}, []
     for statement in reversed(statements):
         written = [view.buffer for view in statement.writes]
-        is_foreign = isinstance(statement, Call) and statement.operation.namespace != "aten"
-        if is_foreign or not written or any(b.storage is not None or b in needed for b in written):
+        if not written or any(b.storage is not None or b in needed for b in written):
             kept.append(statement)
             needed.update(view.buffer for view in statement.reads)
     return kept[::-1]

@@ -1,5 +1,7 @@
 """Fusing loops and reusing memory never changes what a program computes."""
 
+import dataclasses
+
 import numpy as np
 import torch
 from graphs import compiled
@@ -7,6 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from alf_like.runtime._compiler import _library
+from alf_like.runtime._trace import View
 
 SIDE = 9
 VIEWS = [
@@ -77,3 +80,17 @@ def test_chain_of_elementwise_steps_is_one_loop_with_no_temporaries(monkeypatch)
     assert x.unique().tolist() == [0.5]
     assert sources[0].count("< 100000;") == 1
     assert program._arena.nbytes() < 1000
+
+
+@settings(max_examples=500)
+@given(
+    st.lists(st.tuples(st.integers(1, 3), st.integers(0, 9)), max_size=3),
+    st.integers(0, 12),
+    st.booleans(),
+)
+def test_views_that_share_an_element_are_never_called_apart(axes, offset, flips):
+    first = View.temporary((), torch.float32).with_axes(axes)
+    second = dataclasses.replace(first.with_axes(axes[::-1] if flips else axes), offset=offset)
+    memory = torch.arange(100.0).untyped_storage()
+    if torch.isin(first.tensor(memory), second.tensor(memory)).any():
+        assert first.may_overlap(second) and second.may_overlap(first)

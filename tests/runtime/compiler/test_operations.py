@@ -140,3 +140,12 @@ def test_bad_index_or_divisor_stops_the_graph_before_it_writes(use):
     with pytest.raises(GraphFault):
         program()
     assert out == 0
+
+
+def test_lstm_gets_its_workspace_whatever_the_callers_grad_mode():
+    lstm, x = torch.nn.LSTM(3, 4), torch.rand(5, 2, 3)
+
+    def function():
+        return torch.autograd.grad(lstm(x)[0].sum(), list(lstm.parameters()))
+
+    torch.testing.assert_close(torch.no_grad()(compiled(function))(), list(function()))

@@ -1,0 +1,85 @@
+"""The calls that a graph cannot stand in for, each with what to write instead."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode, redispatch_function
+
+from alf_like.core.nest import flatten
+
+
+class Untraceable(Exception):
+    """A graph would not do what the function does. The message says why."""
+
+
+_READS_VALUE = "it reads a tensor's value in Python ({}), as an `if` on a tensor or .item() does"
+_ESCAPES = {"item", "tolist", "numpy", "__array__", "__dlpack__", "data_ptr", "__repr__"}
+_ESCAPES |= {"__bool__", "__int__", "__float__", "__index__", "__complex__", "__format__"}
+
+
+def check_operation(operation: Any, given: dict[str, Any]) -> None:
+    """For a call that passes through torch's dispatcher."""
+    name, tags = operation.overloadpacket.__name__, operation.tags
+    if operation.namespace not in ("aten", "prims"):
+        raise Untraceable(f"it calls the custom operation {operation}, whose effects are unknown")
+    if torch.Tag.data_dependent_output in tags:
+        raise Untraceable(_READS_VALUE.format(name))
+    # Indexing has a fixed shape unless an index is a mask, of one byte per element.
+    has_fixed_shape = name == "index" and all(
+        index.dtype.itemsize > 1 for index in flatten(given["indices"])
+    )
+    is_dynamic = torch.Tag.dynamic_output_shape in tags or name == "_pack_padded_sequence"
+    if is_dynamic and not has_fixed_shape:
+        raise Untraceable(f"a shape depends on values ({name}); use torch.where or a mask")
+    if given.get("generator") is not None:
+        raise Untraceable("it draws from a torch.Generator of its own")
+    if name in ("as_strided_copy", "as_strided_scatter"):
+        raise Untraceable(f"it depends on where a tensor lies in memory ({name})")
+
+
+def _problem_with(function: Any, args: Any, kwargs: dict[str, Any]) -> str | None:
+    name, arguments = getattr(function, "__name__", ""), (*args, *kwargs.values())
+    if name in _ESCAPES:
+        return _READS_VALUE.format(name)
+    if name == "tensor_split" and sum(isinstance(x, Tensor) for x in arguments) > 1:
+        return _READS_VALUE.format(name)
+    if function == Tensor.data.__set__:  # type: ignore[attr-defined]
+        return "it assigns to a tensor's .data; use copy_ instead"
+    if name == "backward":
+        return "it calls backward; return a loss instead"
+    if name in ("tensor", "as_tensor", "asarray", "new_tensor"):
+        lists = [argument for argument in arguments if isinstance(argument, list | tuple)]
+        if any(isinstance(leaf, Tensor) for leaf in flatten(lists)):
+            return f"it passes a list of tensors to torch.{name}; use torch.stack"
+    return None
+
+
+def _one_hot(input: Tensor, num_classes: int = -1) -> Tensor:
+    """Torch's own reads the smallest and the largest index in Python, to check them."""
+    if num_classes < 1 or input.dtype != torch.int64:
+        return torch.nn.functional.one_hot(input, num_classes)
+    index = input.unsqueeze(-1)
+    return index.new_zeros(*input.shape, num_classes).scatter_add_(
+        -1, index, torch.ones_like(index)
+    )
+
+
+class EscapeGuard(TorchFunctionMode):
+    """Refuses the calls that move values without passing through torch's dispatcher."""
+
+    problem = ""
+
+    def __torch_function__(
+        self, function: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        if problem := _problem_with(function, args, kwargs):
+            self.problem = self.problem or problem
+            raise Untraceable(problem)
+        if function is torch.autograd.grad:  # Hooks and custom backward passes are guarded too.
+            with self:
+                return redispatch_function(function, types, args, kwargs)
+        return (_one_hot if function is torch.nn.functional.one_hot else function)(*args, **kwargs)
