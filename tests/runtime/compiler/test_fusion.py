@@ -92,5 +92,5 @@ def test_views_that_share_an_element_are_never_called_apart(axes, offset, flips)
     first = View.temporary((), torch.float32).with_axes(axes)
     second = dataclasses.replace(first.with_axes(axes[::-1] if flips else axes), offset=offset)
     memory = torch.arange(100.0).untyped_storage()
-    if torch.isin(first.tensor(memory), second.tensor(memory)).any():
+    if np.isin(first.tensor(memory), second.tensor(memory)).any():
         assert first.may_overlap(second) and second.may_overlap(first)
