@@ -5,11 +5,13 @@ from __future__ import annotations
 from typing import Any
 
 import numpy as np
+import optree
 import torch
 from torch import Tensor
 
 from alf_like.core._configurable import configurable
 from alf_like.core._table import Table
+from alf_like.core._tracing import is_traced
 from alf_like.core.nest import flatten, map_structure
 from alf_like.core.time_step import Experience, StepType, Window
 from alf_like.data._ring_copy import RingCopy
@@ -50,6 +52,8 @@ class ReplayBuffer:
         self._capacity = self._lead + max_length + 1
         self._table = Table(spec, (self._capacity, num_environments))
         self._steps: Experience = map_structure(lambda x: x.flatten(0, 1), self._table.tensors)
+        leaves, self._structure = optree.tree_flatten(self._steps)  # type: ignore[arg-type]
+        self._arrays = [leaf.numpy() for leaf in leaves]
         self._cursor_array = np.zeros(3, np.int64)
         self._use_cursor(torch.from_numpy(self._cursor_array))
         offsets = torch.arange(-self._lead, window.length + window.look_ahead).unsqueeze(1)
@@ -118,10 +122,21 @@ class ReplayBuffer:
 
     def sample(self, batch_size: int) -> Experience:
         """Uniformly drawn windows of complete rows: `[history + window steps, batch_size]`."""
-        draws = (
-            torch.rand(batch_size, dtype=torch.float64).to(self._cursor.device) * self._num_starts
-        )
-        return self._read(draws.long() + self._first + self._offsets, self._is_trained)
+        draws = torch.rand(batch_size, dtype=torch.float64)
+        if self._copy is None and not is_traced():
+            return self._sample_with_numpy(draws.numpy())
+        starts = (draws.to(self._cursor.device) * self._num_starts).long() + self._first
+        return self._read(starts + self._offsets, self._is_trained)
+
+    def _sample_with_numpy(self, draws: np.ndarray[Any, Any]) -> Experience:
+        """The same batch, at a third of the cost of eager torch calls."""
+        first, _, num_starts = self._cursor_array.tolist()
+        positions = (draws * num_starts).astype(np.int64) + first + self._offsets.numpy()
+        index = positions % (self._capacity * self._batch_size)
+        leaves = [torch.from_numpy(array[index]) for array in self._arrays]
+        steps: Any = self._structure.unflatten(leaves)
+        goes_on = steps.time_step.step_type.numpy() != StepType.LAST
+        return steps._replace(valid=torch.from_numpy(self._is_trained.numpy() & goes_on))
 
     def window_starts(self) -> Tensor:
         """Positions for `gather` whose windows train on each step in the buffer once."""

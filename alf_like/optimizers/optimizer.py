@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
+from alf_like.core._tracing import is_traced
 from alf_like.core.hyperparameter import Hyperparameter
 from alf_like.core.schedulers import Scheduler
 
@@ -55,7 +56,7 @@ class Optimizer(nn.Module):
 
     def _clipped(self, gradient: Tensor, norm: Tensor, sizes: Sequence[int]) -> Tensor:
         limit = self.gradient_clipping
-        if limit is None:
+        if limit is None or (not is_traced() and norm.item() <= limit):
             return gradient
         if self.clip_by_global_norm:
             return gradient * (limit / norm.clamp(min=limit))
