@@ -2,8 +2,7 @@
 
 Both tables train the `ppo` workload, compiled, and their settings take turns. The first times the
 unrolls alone, acting included, on an environment whose step takes 1 ms of CPU time. The second
-times the whole loop. Exits with 1 if workers miss their target with eight environments. EnvPool
-needs the `envpool` extra.
+times the whole loop. Exits with 1 if workers miss their target. EnvPool needs its extra.
 """
 
 import argparse
@@ -113,7 +112,8 @@ def main():
             for backend, speeds in backends.items()
         ],
     )
-    return verdict([f"two workers give {ratios[8]}, below {TARGET}"] * (ratios[8].value < TARGET))
+    slow = {size: ratio for size, ratio in ratios.items() if ratio.value < TARGET}
+    return verdict(f"{size} environments give {slow[size]}, below {TARGET}" for size in slow)
 
 
 if __name__ == "__main__":

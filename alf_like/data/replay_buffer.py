@@ -52,7 +52,7 @@ class ReplayBuffer:
         self._capacity = self._lead + max_length + 1
         self._table = Table(spec, (self._capacity, num_environments))
         self._steps: Experience = map_structure(lambda x: x.flatten(0, 1), self._table.tensors)
-        leaves, self._structure = optree.tree_flatten(self._steps)  # type: ignore[arg-type]
+        leaves, self._structure = optree.tree_flatten(self._steps)
         self._arrays = [leaf.numpy() for leaf in leaves]
         self._cursor_array = np.zeros(3, np.int64)
         self._use_cursor(torch.from_numpy(self._cursor_array))

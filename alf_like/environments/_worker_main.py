@@ -26,6 +26,7 @@ from alf_like.environments._channel import Channel, Command, HungUp, Outcome, Sh
 from alf_like.environments._local import LocalEnvironment
 
 _WATCH_SECONDS = 0.2
+_AWAKE_SECONDS = 0.001
 _PR_SET_PDEATHSIG = 1
 
 
@@ -94,11 +95,19 @@ def _serve(channel: Channel, batch: LocalEnvironment, shared: SharedRows, rows: 
         time_steps[...] = batch._table.bytes
         channel.send(outcome, content)
         finished.clear()
+        _stay_awake(channel)
         command, argument = channel.receive()
         if command == Command.STEP:
             outcome, content = batch._step(actions), finished or None
         else:
             outcome, content = Outcome.DONE, commands[command](argument)
+
+
+def _stay_awake(channel: Channel) -> None:
+    """In an unroll the next step comes at once, and waking an idle core takes longer than that."""
+    end = time.perf_counter() + _AWAKE_SECONDS
+    while not channel.wait(0) and time.perf_counter() < end:
+        os.sched_yield()
 
 
 def _report(channel: Channel, error: Exception) -> None:

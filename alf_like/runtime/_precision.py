@@ -15,7 +15,7 @@ _log = logging.getLogger(__name__)
 def _in_bfloat16(device: torch.device) -> Iterator[None]:
     uses_onednn = torch.backends.mkldnn.enabled
     # Torch hands an LSTM to oneDNN even where that has no bfloat16, and fails.
-    torch.backends.mkldnn.enabled = uses_onednn and _cpu_has_bfloat16()  # type: ignore[assignment]
+    torch.backends.mkldnn.enabled = uses_onednn and _onednn_has_bfloat16()  # type: ignore[assignment]
     try:
         # A cached copy of a weight that was first used under no_grad would pass no gradient.
         with torch.autocast(device.type, torch.bfloat16, cache_enabled=False):
@@ -28,8 +28,8 @@ def mixed_precision(device: torch.device, enabled: bool) -> contextlib.AbstractC
     return _in_bfloat16(device) if enabled else contextlib.nullcontext()
 
 
-def _cpu_has_bfloat16() -> bool:
-    return any(map(torch.cpu.get_capabilities().get, ("avx512_bf16", "amx_bf16", "bf16")))
+def _onednn_has_bfloat16() -> bool:
+    return torch.backends.mkldnn.is_available() and torch.ops.mkldnn._is_mkldnn_bf16_supported()
 
 
 def check_bfloat16(device: torch.device) -> None:
@@ -39,5 +39,6 @@ def check_bfloat16(device: torch.device) -> None:
             "Set TrainerConfig.enable_amp = False.",
             "TrainerConfig.enable_amp",
         )
-    if device.type == "cpu" and not _cpu_has_bfloat16():
+    instructions = map(torch.cpu.get_capabilities().get, ("avx512_bf16", "amx_bf16", "bf16"))
+    if device.type == "cpu" and not any(instructions):
         _log.warning("This processor has no bfloat16 instructions, so enable_amp slows it down.")
