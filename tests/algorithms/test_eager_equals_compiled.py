@@ -96,3 +96,19 @@ def test_trace_in_stretches_matches_eager_code(name, monkeypatch):
 def test_cuda_graphs_match_eager_code(name, replay_share, monkeypatch):
     monkeypatch.setattr(_replay, "_SHARE_OF_GPU", replay_share)
     assert_paths_agree(f"{on_classic_control(name)}TrainerConfig.device = 'cuda'", tolerance=2e-4)
+
+
+@pytest.mark.parametrize("name", ["ppo", "sac"])
+def test_more_summaries_in_a_graph_change_no_bit_of_training(name):
+    plain, watched = (
+        runs.train(
+            f"run_{more}",
+            on_classic_control(name),
+            num_iterations=8,
+            compile=True,
+            debug_summaries=more,
+            summarize_grads_and_vars=more,
+        )
+        for more in (False, True)
+    )
+    assert plain.weights_sha256 == watched.weights_sha256

@@ -28,7 +28,7 @@ def write(kernel: Kernel) -> Code:
     if isinstance(first, Product):
         return _product(first)
     if isinstance(first, Reduce):
-        return _reduction(first)
+        return _Reduction(first).code()
     return _loop(cast(list[Map], kernel.statements), kernel)
 
 
@@ -115,45 +115,56 @@ def _loop(statements: list[Map], kernel: Kernel) -> Code:
     )
 
 
-def _reduction(each: Reduce) -> Code:
-    space = _Space([each.out, *each.inputs], each.inputs[0])
-    everywhere = range(len(space.axes))
-    kept = space.along(each.out)
-    reduced = [axis for axis in everywhere if axis not in kept]
-    out, value = space.element(each.out), each.expression.format(*map(space.element, each.inputs))
-    kind, dtype = each.kind, C_TYPES[each.out.dtype]
-    at_first = " ".join(f"long i{axis} = 0;" for axis in reduced)
-    if kind.startswith("arg"):
-        # The first NaN wins, and otherwise the first of the best, as in torch.
-        test = f"best == best && !(x {'<=' if kind == 'argmax' else '>='} best)"
-        step = f"auto x = {value}; if ({test}) {{ best = x; place = i{reduced[0]}; }}"
-        body = f"{at_first} auto best = {value}; long place = 0;\n"
-        return Code(
-            space.loops(kept, f"{body}{space.loops(reduced, step)}\n{out} = place;"), space.views
-        )
-    first = "0" if kind == "sum" else value
+class _Reduction:
+    def __init__(self, each: Reduce) -> None:
+        self._each = each
+        self._space = space = _Space([each.out, *each.inputs], each.inputs[0])
+        self._kept = space.along(each.out)
+        self._reduced = [axis for axis in range(len(space.axes)) if axis not in self._kept]
+        self._out = space.element(each.out)
+        self._value = each.expression.format(*map(space.element, each.inputs))
+        self._at_first = " ".join(f"long i{axis} = 0;" for axis in self._reduced)
+        self._initial = "0" if each.kind == "sum" else self._value
 
-    def combine(total: str) -> str:
-        return (
-            f"{total} += {value};"
-            if kind == "sum"
-            else f"{total} = {kind}<{dtype}>({total}, {value});"
-        )
+    def code(self) -> Code:
+        each, space = self._each, self._space
+        if each.kind.startswith("arg"):
+            total = self._place_of_best()
+        elif len(space.axes) - 1 in self._kept and space.axes[-1][0] >= _SHORT:
+            return Code(self._by_whole_rows(), space.views)
+        elif each.kind == "sum" and each.out.dtype == torch.float32:
+            total = self._sum_in_blocks()
+        else:
+            total = f"{self._at_first} {C_TYPES[each.out.dtype]} total = {self._initial};\n"
+            total += space.loops(self._reduced, self._combine("total"))
+        return Code(space.loops(self._kept, f"{total}\n{self._out} = total;"), space.views)
 
-    if everywhere[-1] in kept and space.axes[-1][0] >= _SHORT:  # Whole rows are combined at once.
-        start = space.loops(kept, f"{at_first} {out} = {first};")
-        return Code(f"{start}\n{space.loops(everywhere, combine(out), True)}", space.views)
-    inner, length = f"i{reduced[-1]}", space.axes[reduced[-1]][0]
-    if kind == "sum" and each.out.dtype == torch.float32:
-        # Short sums in float32 are quick, and adding those up in float64 keeps the precision.
+    def _combine(self, total: str) -> str:
+        if self._each.kind == "sum":
+            return f"{total} += {self._value};"
+        function = f"{self._each.kind}<{C_TYPES[self._each.out.dtype]}>"
+        return f"{total} = {function}({total}, {self._value});"
+
+    def _by_whole_rows(self) -> str:
+        space = self._space
+        start = space.loops(self._kept, f"{self._at_first} {self._out} = {self._initial};")
+        return f"{start}\n{space.loops(range(len(space.axes)), self._combine(self._out), True)}"
+
+    def _place_of_best(self) -> str:
+        """The first NaN wins, and otherwise the first of the best, as in torch."""
+        test = f"best == best && !(x {'<=' if self._each.kind == 'argmax' else '>='} best)"
+        step = f"auto x = {self._value}; if ({test}) {{ best = x; total = i{self._reduced[0]}; }}"
+        start = f"{self._at_first} auto best = {self._value}; long total = 0;"
+        return f"{start}\n{self._space.loops(self._reduced, step)}"
+
+    def _sum_in_blocks(self) -> str:
+        """Short sums in float32 are quick, and adding those up in float64 keeps the precision."""
+        inner, length = f"i{self._reduced[-1]}", self._space.axes[self._reduced[-1]][0]
         pragma = '_Pragma("omp simd reduction(+:part)")' if length >= _SHORT else ""
         block = (
             f"for (long start = 0; start < {length}; start += {_SUM_BLOCK}) {{\n"
             f"float part = 0; long stop = minimum({length}L, start + {_SUM_BLOCK});\n{pragma}\n"
-            f"for (long {inner} = start; {inner} < stop; {inner}++) {combine('part')}\n"
+            f"for (long {inner} = start; {inner} < stop; {inner}++) {self._combine('part')}\n"
             "total += part;\n}"
         )
-        body = f"double total = 0;\n{space.loops(reduced[:-1], block)}"
-    else:
-        body = f"{at_first} {dtype} total = {first};\n{space.loops(reduced, combine('total'))}"
-    return Code(space.loops(kept, f"{body}\n{out} = total;"), space.views)
+        return f"double total = 0;\n{self._space.loops(self._reduced[:-1], block)}"

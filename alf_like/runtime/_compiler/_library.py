@@ -27,8 +27,8 @@ _FLAGS = (
     "-mcpu=native" if platform.machine() in ("arm64", "aarch64") else "-march=native",
     *("-x", "c++", "-std=c++17", "-O2", "-ftree-vectorize", "-fopenmp-simd", "-fPIC", "-w"),
     # None of these gives up infinities, NaNs or the order of a sum.
-    *("-ffp-contract=fast", "-fno-math-errno", "-fno-trapping-math"),
-    *("-fno-strict-aliasing", "-fwrapv", "-fno-exceptions"),
+    *("-fno-math-errno", "-fno-trapping-math", "-fno-strict-aliasing", "-fwrapv"),
+    "-fno-exceptions",
 )
 
 
@@ -67,9 +67,11 @@ def _digest(content: bytes) -> str:
     return hashlib.sha256(content).hexdigest()[:32]
 
 
-def load(source: str) -> ctypes.CDLL:
+def load(source: str, fuses_multiply_add: bool = False) -> ctypes.CDLL:
+    """Without `fuses_multiply_add`, a result does not depend on which loops were merged."""
+    rounding = f"-ffp-contract={'fast' if fuses_multiply_add else 'off'}"
     compiler = _compiler()
-    key = _digest(repr((source, _FLAGS, _target(compiler), platform.libc_ver())).encode())
+    key = _digest(repr((source, _FLAGS, rounding, _target(compiler), platform.libc_ver())).encode())
     # A name ends with the hash of the file's content, since loading a damaged one would crash.
     with contextlib.suppress(OSError):
         for path in sorted(cache_folder().glob(f"{key}-*.so")):
@@ -77,7 +79,7 @@ def load(source: str) -> ctypes.CDLL:
                 return ctypes.CDLL(str(path.absolute()))
     with tempfile.TemporaryDirectory() as scratch:
         built = Path(scratch) / f"{key}.so"
-        _run(compiler, source, "-shared", "-o", str(built))
+        _run(compiler, source, rounding, "-shared", "-o", str(built))
         return ctypes.CDLL(str(_stored(built).absolute()))
 
 

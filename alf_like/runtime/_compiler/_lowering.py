@@ -118,14 +118,10 @@ def _reduced_axes(source: View, dim: int | Sequence[int] | None) -> set[int]:
 def _reduce(kind: str, out: View, axes: set[int], template: str, **sources: Any) -> _Statements:
     """Reduce `template` over `axes`. `out` may have kept them, with the size 1."""
     first = next(iter(sources.values()))
-    kept = iter(
-        out.strides
-        if out.ndim < first.ndim
-        else (s for n, s in enumerate(out.strides) if n not in axes)
-    )
-    spread = out.with_axes(
-        [(size, 0 if n in axes else next(kept)) for n, size in enumerate(first.shape)]
-    )
+    has_all_axes = out.ndim == first.ndim
+    kept = (stride for n, stride in enumerate(out.strides) if not (has_all_axes and n in axes))
+    strides = [0 if axis in axes else next(kept) for axis in range(first.ndim)]
+    spread = out.with_axes(list(zip(first.shape, strides)))
     sizes = [first.shape[axis] for axis in axes if first.shape[axis] > 1]
     is_across_rows = out.numel > 1 and kind == "sum" and math.prod(sizes) > _LONGEST_PLAIN_SUM
     if is_across_rows or (kind.startswith("arg") and len(sizes) > 1):
@@ -133,20 +129,16 @@ def _reduce(kind: str, out: View, axes: set[int], template: str, **sources: Any)
     if not sizes:
         yield elementwise(spread, "0" if kind.startswith("arg") else template, **sources)
         return
-    value = elementwise(
-        spread, template, first.dtype if kind.startswith("arg") else None, **sources
-    )
+    dtype = first.dtype if kind.startswith("arg") else out.dtype
+    value = elementwise(spread, template, dtype, **sources)
     yield Reduce(spread, value.expression, value.inputs, kind=kind)
 
 
 def _plain_reduction(name: str, kind: str) -> None:
     @_rule(name)
     def rule(out: View, self: View, dim: Any = None, other: Any = None, **_: Any) -> _Statements:
-        if (
-            other
-            or (kind == "sum" and out.dtype == torch.bool)
-            or (name in ("any", "all") and (out.dtype != torch.bool or dim == []))
-        ):
+        is_odd_test = name in ("any", "all") and (out.dtype != torch.bool or dim == [])
+        if other or is_odd_test or (kind == "sum" and out.dtype == torch.bool):
             raise Unsupported
         return _reduce(kind, out, _reduced_axes(self, dim), "{x}", x=self)
 

@@ -28,7 +28,7 @@ def _bundled(name: str) -> str:
 
 @functools.cache
 def matmul() -> Any:
-    return _library.load(_bundled("matmul.cpp")).matmul
+    return _library.load(_bundled("matmul.cpp"), fuses_multiply_add=True).matmul
 
 
 class Program:

@@ -19,7 +19,7 @@ namespace {
 typedef float Vector __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
 typedef float Quad __attribute__((vector_size(16), aligned(4), may_alias));
 
-constexpr long TILE_ROWS = 6, TILE_COLUMNS = 2 * LANES;  // A tile of the result fills the registers.
+constexpr long TILE_ROWS = 6, TILE_COLUMNS = 2 * LANES;  // A tile of `c` fills the registers.
 constexpr long DEPTH = 256;                              // A panel of `b` fits the first cache.
 constexpr long BLOCK_ROWS = 43 * TILE_ROWS;              // A block of `a` fits the second.
 constexpr long FEW = 4;
@@ -210,7 +210,8 @@ struct Entries {
 
 bool is_finite(long size, const float *values) {
   Integers found = {};
-  for (long i = 0; i < size; i += LANES) found |= (*(Integers *)(values + i) & 0x7f800000) == 0x7f800000;
+  for (long i = 0; i < size; i += LANES)
+    found |= (*(Integers *)(values + i) & 0x7f800000) == 0x7f800000;
   return !__builtin_ia32_movmskps256((Vector)found);
 }
 
@@ -225,7 +226,8 @@ void multiply_sparse(long m, long n, long k, Matrix a, Matrix b, Matrix start, M
     for (long j = 0; j < n; j += SPARSE_COLUMNS) {
       pack<SPARSE_COLUMNS>(depth, SPARSE_COLUMNS, b.from(p, j), panel);
       if (!is_finite(depth * SPARSE_COLUMNS, panel)) {  // Zero times these is not zero.
-        multiply_block(m, SPARSE_COLUMNS, depth, a.from(0, p), b.from(p, j), start.from(0, j), c.from(0, j));
+        multiply_block(m, SPARSE_COLUMNS, depth, a.from(0, p), b.from(p, j), start.from(0, j),
+                       c.from(0, j));
         continue;
       }
       for (long i = 0, entry = 0; i < m; i++) {
@@ -257,7 +259,8 @@ long multiply_if_sparse(long m, long n, long k, Matrix a, Matrix b, Matrix start
   if (!fits || m < 32 || n < 2 * SPARSE_COLUMNS || k < 64 || !is_sparse(m, k, a)) return 0;
   n -= n % SPARSE_COLUMNS;
   for (long i = 0; i < m; i += BLOCK_ROWS)
-    multiply_sparse(least(BLOCK_ROWS, m - i), n, k, a.from(i, 0), b, start.from(i, 0), c.from(i, 0));
+    multiply_sparse(least(BLOCK_ROWS, m - i), n, k, a.from(i, 0), b, start.from(i, 0),
+                    c.from(i, 0));
   return n;
 }
 #else

@@ -42,14 +42,21 @@ INLINE double pow_(double x, double y) { return __builtin_pow(x, y); }
 INLINE double exp_(double x) { return __builtin_exp(x); }
 INLINE double tanh_(double x) { return __builtin_tanh(x); }
 
+#ifdef __FP_FAST_FMAF
+INLINE float multiply_add(float a, float b, float c) { return __builtin_fmaf(a, b, c); }
+#else
+INLINE float multiply_add(float a, float b, float c) { return a * b + c; }
+#endif
+
 // exp and tanh follow whole layers, and the C library's would keep their loops from being
 // vectorised. Both write x as n ln 2 + r, with |r| <= ln 2 / 2, and sum the series of exp(r) - 1.
 INLINE float reduced_expm1(float x, int32 &n) {
   float whole = __builtin_rintf(x * 1.44269504f);
   float r = (x - whole * 0.693359375f) + whole * 2.12194440e-4f;  // ln 2, in two parts.
   n = (int32)whole;
-  float tail = 1.f / 24 + r * (1.f / 120 + r * (1.f / 720 + r * (1.f / 5040)));
-  return r + r * r * (1.f / 2 + r * (1.f / 6 + r * tail));
+  float sum = multiply_add(multiply_add(r, 1.f / 5040, 1.f / 720), r, 1.f / 120);
+  sum = multiply_add(multiply_add(multiply_add(sum, r, 1.f / 24), r, 1.f / 6), r, 1.f / 2);
+  return multiply_add(sum, r * r, r);
 }
 
 INLINE float power_of_two(int32 n) {

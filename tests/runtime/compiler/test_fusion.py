@@ -94,3 +94,8 @@ def test_views_that_share_an_element_are_never_called_apart(axes, offset, flips)
     memory = torch.arange(100.0).untyped_storage()
     if np.isin(first.tensor(memory), second.tensor(memory)).any():
         assert first.may_overlap(second) and second.may_overlap(first)
+
+
+def test_fused_arithmetic_rounds_after_each_step_as_torch_does():
+    a, b, c = torch.randn(3, 1000, generator=torch.Generator().manual_seed(0))
+    assert torch.equal(compiled(lambda: [a * b + c])()[0], a * b + c)

@@ -14,7 +14,8 @@ from alf_like.runtime._compiler import _library, _program
 
 @functools.cache
 def kernel(lanes):
-    return _library.load(f"#define LANES {lanes}\n{_program._bundled('matmul.cpp')}").matmul
+    source = f"#define LANES {lanes}\n{_program._bundled('matmul.cpp')}"
+    return _library.load(source, fuses_multiply_add=True).matmul
 
 
 def multiply(lanes, a, b, start, out):
