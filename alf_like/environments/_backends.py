@@ -52,7 +52,8 @@ def _native(env_name: str, size: int, arguments: dict[str, Any], limit: int | No
             "Or use create_environment.backend = 'gymnasium'.",
             "create_environment.max_episode_steps",
         ) from None
-    mode = AutoresetMode(env.metadata.get("autoreset_mode", AutoresetMode.NEXT_STEP))
+    declared = getattr(env, "autoreset_mode", AutoresetMode.NEXT_STEP)
+    mode = AutoresetMode(env.metadata.get("autoreset_mode", declared))
     if mode != AutoresetMode.NEXT_STEP or env.num_envs != size:
         env.close()
         raise ConfigError(
@@ -77,6 +78,11 @@ def _envpool(env_name: str, size: int, arguments: dict[str, Any], limit: int | N
             _ENV_NAME,
         )
     _refuse_ours(arguments.keys() & {"num_envs", "batch_size", "seed", "env_seed"})
+    if isinstance(threads := arguments.get("num_threads"), int) and threads < 0:  # It would abort.
+        raise ConfigError(
+            f"EnvPool's 'num_threads' cannot be {threads}. Leave it out for a thread on each core.",
+            _ENV_KWARGS,
+        )
     arguments = arguments | _limit_argument(limit)
 
     @contextlib.contextmanager

@@ -63,7 +63,13 @@ def create_environment(
             env, limit = VECTOR_BACKENDS[backend](env_name, size, arguments, max_episode_steps)
             return VectorEnvironment(env, seed, keys, limit, has_window)
         limit = -1 if max_episode_steps == 0 else max_episode_steps
-        recipe = Recipe(env_name, registered(env_name), limit, arguments, tuple(gym_env_wrappers))
+        if (spec := registered(env_name)).entry_point is None:
+            raise ConfigError(
+                f"{spec.id} has only a `vector_entry_point`. Use create_environment.backend = "
+                "'native'.",
+                "create_environment.backend",
+            )
+        recipe = Recipe(env_name, spec, limit, arguments, tuple(gym_env_wrappers))
         if not num_workers:
             return LocalEnvironment(recipe, range(size), seed, keys)
         return WorkerEnvironment(recipe, size, seed, keys, min(num_workers, size), step_timeout)
@@ -99,6 +105,12 @@ def _blaming_this_scope() -> Iterator[None]:
     try:
         yield
     except ConfigError as error:
+        if "eval" in _gin_session.scope():
+            error.message = (
+                f"for evaluation, {error.message} A binding that starts with 'eval/' applies to "
+                "evaluation alone."
+            )
+            error.args = (error.message,)
         if error.parameter and "/" not in error.parameter:
             error.parameter = "/".join([*_gin_session.scope(), error.parameter])
         raise

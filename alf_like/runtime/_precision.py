@@ -1,6 +1,7 @@
 """`enable_amp`. bfloat16 has the range of float32, so losses need no scaling."""
 
 import contextlib
+import functools
 import logging
 from collections.abc import Iterator
 
@@ -28,11 +29,13 @@ def mixed_precision(device: torch.device, enabled: bool) -> contextlib.AbstractC
     return _in_bfloat16(device) if enabled else contextlib.nullcontext()
 
 
+@functools.cache
 def _onednn_has_bfloat16() -> bool:
     return torch.backends.mkldnn.is_available() and torch.ops.mkldnn._is_mkldnn_bf16_supported()
 
 
 def check_bfloat16(device: torch.device) -> None:
+    _onednn_has_bfloat16()  # Asking is a custom operation, which a trace would refuse.
     if device.type == "cuda" and torch.cuda.get_device_capability(device) < (8, 0):
         raise ConfigError(
             f"enable_amp needs bfloat16, which the {torch.cuda.get_device_name(device)} lacks. "

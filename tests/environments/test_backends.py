@@ -261,3 +261,27 @@ def test_a_run_evaluates_resumes_exactly_and_plays(backend):
     played = json.loads(runs.command("play", "--root_dir=resumed").stdout.splitlines()[-1])
     assert played["mean_return"] == played["mean_length"] > 5
     assert alf_like.load_policy("resumed").act(np.zeros(4, np.float32)) in (0, 1)
+
+
+def test_negative_thread_count_is_refused_before_envpool_aborts():
+    with pytest.raises(ConfigError, match="'num_threads' cannot be -1"):
+        create_environment("CartPole-v1", env_kwargs={"num_threads": -1}, backend="envpool")
+
+
+def test_id_with_only_a_vector_environment_names_its_backend(monkeypatch):
+    spec = gymnasium.envs.registration.EnvSpec("Only-v0", vector_entry_point="odd_envs:Unused")
+    monkeypatch.setitem(gymnasium.registry, spec.id, spec)
+    with pytest.raises(ConfigError, match="backend = 'native'"):
+        create_environment("Only-v0")
+
+
+def test_refusal_of_the_evaluation_environment_says_that_it_is_that_one():
+    text = """
+        TrainerConfig.algorithm_ctor = @PPOAlgorithm
+        create_environment.env_name = 'CartPole-v1'
+        create_environment.backend = 'envpool'
+        create_environment.env_kwargs = {'num_threads': 1}
+        eval/create_environment.backend = 'gymnasium'
+    """
+    with pytest.raises(ConfigError, match=r"for evaluation, .*'eval/'"):
+        runs.train("run", text, num_iterations=1, evaluate=True)

@@ -12,7 +12,7 @@ import torch
 from torch import distributions, nn
 from torch.multiprocessing.reductions import StorageWeakRef
 
-from alf_like import ConfigError, summary
+from alf_like import ConfigError, TrainingError, summary
 from alf_like.core._streams import Stream
 from alf_like.runtime import _compiler
 from alf_like.runtime._capture import MAX_GRAPHS, Captured, CaptureMode
@@ -315,3 +315,11 @@ def test_callbacks_of_the_garbage_collector_are_no_part_of_the_step():
     finally:
         gc.callbacks.remove(count_collections)
     assert call.is_compiled
+
+
+def test_index_out_of_range_names_the_step_and_the_way_to_its_line():
+    holder, call = captured(lambda h: h.out.add_(h.probs[h.out[:, 0].long()]))
+    call()
+    holder.out.fill_(4)
+    with pytest.raises(TrainingError, match=r"in the step, an index.*compile = False"):
+        call()

@@ -107,7 +107,10 @@ class Program:
         homes = [(place, self._tensor(view)) for place, view in call.new_results()]
 
         def step() -> None:
-            results = call.make(args, kwargs)
+            try:
+                results = call.make(args, kwargs)
+            except (IndexError, RuntimeError) as error:
+                raise GraphFault(f"{call.operation} failed ({error})") from error
             for place, home in homes:
                 home.copy_(results[place])
 

@@ -127,11 +127,12 @@ def test_operations_without_a_kernel_run_in_torch_between_the_others():
     "use",
     [
         lambda x, i: x[i],
+        lambda x, i: functional.embedding(i, x[:, None]),
         lambda x, i: x.gather(0, i),
         lambda x, i: x.scatter_add(0, i, x),
         lambda x, i: i % (i - 10**9),
     ],
-    ids=["index", "gather", "scatter", "modulo"],
+    ids=["index", "in_torch", "gather", "scatter", "modulo"],
 )
 def test_bad_index_or_divisor_stops_the_graph_before_it_writes(use):
     x, index, out = torch.ones(3), torch.tensor([1]), torch.zeros(())
