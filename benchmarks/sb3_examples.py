@@ -73,6 +73,7 @@ SETTINGS = {
             "gae_lambda": 0.95,
             "ent_coef": 1e-3,
             "use_rms_prop": False,
+            "policy_kwargs": {"optimizer_kwargs": {"eps": 1e-3}},
             "learning_rate": falling(1e-3),
         },
     ),
