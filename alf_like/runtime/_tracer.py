@@ -75,9 +75,8 @@ class _Recorder(TorchDispatchMode):
         self._calls: list[Call] = []
         self._buffers: dict[int, Buffer] = {}
         self._inputs: list[Tensor] = []
-        self._created: list[
-            StorageWeakRef
-        ] = []  # So no key is used twice, while the data is freed.
+        # These let a temporary's data be freed, and keep its key from being used again.
+        self._created: list[StorageWeakRef] = []
         self._borrowed: set[Buffer] = set()
         self._backups: dict[View, Tensor] = {}
         self._generators = _draws.generator_states()
@@ -109,10 +108,8 @@ class _Recorder(TorchDispatchMode):
         if operation is aten.lift_fresh.default:
             return self._constant(args[0])
         if torch.Tag.inplace_view in operation.tags:
-            if (
-                self._view(args[0]).buffer.storage is not None
-                or operation.overloadpacket is aten.set_
-            ):
+            is_lasting = self._view(args[0]).buffer.storage is not None
+            if is_lasting or operation.overloadpacket is aten.set_:
                 raise Untraceable(_RESHAPES.format(operation))
             return operation(*args, **kwargs)
         is_random = torch.Tag.nondeterministic_seeded in operation.tags
