@@ -17,6 +17,7 @@ _NAMES_BY_MODULE = {
     "alf_like.algorithms.sac": "SacAlgorithm",
     "alf_like.algorithms.td_loss": "OneStepTDLoss",
     "alf_like.environments.create": "create_environment",
+    "alf_like.environments.atari": "AtariPreprocessing",
     "alf_like.data.replay_buffer": "ReplayBuffer",
     "alf_like.data.transformers": "ObservationNormalizer RewardScaling RewardClipping FrameStacker",
     "alf_like.data.reward_noise": "RewardNoise",

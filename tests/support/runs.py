@@ -54,7 +54,8 @@ def events(folder):
 
 
 def _variables():
-    return os.environ | {"PYTHONPATH": SUPPORT, "OMP_NUM_THREADS": "1"}
+    folders = [SUPPORT, str(Path(alf_like.__file__).parents[1])]
+    return os.environ | {"PYTHONPATH": os.pathsep.join(folders), "OMP_NUM_THREADS": "1"}
 
 
 def command(name, *flags, **options):
