@@ -1,6 +1,9 @@
 """Batches of Gymnasium environments. Nothing here loads torch, so workers start quickly."""
 
+from alf_like.environments import _tasks
 from alf_like.environments.batched import BatchedEnvironment
 from alf_like.environments.create import create_environment
 
 __all__ = ["BatchedEnvironment", "create_environment"]
+
+_tasks.register()

@@ -1,0 +1,13 @@
+"""The built-in tasks. A task's module is imported only when the task is made."""
+
+import gymnasium
+
+
+def register() -> None:
+    gymnasium.register(
+        "alf_like/MaskedCartPole-v1",
+        f"{__name__}.masked_cart_pole:MaskedCartPole",
+        reward_threshold=475.0,
+        max_episode_steps=500,
+    )
+    gymnasium.register("alf_like/DeepChain-v0", f"{__name__}.deep_chain:DeepChain")
