@@ -1,9 +1,11 @@
 """Stateless maths. Time is the first axis."""
 
+from alf_like.ops.distributional import categorical_projection, quantile_huber_loss, two_hot
 from alf_like.ops.losses import (
     clipped_surrogate_loss,
     element_wise_huber_loss,
     element_wise_squared_loss,
+    standard_normal_divergence,
 )
 from alf_like.ops.masking import (
     mask_illegal,
@@ -17,10 +19,14 @@ from alf_like.ops.returns import (
     generalized_advantage,
     greedy_value,
     lambda_return,
+    n_step_transition,
     one_step_target,
+    rescale_value,
+    unscale_value,
 )
 
 __all__ = [
+    "categorical_projection",
     "clipped_surrogate_loss",
     "discounted_sum",
     "element_wise_huber_loss",
@@ -31,7 +37,13 @@ __all__ = [
     "mask_illegal",
     "masked_mean",
     "masked_normalize",
+    "n_step_transition",
     "one_step_target",
+    "quantile_huber_loss",
     "random_legal_action",
+    "rescale_value",
     "select",
+    "standard_normal_divergence",
+    "two_hot",
+    "unscale_value",
 ]

@@ -23,3 +23,8 @@ def clipped_surrogate_loss(ratio: Tensor, advantage: Tensor, epsilon: Tensor | f
     """PPO's objective (Schulman et al., 2017, equation 7), negated."""
     clipped = ratio.clamp(1 - epsilon, 1 + epsilon)  # type: ignore[arg-type]
     return -torch.minimum(ratio * advantage, clipped * advantage)
+
+
+def standard_normal_divergence(mean: Tensor, log_std: Tensor) -> Tensor:
+    """The KL divergence of a normal distribution from the standard one."""
+    return 0.5 * (mean.square() + (2 * log_std).exp() - 1) - log_std

@@ -61,3 +61,37 @@ def lambda_return(
 ) -> Tensor:
     """The TD(lambda) target (Sutton, 1988), with the shapes of `generalized_advantage`."""
     return generalized_advantage(reward, discount, value, td_lambda, valid) + value[:-1].detach()
+
+
+def n_step_transition(
+    reward: Tensor, discount: Tensor, is_last: Tensor, n: int
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Joins `n` transitions into one, or fewer if the episode ends before.
+
+    The arguments are `[T + n - 1, B]`, where `is_last[t]` says that step t + 1 ends its episode.
+    Returns the discounted sum of rewards, the discount of the value to bootstrap from, and how
+    many steps later that value is; `[T, B]` each.
+    """
+    length = len(reward) - n + 1
+    total, decay, has_ended = reward[:length], discount[:length], is_last[:length]
+    span = torch.ones_like(has_ended, dtype=torch.int64)
+    for ahead in range(1, n):
+        later = slice(ahead, ahead + length)
+        total = torch.where(has_ended, total, total + decay * reward[later])
+        decay = torch.where(has_ended, decay, decay * discount[later])
+        span = span + ~has_ended
+        has_ended = has_ended | is_last[later]
+    return total, decay, span
+
+
+def rescale_value(value: Tensor, epsilon: float = 1e-3) -> Tensor:
+    """`sign(x) * (sqrt(|x| + 1) - 1) + epsilon * x` (Pohlen et al., 2018)."""
+    return value / ((value.abs() + 1).sqrt() + 1) + epsilon * value
+
+
+def unscale_value(scaled: Tensor, epsilon: float = 1e-3) -> Tensor:
+    """The inverse of `rescale_value`, in a form that keeps its digits in float32."""
+    # With u = sqrt(|x| + 1) - 1, |scaled| = epsilon * u ** 2 + (1 + 2 * epsilon) * u.
+    slope, size = 1 + 2 * epsilon, scaled.abs()
+    signed_u = 2 * scaled / ((slope**2 + 4 * epsilon * size).sqrt() + slope)
+    return signed_u * (signed_u.abs() + 2)
