@@ -2,20 +2,26 @@
 
 from alf_like.algorithms.actor_critic import ActorCriticAlgorithm, ActorCriticLoss
 from alf_like.algorithms.base import Algorithm, OffPolicyAlgorithm, OnPolicyAlgorithm
+from alf_like.algorithms.ddpg import DdpgAlgorithm, Td3Algorithm
 from alf_like.algorithms.dqn import DqnAlgorithm
 from alf_like.algorithms.ppo import PPOAlgorithm, PPOLoss
 from alf_like.algorithms.sac import SacAlgorithm
-from alf_like.algorithms.td_loss import OneStepTDLoss
+from alf_like.algorithms.td_loss import NStepTDLoss, OneStepTDLoss
+from alf_like.algorithms.transitions import Transitions
 
 __all__ = [
     "ActorCriticAlgorithm",
     "ActorCriticLoss",
     "Algorithm",
+    "DdpgAlgorithm",
     "DqnAlgorithm",
+    "NStepTDLoss",
     "OffPolicyAlgorithm",
     "OnPolicyAlgorithm",
     "OneStepTDLoss",
     "PPOAlgorithm",
     "PPOLoss",
     "SacAlgorithm",
+    "Td3Algorithm",
+    "Transitions",
 ]

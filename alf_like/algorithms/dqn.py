@@ -1,14 +1,17 @@
-"""Deep Q-learning (Mnih et al., 2015), with double Q-learning (van Hasselt et al., 2016)."""
+"""Deep Q-learning (Mnih et al., 2015), with double Q-learning (van Hasselt et al., 2016).
+
+Rainbow, QR-DQN, IQN and R2D2 are this algorithm with other heads, losses and replay.
+"""
 
 from collections.abc import Callable
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from alf_like import ops
 from alf_like.algorithms.base import OffPolicyAlgorithm
-from alf_like.algorithms.td_loss import OneStepTDLoss
-from alf_like.core._checks import PositiveCount
+from alf_like.algorithms.td_loss import NStepTDLoss, OneStepTDLoss, Value
+from alf_like.core._checks import NonNegative, PositiveCount
 from alf_like.core._configurable import configurable
 from alf_like.core.errors import ConfigError
 from alf_like.core.hyperparameter import Hyperparameter, ScheduledFraction
@@ -16,8 +19,16 @@ from alf_like.core.nest import Nest
 from alf_like.core.schedulers import LinearScheduler
 from alf_like.core.specs import TensorSpec, action_mask
 from alf_like.core.time_step import AlgStep, Experience, LossInfo, TimeStep
-from alf_like.networks import Network, QNetwork, TargetNetwork
+from alf_like.networks import Network, QNetwork, TargetNetwork, with_noise
 from alf_like.optimizers import Adam, Optimizer
+
+
+def _of_action(q: Value, action: Tensor) -> Value:
+    if isinstance(q, Tensor):
+        return ops.select(q, action)
+    per_action, shared = q
+    index = action[..., None, None].expand(*action.shape, 1, per_action.shape[-1])
+    return type(q)(per_action.gather(-2, index).squeeze(-2), shared)
 
 
 @configurable(denylist=["observation_spec", "action_spec"])
@@ -30,6 +41,8 @@ class DqnAlgorithm(OffPolicyAlgorithm):
         double_q: Whether the online network chooses the action that the target network values.
         target_update_tau: How far the target network moves; 1 is a copy.
         target_update_period: The number of updates between its moves.
+        epsilon_spread: Environment i of N explores with the chance
+            `epsilon ** (1 + epsilon_spread * i / (N - 1))`. Ape-X has 7, with an epsilon of 0.4.
     """
 
     random_initial_actions = True
@@ -51,7 +64,8 @@ class DqnAlgorithm(OffPolicyAlgorithm):
         double_q: bool = True,
         target_update_tau: ScheduledFraction = 1.0,
         target_update_period: PositiveCount = 100,
-        critic_loss_ctor: Callable[..., nn.Module] = OneStepTDLoss,
+        critic_loss_ctor: Callable[..., NStepTDLoss] = OneStepTDLoss,
+        epsilon_spread: NonNegative = 0.0,
     ) -> None:
         super().__init__(observation_spec, action_spec)
         if not action_spec.is_discrete or action_spec.shape:
@@ -67,35 +81,53 @@ class DqnAlgorithm(OffPolicyAlgorithm):
         self.q_network = q_network_cls(observation_spec, action_spec)
         self.target = TargetNetwork(self.q_network, target_update_tau, target_update_period)
         self.td_loss = critic_loss_ctor()
+        self.window = self.td_loss.window.for_state(self.initial_state(1))
         self._double_q = double_q
+        self._epsilon_spread = epsilon_spread
         self.add_optimizer(q_optimizer or Adam(), name="q")
 
     def initial_state(self, batch_size: int) -> Nest:
         return self.q_network.initial_state(batch_size)
 
-    def rollout_step(self, time_step: TimeStep, state: Nest) -> AlgStep:
+    def _legal_values(self, q: Value, observation: Nest) -> Tensor:
+        return ops.mask_illegal(self.td_loss.expected(q), action_mask(observation))
+
+    def _act(self, time_step: TimeStep, state: Nest) -> tuple[Tensor, Nest]:
         q, state = self.q_network(time_step.observation, state)
-        explores = torch.rand(len(q), device=q.device) < self.epsilon.value
+        return self._legal_values(q, time_step.observation), state
+
+    def rollout_step(self, time_step: TimeStep, state: Nest) -> AlgStep:
+        with with_noise():
+            q, state = self._act(time_step, state)
+        epsilon = self.epsilon.value
+        if self._epsilon_spread:
+            epsilon = epsilon ** (1 + self._epsilon_spread / max(len(q) - 1, 1) * time_step.env_id)
+        explores = torch.rand(len(q), device=q.device) < epsilon
         random_action = ops.random_legal_action(q, action_mask(time_step.observation))
         return AlgStep(torch.where(explores, random_action, q.argmax(-1)), state)
 
     def predict_step(self, time_step: TimeStep, state: Nest) -> AlgStep:
-        q, state = self.q_network(time_step.observation, state)
+        q, state = self._act(time_step, state)
         return AlgStep(q.argmax(-1), state)
 
     def predict_value(self, time_step: TimeStep, state: Nest) -> Tensor:
-        return self.q_network(time_step.observation, state)[0].amax(-1)
+        return self._act(time_step, state)[0].amax(-1)
 
     def train_step(self, batch: Experience) -> LossInfo:
-        now, after = batch.transitions()
-        value = ops.select(self.q_network(*now.network_inputs())[0], now.action)
-        with torch.no_grad():
-            next_q, _ = self.target(*after.network_inputs())
-            chooser = self.q_network(*after.network_inputs())[0] if self._double_q else next_q
-            next_value = ops.greedy_value(chooser, next_q)
-        # A filler's action may be illegal, and its value of -1e30 would overflow the loss.
-        value = torch.where(now.valid, value, 0)
-        return LossInfo({"td": self.td_loss(value, after, next_value)}, extra={"q": value})
+        steps = self.td_loss.transitions(batch)
+        with with_noise():
+            (q, own_losses), _ = self.q_network.with_losses(*steps.inputs(self.q_network))
+            next_q = steps.at_end(self.target)
+            chooser = steps.at_end(self.q_network) if self._double_q else next_q
+        next_action = self._legal_values(chooser, steps.next_observation).argmax(-1)
+        value, next_value = _of_action(q, steps.now.action), _of_action(next_q, next_action)
+        if isinstance(value, Tensor):
+            # A filler's action may be illegal, and its value of -1e30 would overflow the loss.
+            value = torch.where(steps.now.valid, value, 0)
+            next_value = self.td_loss.expected(next_value)
+        loss, priority = self.td_loss(value, steps, next_value)
+        extra = {"q": self.td_loss.expected(value)}
+        return LossInfo({"td": loss, **own_losses}, extra=extra, priority=priority)
 
     def after_update(self) -> None:
         self.target.update()

@@ -1,36 +1,49 @@
-"""Soft actor-critic with a tuned temperature (Haarnoja et al., 2018, arXiv:1812.05905)."""
+"""Soft actor-critic with a tuned temperature (Haarnoja et al., 2018, arXiv:1812.05905).
 
+With discrete actions, expectations over the policy are exact sums (Christodoulou, 2019).
+"""
+
+import functools
+import math
 from collections.abc import Callable
 
 import torch
 from torch import Tensor, nn
 
+from alf_like import ops
 from alf_like.algorithms.base import OffPolicyAlgorithm
-from alf_like.algorithms.td_loss import OneStepTDLoss
+from alf_like.algorithms.td_loss import NStepTDLoss, OneStepTDLoss
 from alf_like.core._checks import PositiveCount
 from alf_like.core._configurable import configurable
 from alf_like.core.errors import ConfigError
 from alf_like.core.hyperparameter import Hyperparameter, ScheduledFraction, ScheduledWeight
-from alf_like.core.nest import Nest
+from alf_like.core.nest import Nest, flatten
 from alf_like.core.schedulers import Scheduler
-from alf_like.core.specs import TensorSpec
+from alf_like.core.specs import TensorSpec, action_mask
 from alf_like.core.time_step import AlgStep, Experience, LossInfo, TimeStep
-from alf_like.networks import ActorDistributionNetwork, CriticNetwork, Network, TargetNetwork
+from alf_like.networks import (
+    ActorDistributionNetwork,
+    CriticNetwork,
+    Ensemble,
+    Network,
+    QNetwork,
+    TargetNetwork,
+)
 from alf_like.optimizers import Adam, Optimizer
 
-
-class _TwinCritics(nn.ModuleList):
-    def forward(self, observation: Nest, action: Tensor) -> list[Tensor]:
-        return [critic((observation, action))[0] for critic in self]
+_OFF_THE_MODE = 0.1  # The default target entropy leaves this chance to all but the best action.
 
 
 @configurable(denylist=["observation_spec", "action_spec"])
 class SacAlgorithm(OffPolicyAlgorithm):
-    """Maximises return plus entropy, for bounded continuous actions.
+    """Maximises return plus entropy, for bounded continuous actions or one discrete action.
 
     Args:
+        critic_network_cls: The critics for continuous actions.
+        q_network_cls: The critics for a discrete action.
         target_entropy: What the temperature is tuned to reach, for actions scaled to [-1, 1].
-            Unset, it is minus the number of action dimensions.
+            Unset, it is minus the number of action dimensions, or for a discrete action the
+            entropy of taking the best one 9 times in 10 and otherwise any other legal one.
         initial_log_alpha: The logarithm of the first temperature.
         temperature: A temperature to use in place of the tuned one, which then rests.
         target_update_tau: How far the target critics move; 1 is a copy.
@@ -65,27 +78,34 @@ class SacAlgorithm(OffPolicyAlgorithm):
         target_update_tau: ScheduledFraction = 0.005,
         target_update_period: PositiveCount = 1,
         actor_update_period: PositiveCount = 1,
-        critic_loss_ctor: Callable[..., nn.Module] = OneStepTDLoss,
+        critic_loss_ctor: Callable[..., NStepTDLoss] = OneStepTDLoss,
+        q_network_cls: Callable[..., Network] = QNetwork,
     ) -> None:
         super().__init__(observation_spec, action_spec)
-        if action_spec.is_discrete or not action_spec.is_bounded:
-            is_one_choice = action_spec.is_discrete and not action_spec.shape
+        self._is_discrete = action_spec.is_discrete
+        if action_spec.shape if self._is_discrete else not action_spec.is_bounded:
             raise ConfigError(
-                f"SacAlgorithm needs a bounded Box action space, but the action is {action_spec}. "
-                f"Use {'DqnAlgorithm or ' if is_one_choice else ''}PPOAlgorithm.",
+                f"SacAlgorithm needs a bounded Box or a Discrete action space, but the action is "
+                f"{action_spec}. Use PPOAlgorithm.",
                 "TrainerConfig.algorithm_ctor",
             )
         self.actor = actor_network_cls(observation_spec, action_spec)
-        self.critics = _TwinCritics(
-            critic_network_cls(observation_spec, action_spec) for _ in range(2)
-        )
+        critic_cls = q_network_cls if self._is_discrete else critic_network_cls
+        self.critics = Ensemble(critic_cls(observation_spec, action_spec) for _ in range(2))
+        if any(getattr(critic, "_needs_dqn", False) for critic in self.critics):
+            raise ConfigError(
+                "SacAlgorithm's critics give plain values. Unset QNetwork's head_ctor, latent_ctor "
+                "and noisy_std, or use DqnAlgorithm."
+            )
         self.target = TargetNetwork(self.critics, target_update_tau, target_update_period)
         self.log_alpha = nn.Parameter(torch.tensor(float(initial_log_alpha)))
         self.fixed_temperature = Hyperparameter(temperature)
-        self.target_entropy = Hyperparameter(
-            -action_spec.numel if target_entropy is None else target_entropy
-        )
+        if target_entropy is None and not self._is_discrete:
+            target_entropy = -action_spec.numel
+        self.target_entropy = Hyperparameter(target_entropy)
         self.td_loss = critic_loss_ctor()
+        self.window = self.td_loss.window.for_state(self.initial_state(1))
+        self._critics_remember = bool(flatten(self.critics.initial_state(1)))
         period = actor_update_period
         self.add_optimizer(critic_optimizer or Adam(), [self.critics], losses=["critic"])
         self.add_optimizer(actor_optimizer or Adam(), [self.actor], losses=["actor"], period=period)
@@ -94,43 +114,84 @@ class SacAlgorithm(OffPolicyAlgorithm):
         )
 
     def initial_state(self, batch_size: int) -> Nest:
-        return self.actor.initial_state(batch_size)
+        return self.actor.initial_state(batch_size), self.critics.initial_state(batch_size)
+
+    def _q(
+        self, action: Tensor, observation: Nest, state: Nest, step_type: Tensor | None = None
+    ) -> tuple[list[Tensor], Nest]:
+        """Each critic's output for `action`."""
+        if not self._is_discrete:
+            return self.critics((observation, action), state, step_type)
+        values, state = self.critics(observation, state, step_type)
+        return [ops.select(q, action) for q in values], state
+
+    def _act(self, time_step: TimeStep, state: Nest, is_greedy: bool) -> AlgStep:
+        actor_state, critic_state = state
+        policy, actor_state = self.actor(time_step.observation, actor_state)
+        action = policy.mode() if is_greedy else policy.sample()
+        if self._critics_remember:
+            _, critic_state = self._q(action, time_step.observation, critic_state)
+        return AlgStep(action, (actor_state, critic_state))
 
     def rollout_step(self, time_step: TimeStep, state: Nest) -> AlgStep:
-        policy, state = self.actor(time_step.observation, state)
-        return AlgStep(policy.sample(), state)
+        return self._act(time_step, state, is_greedy=False)
 
     def predict_step(self, time_step: TimeStep, state: Nest) -> AlgStep:
-        policy, state = self.actor(time_step.observation, state)
-        return AlgStep(policy.mode(), state)
+        return self._act(time_step, state, is_greedy=True)
 
     def predict_value(self, time_step: TimeStep, state: Nest) -> Tensor:
         action = self.predict_step(time_step, state).output
-        return torch.minimum(*self.critics(time_step.observation, action))
+        values, _ = self._q(action, time_step.observation, state[1])
+        return self.td_loss.expected(torch.minimum(*values))
+
+    def _outlook(
+        self, critics: nn.Module, observation: Nest, state: Nest, step_type: Tensor
+    ) -> tuple[tuple[Tensor, Tensor], Nest]:
+        """The policy's value by the smaller of `critics`, and its entropy."""
+        policy, actor_state = self.actor(observation, state[0], step_type)
+        if self._is_discrete:
+            values, critic_state = critics(observation, state[1], step_type)
+            q = self.td_loss.expected(torch.minimum(*values))
+            value, entropy = (policy.logits.softmax(-1) * q).sum(-1), policy.entropy()
+        else:
+            action, log_prob = policy.sample_with_log_prob()
+            values, critic_state = critics((observation, action), state[1], step_type)
+            value, entropy = self.td_loss.expected(torch.minimum(*values)), -log_prob
+        return (value, entropy), (actor_state, critic_state)
+
+    def _target_entropy(self, observation: Nest) -> Tensor:
+        if not self._is_discrete:
+            return self.target_entropy.value
+        mask = action_mask(observation)
+        num_legal = self.log_alpha.new_full((), self.action_spec.num_categories[0])
+        others = (num_legal if mask is None else (mask != 0).sum(-1)) - 1.0
+        off, on = _OFF_THE_MODE, 1 - _OFF_THE_MODE
+        entropy = off * (others.clamp(min=1) / off).log() - on * math.log(on)
+        return self.target_entropy.or_else(entropy) * (others > 0)
 
     def train_step(self, batch: Experience) -> LossInfo:
-        now, after = batch.transitions()
+        steps = self.td_loss.transitions(batch)
         alpha = self.fixed_temperature.or_else(self.log_alpha.detach().exp())
+        outlook = functools.partial(self._outlook, self.critics)
+        observation, state, step_type = steps.inputs(outlook)
 
-        with torch.no_grad():
-            next_policy, _ = self.actor(*after.network_inputs())
-            next_action, next_log_prob = next_policy.sample_with_log_prob()
-            next_q = torch.minimum(*self.target(after.observation, next_action))
-            next_value = next_q - alpha * next_log_prob
-        q1, q2 = self.critics(now.observation, now.action)
-        critic_loss = self.td_loss(q1, after, next_value) + self.td_loss(q2, after, next_value)
+        next_value, next_entropy = steps.at_end(functools.partial(self._outlook, self.target))
+        soft_value = next_value + alpha * next_entropy
+        values, _ = self._q(steps.now.action, observation, state[1], step_type)
+        if self._is_discrete:  # A filler's action may be illegal, and worth -1e30.
+            values = [torch.where(steps.now.valid, q, 0) for q in values]
+        (loss_1, error_1), (loss_2, error_2) = (self.td_loss(q, steps, soft_value) for q in values)
 
-        policy, _ = self.actor(*now.network_inputs())
-        action, log_prob = policy.sample_with_log_prob()
-        actor_loss = alpha * log_prob - torch.minimum(*self.critics(now.observation, action))
+        (value, entropy), _ = outlook(observation, state, step_type)
+        actor_loss = -(value + alpha * entropy)
 
-        entropy = -log_prob.detach()
-        is_tuned = self.fixed_temperature.value.isnan()
-        alpha_loss = is_tuned * self.log_alpha * (entropy - self.target_entropy.value)
+        surplus = entropy.detach() - self._target_entropy(observation)
+        alpha_loss = self.fixed_temperature.value.isnan() * self.log_alpha * surplus
 
         return LossInfo(
-            {"critic": critic_loss, "actor": actor_loss, "alpha": alpha_loss},
-            extra={"temperature": alpha, "entropy": entropy, "q": q1},
+            {"critic": loss_1 + loss_2, "actor": actor_loss, "alpha": alpha_loss},
+            extra={"temperature": alpha, "entropy": entropy, "q": self.td_loss.expected(values[0])},
+            priority=torch.maximum(error_1, error_2),
         )
 
     def after_update(self) -> None:

@@ -6,10 +6,12 @@ import dataclasses
 import operator
 from typing import TYPE_CHECKING, NamedTuple
 
-from alf_like.core.nest import Nest, map_structure
+from alf_like.core.nest import Nest, flatten, map_structure
 
 if TYPE_CHECKING:
     from torch import Tensor
+
+_STEPS_FOR_A_MEMORY = 16
 
 
 class StepType:
@@ -60,11 +62,14 @@ class LossInfo(NamedTuple):
             out the last steps of the window, if they start no transition to train on.
         mask: An optional `[T, B]` mask of the algorithm's own, on top of `Experience.valid`.
         extra: Named values to log under `values/`, averaged like the losses.
+        priority: How much is left to learn from each step, such as the size of its TD error:
+            `[T, B]` and not negative. Prioritised replay draws by it.
     """
 
     loss: Tensor | dict[str, Tensor]
     mask: Tensor | None = None
     extra: dict[str, Tensor] | None = None
+    priority: Tensor | None = None
 
 
 class Experience(NamedTuple):
@@ -128,6 +133,11 @@ class Window:
     bootstraps: bool = True
     burn_in: int = 0
     look_ahead: int = 0
+
+    def for_state(self, state: Nest) -> Window:
+        """This window or, with a recurrent `state`, one that is long enough to train a memory."""
+        length = max(self.length, _STEPS_FOR_A_MEMORY + self.bootstraps)
+        return dataclasses.replace(self, length=length) if flatten(state) else self
 
     @property
     def num_trained(self) -> int:

@@ -14,6 +14,7 @@ from alf_like.core._table import Table
 from alf_like.core._tracing import is_traced
 from alf_like.core.nest import flatten, map_structure
 from alf_like.core.time_step import Experience, StepType, Window
+from alf_like.data._priorities import Priorities
 from alf_like.data._ring_copy import RingCopy
 
 
@@ -60,6 +61,13 @@ class ReplayBuffer:
         self._offsets = offsets * num_environments
         self._is_trained = (offsets >= 0) & (offsets < window.num_trained)
         self._copy: RingCopy | None = None
+        self._priorities: Priorities | None = None
+
+    def _prioritize(self) -> Priorities:
+        """Keep a priority for each window from now on."""
+        self._priorities = Priorities(self.max_length * self._batch_size)
+        self._move_cursor(self.oldest, self.count)
+        return self._priorities
 
     def _read_from(self, device: torch.device) -> None:
         """Sample from a copy on `device`, which `_catch_up` keeps up to date."""
@@ -119,20 +127,21 @@ class ReplayBuffer:
         cursor[0] = oldest * batch_size
         cursor[1] = count * batch_size
         cursor[2] = num_starts * batch_size
+        if self._priorities is not None:
+            self._priorities.follow(oldest * batch_size, (oldest + num_starts) * batch_size)
 
     def sample(self, batch_size: int) -> Experience:
         """Uniformly drawn windows of complete rows: `[history + window steps, batch_size]`."""
         draws = torch.rand(batch_size, dtype=torch.float64)
-        if self._copy is None and not is_traced():
-            return self._sample_with_numpy(draws.numpy())
         starts = (draws.to(self._cursor.device) * self._num_starts).long() + self._first
-        return self._read(starts + self._offsets, self._is_trained)
+        return self._windows(starts)
 
-    def _sample_with_numpy(self, draws: np.ndarray[Any, Any]) -> Experience:
-        """The same batch, at a third of the cost of eager torch calls."""
-        first, _, num_starts = self._cursor_array.tolist()
-        positions = (draws * num_starts).astype(np.int64) + first + self._offsets.numpy()
-        index = positions % (self._capacity * self._batch_size)
+    def _windows(self, starts: Tensor) -> Experience:
+        """The windows at `starts`, all of whose rows must be complete."""
+        if self._copy is not None or is_traced():
+            return self._read(starts.to(self._cursor.device) + self._offsets, self._is_trained)
+        # The same, in NumPy, whose calls cost less than eager torch's.
+        index = (starts.numpy() + self._offsets.numpy()) % (self._capacity * self._batch_size)
         leaves = [torch.from_numpy(array[index]) for array in self._arrays]
         steps: Any = self._structure.unflatten(leaves)
         goes_on = steps.time_step.step_type.numpy() != StepType.LAST
@@ -157,16 +166,21 @@ class ReplayBuffer:
     def _read(self, positions: Tensor, wanted: Tensor) -> Experience:
         index = positions % (self._capacity * self._batch_size)
         steps: Experience = map_structure(lambda leaf: leaf[index], self._steps)
-        return steps._replace(valid=wanted & (steps.time_step.step_type != StepType.LAST))
+        return steps._replace(valid=wanted & ~steps.time_step.is_last())
 
     def state_dict(self) -> dict[str, Any]:
         """Everything but the complete rows, which a checkpoint saves in chunks."""
         newest = self._table.bytes[self.count % self._capacity]
-        return {"oldest": self.oldest, "count": self.count, "newest": torch.tensor(newest)}
+        state = {"oldest": self.oldest, "count": self.count, "newest": torch.tensor(newest)}
+        if self._priorities is not None and self.enable_checkpoint:
+            state["priorities"] = self._priorities.state_dict()
+        return state
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._move_cursor(max(state["oldest"], state["count"] - self.max_length), state["count"])
         self._table.bytes[self.count % self._capacity] = state["newest"].numpy()
+        if self._priorities is not None and "priorities" in state:
+            self._priorities.load_state_dict(state["priorities"])
         if self._copy is not None:
             self._copy.invalidate()
 

@@ -5,15 +5,25 @@ observation is `[B, ...]` or `[T, B, ...]`; the other two matter only to a recur
 """
 
 from alf_like.networks import _activations  # noqa: F401  (registers gin names)
+from alf_like.networks._layers import NoisyLinear, draws_noise, with_noise
 from alf_like.networks.actors import ActorDistributionNetwork, ActorNetwork
-from alf_like.networks.critics import CriticNetwork, QNetwork, ValueNetwork
+from alf_like.networks.critics import CriticNetwork, Ensemble, ValueNetwork
 from alf_like.networks.distributions import Categorical, Distribution, Normal, SquashedNormal
 from alf_like.networks.encoder import EncodingNetwork, Network
+from alf_like.networks.latent import VariationalLatent
 from alf_like.networks.projections import (
     CategoricalProjectionNetwork,
     NormalProjectionNetwork,
     clipped_exp,
 )
+from alf_like.networks.q_heads import (
+    CategoricalQHead,
+    CategoricalReturns,
+    ImplicitQuantileQHead,
+    QuantileQHead,
+    QuantileReturns,
+)
+from alf_like.networks.q_network import QNetwork
 from alf_like.networks.target import TargetNetwork
 
 __all__ = [
@@ -21,15 +31,25 @@ __all__ = [
     "ActorNetwork",
     "Categorical",
     "CategoricalProjectionNetwork",
+    "CategoricalQHead",
+    "CategoricalReturns",
     "CriticNetwork",
     "Distribution",
     "EncodingNetwork",
+    "Ensemble",
+    "ImplicitQuantileQHead",
     "Network",
+    "NoisyLinear",
     "Normal",
     "NormalProjectionNetwork",
     "QNetwork",
+    "QuantileQHead",
+    "QuantileReturns",
     "SquashedNormal",
     "TargetNetwork",
     "ValueNetwork",
+    "VariationalLatent",
     "clipped_exp",
+    "draws_noise",
+    "with_noise",
 ]

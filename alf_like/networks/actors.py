@@ -8,15 +8,14 @@ from torch import Tensor, nn
 from alf_like.core._configurable import configurable
 from alf_like.core.nest import Nest
 from alf_like.core.specs import TensorSpec, action_mask
+from alf_like.networks._layers import Activation, head
 from alf_like.networks.distributions import Distribution
 from alf_like.networks.encoder import (
-    Activation,
     ConvLayers,
     EncodingNetwork,
     FcLayers,
     LayerSize,
     _Encoded,
-    _head,
 )
 from alf_like.networks.projections import CategoricalProjectionNetwork, NormalProjectionNetwork
 
@@ -35,6 +34,7 @@ class ActorDistributionNetwork(_Encoded):
         activation: Activation = torch.tanh,
         orthogonal_init: bool = True,
         continuous_projection_net_ctor: Callable[..., nn.Module] = NormalProjectionNetwork,
+        gru_hidden_size: LayerSize | None = None,
     ) -> None:
         super().__init__()
         self.encoder = EncodingNetwork(
@@ -44,10 +44,13 @@ class ActorDistributionNetwork(_Encoded):
             lstm_hidden_size,
             activation,
             orthogonal_init,
+            gru_hidden_size,
         )
         self._is_discrete = action_spec.is_discrete
-        head = CategoricalProjectionNetwork if self._is_discrete else continuous_projection_net_ctor
-        self.projection = head(self.encoder.output_size, action_spec)
+        project = (
+            CategoricalProjectionNetwork if self._is_discrete else continuous_projection_net_ctor
+        )
+        self.projection = project(self.encoder.output_size, action_spec)
 
     def forward(
         self, observation: Nest, state: Nest = (), step_type: Tensor | None = None
@@ -70,12 +73,18 @@ class ActorNetwork(_Encoded):
         conv_layer_params: ConvLayers = None,
         lstm_hidden_size: LayerSize | None = None,
         activation: Activation = torch.relu,
+        gru_hidden_size: LayerSize | None = None,
     ) -> None:
         super().__init__()
         self.encoder = EncodingNetwork(
-            observation_spec, fc_layer_params, conv_layer_params, lstm_hidden_size, activation
+            observation_spec,
+            fc_layer_params,
+            conv_layer_params,
+            lstm_hidden_size,
+            activation,
+            gru_hidden_size=gru_hidden_size,
         )
-        self.head = _head(self.encoder.output_size, action_spec.numel)
+        self.head = head(self.encoder.output_size, action_spec.numel)
         self._shape = action_spec.shape
 
     def forward(

@@ -1,22 +1,22 @@
 """Value functions. `EncodingNetwork` describes the layer parameters."""
 
+from collections.abc import Iterable
+
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from alf_like.core._configurable import configurable
 from alf_like.core.nest import Nest
-from alf_like.core.specs import TensorSpec, action_mask
+from alf_like.core.specs import TensorSpec
+from alf_like.networks._layers import Activation, head
 from alf_like.networks.encoder import (
-    Activation,
     ConvLayers,
     EncodingNetwork,
     FcLayers,
     LayerSize,
     Network,
     _Encoded,
-    _head,
 )
-from alf_like.ops.masking import mask_illegal
 
 
 @configurable(denylist=["observation_spec"])
@@ -31,6 +31,7 @@ class ValueNetwork(_Encoded):
         lstm_hidden_size: LayerSize | None = None,
         activation: Activation = torch.tanh,
         orthogonal_init: bool = True,
+        gru_hidden_size: LayerSize | None = None,
     ) -> None:
         super().__init__()
         self.encoder = EncodingNetwork(
@@ -40,8 +41,9 @@ class ValueNetwork(_Encoded):
             lstm_hidden_size,
             activation,
             orthogonal_init,
+            gru_hidden_size,
         )
-        self.head = _head(self.encoder.output_size, 1, 1.0 if orthogonal_init else None)
+        self.head = head(self.encoder.output_size, 1, 1.0 if orthogonal_init else None)
 
     def forward(
         self, observation: Nest, state: Nest = (), step_type: Tensor | None = None
@@ -51,34 +53,12 @@ class ValueNetwork(_Encoded):
 
 
 @configurable(denylist=["observation_spec", "action_spec"])
-class QNetwork(_Encoded):
-    """Q(s, a) for every discrete action, `[..., A]`. An illegal action's value is -1e30."""
-
-    def __init__(
-        self,
-        observation_spec: Nest,
-        action_spec: TensorSpec,
-        fc_layer_params: FcLayers = (128, 128),
-        conv_layer_params: ConvLayers = None,
-        lstm_hidden_size: LayerSize | None = None,
-        activation: Activation = torch.relu,
-    ) -> None:
-        super().__init__()
-        self.encoder = EncodingNetwork(
-            observation_spec, fc_layer_params, conv_layer_params, lstm_hidden_size, activation
-        )
-        self.head = _head(self.encoder.output_size, action_spec.num_categories[0])
-
-    def forward(
-        self, observation: Nest, state: Nest = (), step_type: Tensor | None = None
-    ) -> tuple[Tensor, Nest]:
-        features, state = self.encoder(observation, state, step_type)
-        return mask_illegal(self.head(features), action_mask(observation)), state
-
-
-@configurable(denylist=["observation_spec", "action_spec"])
 class CriticNetwork(Network):
-    """Q(s, a) for a continuous action. It is called with the pair `(observation, action)`."""
+    """Q(s, a) for a continuous action. It is called with the pair `(observation, action)`.
+
+    The action joins for `joint_fc_layer_params`. All other layers see the observation alone, so
+    the recurrent state is the same whichever action is asked about.
+    """
 
     def __init__(
         self,
@@ -86,14 +66,51 @@ class CriticNetwork(Network):
         action_spec: TensorSpec,
         joint_fc_layer_params: FcLayers = (256, 256),
         activation: Activation = torch.relu,
+        observation_fc_layer_params: FcLayers = None,
+        conv_layer_params: ConvLayers = None,
+        lstm_hidden_size: LayerSize | None = None,
+        gru_hidden_size: LayerSize | None = None,
     ) -> None:
         super().__init__()
-        self.encoder = EncodingNetwork(
-            (observation_spec, action_spec), joint_fc_layer_params, activation=activation
+        self.observation_encoder = EncodingNetwork(
+            observation_spec,
+            observation_fc_layer_params,
+            conv_layer_params,
+            lstm_hidden_size,
+            activation,
+            gru_hidden_size=gru_hidden_size,
         )
-        self.head = _head(self.encoder.output_size, 1)
+        features = TensorSpec((self.observation_encoder.output_size,))
+        self.encoder = EncodingNetwork(
+            (features, action_spec), joint_fc_layer_params, (), activation=activation
+        )
+        self.head = head(self.encoder.output_size, 1)
+
+    def initial_state(self, batch_size: int) -> Nest:
+        return self.observation_encoder.initial_state(batch_size)
 
     def forward(
         self, inputs: tuple[Nest, Tensor], state: Nest = (), step_type: Tensor | None = None
     ) -> tuple[Tensor, Nest]:
-        return self.head(self.encoder(inputs)[0]).squeeze(-1), state
+        observation, action = inputs
+        features, state = self.observation_encoder.forward(observation, state, step_type)
+        return self.head(self.encoder((features, action))[0]).squeeze(-1), state
+
+
+class Ensemble(nn.ModuleList):
+    """Networks that are called as one, such as twin critics. It gives a list of their outputs."""
+
+    def __init__(self, networks: Iterable[Network]) -> None:
+        super().__init__(networks)
+
+    def initial_state(self, batch_size: int) -> Nest:
+        return tuple(network.initial_state(batch_size) for network in self)  # type: ignore[operator]
+
+    def forward(
+        self, inputs: Nest, state: Nest = (), step_type: Tensor | None = None
+    ) -> tuple[list[Tensor], Nest]:
+        states = state or [()] * len(self)
+        outputs, states = zip(
+            *(network(inputs, own, step_type) for network, own in zip(self, states))
+        )
+        return list(outputs), states

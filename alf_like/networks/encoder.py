@@ -2,8 +2,8 @@
 
 import itertools
 import math
-from collections.abc import Callable, Sequence
-from typing import Annotated
+from collections.abc import Sequence
+from typing import Annotated, Any
 
 import torch
 from torch import Tensor, nn
@@ -11,43 +11,13 @@ from torch import Tensor, nn
 from alf_like.core._checks import Count, Range
 from alf_like.core.errors import ConfigError
 from alf_like.core.nest import Nest, flatten
-from alf_like.core.specs import TensorSpec
 from alf_like.core.time_step import StepType
+from alf_like.networks._inputs import inputs_for
+from alf_like.networks._layers import Activation, linear
 
-Activation = Callable[[Tensor], Tensor]
 LayerSize = Annotated[int, Range(1, 1_000_000)]
 FcLayers = Sequence[LayerSize] | None
 ConvLayers = Sequence[Sequence[Count]] | None
-
-
-class _Head(nn.Linear):
-    """Stays in float32 under `enable_amp`. bfloat16 would round a value of 300 to the nearest 2."""
-
-    def forward(self, input: Tensor) -> Tensor:
-        if not torch.is_autocast_enabled(input.device.type):
-            return nn.functional.linear(input, self.weight, self.bias)
-        with torch.autocast(input.device.type, enabled=False):
-            return super().forward(input.float())
-
-    def _get_name(self) -> str:
-        return "Linear"
-
-
-def linear(in_size: int, out_size: int, gain: float | None = None) -> nn.Linear:
-    """A linear layer: orthogonal with this gain and a zero bias, or with torch's default."""
-    return _initialized(nn.Linear(in_size, out_size), gain)
-
-
-def _head(in_size: int, out_size: int, gain: float | None = None) -> nn.Linear:
-    """A `linear` layer for a network's output."""
-    return _initialized(_Head(in_size, out_size), gain)
-
-
-def _initialized(layer: nn.Linear, gain: float | None) -> nn.Linear:
-    if gain is not None:
-        nn.init.orthogonal_(layer.weight, gain)
-        nn.init.zeros_(layer.bias)
-    return layer
 
 
 class Network(nn.Module):
@@ -56,100 +26,28 @@ class Network(nn.Module):
     def initial_state(self, batch_size: int) -> Nest:
         return ()
 
-
-class _Input(nn.Module):
-    """One leaf as a float vector: categories one-hot, and bytes scaled to [0, 1]."""
-
-    categories: Tensor
-    elements: Tensor
-
-    def __init__(self, spec: TensorSpec) -> None:
-        super().__init__()
-        self._spec = spec
-        self.size = sum(spec.num_categories) if spec.is_discrete else spec.numel
-        if spec.is_discrete:
-            counts = torch.tensor(spec.num_categories)
-            categories = torch.cat([torch.arange(count) for count in spec.num_categories])
-            self.register_buffer("categories", categories, persistent=False)
-            self.register_buffer("elements", torch.repeat_interleave(counts), persistent=False)
-
-    def forward(self, leaf: Tensor) -> Tensor:
-        spec = self._spec
-        if len(spec.shape) != 1:
-            leaf = leaf.reshape(*leaf.shape[: leaf.ndim - len(spec.shape)], spec.numel)
-        if spec.is_discrete:
-            return (leaf.index_select(-1, self.elements) == self.categories).float()
-        return leaf / 255 if spec.dtype == "uint8" else leaf.float()
-
-
-def _has_channels_last(shape: Sequence[int]) -> bool:
-    """Two equal neighbours are the sides of a square. Failing that, channels are the fewest."""
-    if len(shape) < 3:
-        return False
-    first, middle, last = shape[-3:]
-    return middle != last and (first == middle or last < first)
-
-
-class _ImageInput(nn.Module):
-    """Convolutions over `[..., H, W]` or `[..., H, W, C]`. Leading axes become channels."""
-
-    def __init__(
-        self, spec: TensorSpec, layers: Sequence[Sequence[int]], activation: Activation
-    ) -> None:
-        super().__init__()
-        shape = spec.shape
-        self._rank = len(shape)
-        self._scale = 1 / 255 if spec.dtype == "uint8" else 1.0
-        self._channels_last = _has_channels_last(shape)
-        height, width = shape[-3:-1] if self._channels_last else shape[-2:]
-        channels = spec.numel // (height * width)
-        self._shape = (channels, height, width)
-        self._activation = activation
-        self.layers = nn.ModuleList()
-        for layer in layers:
-            if len(layer) not in (3, 4) or 0 in layer[:3]:
-                raise ConfigError(
-                    "each of conv_layer_params is (filters, kernel_size, stride), all positive, "
-                    f"and an optional padding, not {layer}."
-                )
-            filters, kernel, stride, padding = (*layer, 0)[:4]
-            height, width = ((n + 2 * padding - kernel) // stride + 1 for n in (height, width))
-            if min(height, width) < 1:
-                raise ConfigError(
-                    f"conv_layer_params shrink an image of shape {shape} to nothing at {layer}. "
-                    "Use smaller kernels or strides."
-                )
-            self.layers.append(nn.Conv2d(channels, filters, kernel, stride, padding))
-            channels = filters
-        self.size = channels * height * width
-
-    def forward(self, leaf: Tensor) -> Tensor:
-        outer = leaf.shape[: leaf.ndim - self._rank]
-        images = leaf.movedim(-1, -3) if self._channels_last else leaf
-        images = images.reshape(-1, *self._shape).float() * self._scale
-        for layer in self.layers:
-            images = self._activation(layer(images))
-        return images.reshape(*outer, self.size)
-
-
-def _reset_at_first(state: Nest, step_type: Tensor | None) -> Nest:
-    if step_type is None:
-        return state
-    goes_on = (step_type != StepType.FIRST).unsqueeze(-1)
-    return tuple(part * goes_on for part in state)
+    def with_losses(
+        self, observation: Nest, state: Nest = (), step_type: Tensor | None = None
+    ) -> tuple[tuple[Any, dict[str, Tensor]], Nest]:
+        """As a call, with the network's own named losses beside its output. DQN trains on them."""
+        output, state = self(observation, state, step_type)
+        return (output, {}), state
 
 
 class EncodingNetwork(Network):
-    """Convolutions for images, then fully connected layers over all leaves, then an LSTM.
+    """Convolutions for images, then fully connected layers over all leaves, then an LSTM or GRU.
 
     Args:
         input_spec: A nest of specs.
         fc_layer_params: The width of each fully connected layer.
-        conv_layer_params: `(filters, kernel_size, stride[, padding])` for each convolution. Images
-            are the leaves with three axes or more or, if there are none, those with two.
+        conv_layer_params: `(filters, kernel_size, stride[, padding])` for each convolution, on the
+            leaves with three axes or more or, if there are none, those with two. Unset, ReLU
+            convolutions that suit its size go on each leaf with channels and sides of at least 8,
+            or with two axes of at least 36. `()` flattens images.
         lstm_hidden_size: The width of the LSTM, if there is to be one.
-        activation: Follows every convolution and fully connected layer.
+        activation: Follows every fully connected layer, and those of `conv_layer_params`.
         orthogonal_init: Whether fully connected layers start orthogonal.
+        gru_hidden_size: The width of a GRU in place of the LSTM.
     """
 
     def __init__(
@@ -160,29 +58,26 @@ class EncodingNetwork(Network):
         lstm_hidden_size: int | None = None,
         activation: Activation = torch.relu,
         orthogonal_init: bool = False,
+        gru_hidden_size: int | None = None,
     ) -> None:
         super().__init__()
-        specs = flatten(input_spec)
-        image_rank = min(3, max(len(spec.shape) for spec in specs))
-        if conv_layer_params and image_rank < 2:
-            raise ConfigError("conv_layer_params is set, but no observation is an image. Unset it.")
-        self.inputs = nn.ModuleList(
-            _ImageInput(spec, conv_layer_params, activation)
-            if conv_layer_params and len(spec.shape) >= image_rank
-            else _Input(spec)
-            for spec in specs
-        )
-        sizes = [sum(module.size for module in self.inputs), *(fc_layer_params or ())]  # type: ignore[misc]
+        if lstm_hidden_size and gru_hidden_size:
+            raise ConfigError("lstm_hidden_size and gru_hidden_size are both set. Unset one.")
+        inputs = inputs_for(flatten(input_spec), conv_layer_params, activation)
+        self.inputs = nn.ModuleList(inputs)
+        sizes = [sum(module.size for module in inputs), *(fc_layer_params or ())]
         gain = math.sqrt(2) if orthogonal_init else None
         self.layers = nn.ModuleList(linear(a, b, gain) for a, b in itertools.pairwise(sizes))
         self.lstm = nn.LSTMCell(sizes[-1], lstm_hidden_size) if lstm_hidden_size else None
-        self.output_size: int = lstm_hidden_size or sizes[-1]
+        self.gru = nn.GRUCell(sizes[-1], gru_hidden_size) if gru_hidden_size else None
+        self.output_size: int = lstm_hidden_size or gru_hidden_size or sizes[-1]
+        self._num_state_parts = 2 if lstm_hidden_size else 1 if gru_hidden_size else 0
         self._activation = activation
 
     def initial_state(self, batch_size: int) -> Nest:
-        if self.lstm is None:
-            return ()
-        return tuple(self.lstm.weight_hh.new_zeros(batch_size, self.output_size) for _ in range(2))
+        cell: Any = self.lstm or self.gru
+        shape = (batch_size, self.output_size)
+        return tuple(cell.weight_hh.new_zeros(shape) for _ in range(self._num_state_parts))
 
     def forward(
         self, observation: Nest, state: Nest = (), step_type: Tensor | None = None
@@ -197,17 +92,25 @@ class EncodingNetwork(Network):
             features = self._activation(layer(features))
         if len(outer) > 1:
             features = features.unflatten(0, outer)
-        if self.lstm is None:
+        if not self._num_state_parts:
             return features, state
+        goes_on = None if step_type is None else (step_type != StepType.FIRST).unsqueeze(-1)
         if len(outer) == 1:
-            state = self.lstm(features, _reset_at_first(state, step_type))
+            state = self._remember(features, state, goes_on)
             return state[0], state
         outputs = []
         for t, step_features in enumerate(features):
-            state = _reset_at_first(state, None if step_type is None else step_type[t])
-            state = self.lstm(step_features, state)
+            state = self._remember(step_features, state, None if goes_on is None else goes_on[t])
             outputs.append(state[0])
         return torch.stack(outputs), state
+
+    def _remember(self, features: Tensor, state: Nest, goes_on: Tensor | None) -> Nest:
+        if goes_on is not None:
+            state = tuple(part * goes_on for part in state)
+        if self.gru is not None:
+            return (self.gru(features, state[0]),)
+        assert self.lstm is not None
+        return self.lstm(features, state)
 
 
 class _Encoded(Network):

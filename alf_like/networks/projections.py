@@ -7,8 +7,8 @@ from torch import Tensor, nn
 
 from alf_like.core._configurable import configurable
 from alf_like.core.specs import TensorSpec
+from alf_like.networks._layers import head
 from alf_like.networks.distributions import Categorical, Normal, SquashedNormal
-from alf_like.networks.encoder import _head
 from alf_like.ops.masking import _ILLEGAL, mask_illegal
 
 # A small last layer makes the first policy nearly the same in every state.
@@ -35,7 +35,7 @@ class CategoricalProjectionNetwork(nn.Module):
         super().__init__()
         self._shape = action_spec.shape
         self._counts = action_spec.num_categories
-        self.logits = _head(input_size, sum(self._counts), _HEAD_GAIN)
+        self.logits = head(input_size, sum(self._counts), _HEAD_GAIN)
 
     def forward(self, features: Tensor, action_mask: Tensor | None = None) -> Categorical:
         logits = self.logits(features)
@@ -78,10 +78,10 @@ class NormalProjectionNetwork(nn.Module):
         self._shape = action_spec.shape
         self._family = SquashedNormal if scale_distribution else Normal
         self._std_transform = std_transform or _default_std_transform
-        self.mean = _head(input_size, action_spec.numel, _HEAD_GAIN)
+        self.mean = head(input_size, action_spec.numel, _HEAD_GAIN)
         self.std: nn.Linear | nn.Parameter
         if state_dependent_std:
-            self.std = _head(input_size, action_spec.numel, _HEAD_GAIN)
+            self.std = head(input_size, action_spec.numel, _HEAD_GAIN)
             nn.init.constant_(self.std.bias, std_bias_initializer_value)
         else:
             self.std = nn.Parameter(

@@ -15,14 +15,16 @@ class TargetNetwork(nn.Module):
     """A frozen copy of `online`, always in evaluation mode. Calling it calls the copy.
 
     On every `period`-th call of `update`, its parameters move `tau` of the way to those of
-    `online`, and its buffers, such as batch-norm statistics, are copied.
+    `online`, and its buffers, such as batch-norm statistics, are copied. It shares the
+    `Hyperparameter`s of `online`.
     """
 
     num_updates: Tensor
 
     def __init__(self, online: nn.Module, tau: float | Scheduler = 1.0, period: int = 1) -> None:
         super().__init__()
-        self.network = copy.deepcopy(online).requires_grad_(False).eval()
+        shared = {id(m): m for m in online.modules() if isinstance(m, Hyperparameter)}
+        self.network = copy.deepcopy(online, shared).requires_grad_(False).eval()
         self.target_update_tau = Hyperparameter(tau)
         self.register_buffer("num_updates", torch.zeros((), dtype=torch.int64))
         self._period = period
@@ -32,6 +34,7 @@ class TargetNetwork(nn.Module):
             (mine, theirs, name)
             for mine, theirs in zip(self.network.modules(), online.modules())
             for name, _ in mine.named_buffers(recurse=False)
+            if mine is not theirs
         ]
 
     def train(self, mode: bool = True) -> Self:

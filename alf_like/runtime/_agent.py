@@ -6,7 +6,7 @@ import collections
 import hashlib
 import inspect
 import logging
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -29,7 +29,11 @@ _log = logging.getLogger(__name__)
 
 
 class Agent(nn.Module):
-    """The root of the module tree. It rests in evaluation mode, and only updates leave that."""
+    """The root of the module tree. It rests in evaluation mode, and only updates leave that.
+
+    Args:
+        settings: The trainer's own values that may follow a schedule or change while running.
+    """
 
     def __init__(
         self,
@@ -37,10 +41,12 @@ class Agent(nn.Module):
         algorithm_ctor: Callable[..., Algorithm],
         transformer_ctors: Sequence[Callable[..., DataTransformer]],
         device: torch.device,
+        settings: Mapping[str, float | Scheduler] | None = None,
     ) -> None:
         super().__init__()
         self.interface = interface
         self.device = device
+        self.settings = nn.ModuleDict({k: Hyperparameter(v) for k, v in (settings or {}).items()})
         with using_defaults(getattr(algorithm_ctor, "defaults", {})):
             self.transformers = _Chain(interface.observation_spec, transformer_ctors)
             self.algorithm = algorithm_ctor(

@@ -90,7 +90,8 @@ class Learner:
         self._algorithm = algorithm = agent.algorithm
         self._unroll = unroll
         self._replay = replay
-        self._preprocessing = replay.preprocessing if replay else None
+        self._prioritized = replay.prioritized if replay else None
+        self._optional_parts = replay.optional_parts() if replay else {}
         self._settings = settings
         self._progress = progress
         self._stream = stream
@@ -173,6 +174,8 @@ class Learner:
         with torch.no_grad():
             self._apply(losses, gradients)
             self._algorithm.after_update()
+            if self._prioritized is not None and not variant.is_unroll:
+                self._prioritized.note(reduction)
             if summary.should_record_summaries():
                 summary.scalar("loss", total(losses.values()))
                 self._summarize(reduction, losses, gradients)
@@ -192,8 +195,9 @@ class Learner:
             info = self._algorithm.train_step(batch)
         if variant.is_unroll or self._replay is None:
             return Reduction(info, batch.valid, 0, len(batch.valid) - 1)
-        window = self._replay.buffer.window
-        return Reduction(info, batch.valid, window.burn_in, window.num_trained)
+        window, prioritized = self._replay.buffer.window, self._prioritized
+        importance = None if prioritized is None else prioritized.importance.to(self._agent.device)
+        return Reduction(info, batch.valid, window.burn_in, window.num_trained, importance)
 
     def _check_followed(self, losses: dict[str, Tensor]) -> None:
         followed = followed_losses(self.groups, self._declarations, losses)
@@ -322,7 +326,7 @@ class Learner:
             "optimizers": {group.name: group.state_dict() for group in self.groups},
             "trainable": {n: p.requires_grad for n, p in self._algorithm.named_parameters()},
             "update": self.update.state_dict(),
-            **({"preprocessing": self._preprocessing.state_dict()} if self._preprocessing else {}),
+            **{name: part.state_dict() for name, part in self._optional_parts.items()},
             "stream": self._stream.state_dict(),
         }
 
@@ -332,8 +336,8 @@ class Learner:
         for name, parameter in self._algorithm.named_parameters():
             parameter.requires_grad_(state["trainable"][name])
         self.update.load_state_dict(state["update"])
-        if self._preprocessing and "preprocessing" in state:
-            self._preprocessing.load_state_dict(state["preprocessing"])
+        for name in self._optional_parts.keys() & state.keys():
+            self._optional_parts[name].load_state_dict(state[name])
         self._stream.load_state_dict(state["stream"])
 
 

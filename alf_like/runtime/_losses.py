@@ -25,13 +25,22 @@ class Reduction:
         valid: `[T, B]`.
         first: The step at which a value that is shorter than the batch starts.
         num_trained: How many steps such a value must cover at least.
+        importance: `[B]` weights for the losses that have a value for each step.
     """
 
-    def __init__(self, info: LossInfo, valid: Tensor, first: int, num_trained: int) -> None:
+    def __init__(
+        self,
+        info: LossInfo,
+        valid: Tensor,
+        first: int,
+        num_trained: int,
+        importance: Tensor | None = None,
+    ) -> None:
         if not isinstance(info, LossInfo):
             raise ConfigError(f"train_step must return a LossInfo, not {type(info).__name__}.")
         self._info, self._valid = info, valid
         self._first, self._num_trained = first, num_trained
+        self._stored_valid, self._importance = valid, importance
         if info.mask is not None:
             rows = self._rows("mask", info.mask)
             self._valid = torch.zeros_like(valid)
@@ -56,19 +65,53 @@ class Reduction:
         first = 0 if len(value) == len(self._valid) else self._first
         return slice(first, first + len(value))
 
-    def _mean(self, name: str, value: Tensor) -> Tensor:
+    def _masked(self, name: str, value: Tensor) -> Tensor:
+        return torch.where(self._valid[self._rows(name, value)], value, 0)
+
+    def _mean(self, name: str, value: Tensor, weight: Tensor | None = None) -> Tensor:
         if value.dtype == torch.bfloat16:
             value = value.float()
         if value.ndim == 0:
             return value
-        return torch.where(self._valid[self._rows(name, value)], value, 0).sum() / self._count
+        value = self._masked(name, value)
+        return (value if weight is None else value * weight).sum() / self._count
 
-    def losses(self) -> dict[str, Tensor]:
+    def _named_losses(self) -> dict[str, Tensor]:
         named = self._info.loss if isinstance(self._info.loss, dict) else {"main": self._info.loss}
         for name, value in named.items():
             if not isinstance(value, Tensor):
                 raise ConfigError(f"loss '{name}' must be a tensor, not {type(value).__name__}.")
-        return {name: self._mean(f"loss '{name}'", value) for name, value in named.items()}
+        return named
+
+    def losses(self) -> dict[str, Tensor]:
+        return {
+            name: self._mean(f"loss '{name}'", value, self._importance)
+            for name, value in self._named_losses().items()
+        }
+
+    @property
+    def has_steps(self) -> Tensor:
+        """Which windows, `[B]`, hold any transition, whatever the algorithm's own mask."""
+        return self._stored_valid.any(0)
+
+    def window_priority(self, eta: float) -> Tensor | None:
+        """`[B]`: the highest priority of a valid step, mixed with their mean as in R2D2."""
+        priority = self._info.priority
+        if priority is None:
+            return None
+        priority = self._masked("priority", priority.detach().float())
+        mixed = priority.amax(0)
+        if self._num_trained > 1:
+            mean = priority.sum(0) / self._valid.sum(0).clamp(min=1)
+            mixed = eta * mixed + (1 - eta) * mean
+        return torch.where(priority.amin(0) < 0, torch.nan, mixed)
+
+    def window_totals(self) -> tuple[Tensor, Tensor]:
+        """`[B]`: the sum of the unweighted losses of the valid steps, and their number."""
+        counts = self._valid.sum(0).float()
+        named = self._named_losses().items()
+        sums = (self._masked(name, v.detach().float()).sum(0) for name, v in named if v.ndim)
+        return sum(sums, torch.zeros_like(counts)), counts
 
     def extras(self) -> dict[str, Tensor]:
         values = {name: torch.as_tensor(v).detach() for name, v in (self._info.extra or {}).items()}

@@ -5,7 +5,9 @@ from __future__ import annotations
 import dataclasses
 import logging
 from collections.abc import Iterator
+from typing import Any
 
+import numpy as np
 import torch
 
 from alf_like.core._streams import Stream
@@ -13,12 +15,14 @@ from alf_like.core._table import Table, row_bytes
 from alf_like.core.errors import ConfigError
 from alf_like.core.nest import flatten, map_structure
 from alf_like.core.specs import TensorSpec
-from alf_like.core.time_step import Experience, Window
+from alf_like.core.time_step import Experience, TimeStep, Window
 from alf_like.data.replay_buffer import ReplayBuffer
 from alf_like.data.unroll import Unroll
 from alf_like.runtime._agent import Agent
 from alf_like.runtime._capture import Captured, CaptureMode
+from alf_like.runtime._demonstrations import Demonstrations
 from alf_like.runtime._memory import describe_bytes, free_bytes
+from alf_like.runtime._prioritized import PrioritizedBatches, PrioritySettings
 from alf_like.runtime._python_state import leaving_no_trace
 
 _log = logging.getLogger(__name__)
@@ -28,12 +32,13 @@ _SHARE_OF_GPU = 0.5  # Of its free memory. The rest is for the update.
 
 @dataclasses.dataclass(frozen=True)
 class ReplaySettings:
-    length: int
+    length: int  # With 0 nothing is stored, and every batch is of demonstrations.
     window: Window
     mini_batch_size: int
     num_updates_per_train_iter: int
     whole_buffer: bool
     clear: bool
+    priority: PrioritySettings
 
 
 class Replay:
@@ -41,6 +46,7 @@ class Replay:
 
     Attributes:
         preprocessing: The step that runs `preprocess_experience`, if the algorithm has one.
+        prioritized: What draws the batches, with priorities or demonstrations.
     """
 
     def __init__(
@@ -50,6 +56,7 @@ class Replay:
         settings: ReplaySettings,
         stream: Stream,
         mode: CaptureMode,
+        demonstrated: tuple[TimeStep, np.ndarray[Any, Any]] | None = None,
     ) -> None:
         self._agent = agent
         self._settings = settings
@@ -93,6 +100,20 @@ class Replay:
             self._batch_size = min(self._batch_size, num_windows)
         self._starts = torch.zeros(self._batch_size, dtype=torch.int64)
         self._starts_array = self._starts.numpy()
+        self.demonstrations: Demonstrations | None = None
+        self.prioritized: PrioritizedBatches | None = None
+        if demonstrated is not None:
+            self.demonstrations = Demonstrations(agent, demonstrated, spec, settings.window)
+        if self.demonstrations or settings.priority.for_replay:
+            shown = self.demonstrations.buffer if self.demonstrations else None
+            self.prioritized = PrioritizedBatches(
+                agent, self.buffer, shown, self._batch_size, settings.priority, stream.generator
+            )
+
+    def optional_parts(self) -> dict[str, Any]:
+        """Those of its parts with a state that it has. A resumed run may have others."""
+        parts = {"preprocessing": self.preprocessing, "demonstrations": self.demonstrations}
+        return {name: part for name, part in parts.items() if part is not None}
 
     def _place_on_gpu(self, needed: int) -> None:
         device = self._agent.device
@@ -129,6 +150,8 @@ class Replay:
 
     def add(self, unroll: Unroll) -> None:
         assert unroll is self._unroll
+        if not self._settings.length:
+            return
         if self.preprocessing is not None:
             self.preprocessing()
         self.buffer.add(self._rows)
@@ -147,6 +170,12 @@ class Replay:
                 for number, part in enumerate(parts):
                     self._starts_array[:] = part
                     yield min(size, len(starts) - number * size) * steps
+        elif self.prioritized is not None:
+            for _ in range(settings.num_updates_per_train_iter):
+                if not self.prioritized.draw():
+                    return
+                yield size * steps
+                self.prioritized.feed_back()
         elif self.buffer.can_sample:
             for _ in range(settings.num_updates_per_train_iter):
                 yield size * steps
@@ -159,6 +188,8 @@ class Replay:
         """The current batch, transformed. This is tensor maths, captured with the update."""
         if self._settings.whole_buffer:
             raw = self.buffer.gather(self._starts)
+        elif self.prioritized is not None:
+            raw = self.prioritized.read()
         else:
             raw = self.buffer.sample(self._batch_size)
         if (device := self._agent.device).type != "cpu":

@@ -244,7 +244,7 @@ class LiveChanges:
             bound = {binding.key for binding in whole.bindings}
             unnamed = {
                 name: getattr(given, name)
-                for name in ("algorithm_ctor", "data_transformer_ctor")
+                for name in ("algorithm_ctor", "data_transformer_ctor", "demonstrations")
                 if f"TrainerConfig.{name}" not in bound
             }
             config = TrainerConfig(**unnamed)
@@ -253,6 +253,7 @@ class LiveChanges:
                 config.algorithm_ctor,
                 config._transformer_ctors,
                 self._agent.device,
+                config._scheduled_settings,
             )
             sources = {
                 tag: h.source for tag, h in Schedules(twin, budget_of(config)).by_tag.items()

@@ -46,7 +46,7 @@ def _fixed_shapes(policy: dict[str, Any], training: dict[str, Any]) -> dict[str,
         "transformers": policy["transformers"],
         "optimizers": training["shared"]["learner"]["optimizers"],
         "actor": rank["collector"]["actor"],
-        "replay": rank.get("replay"),
+        "replay": {"newest": rank.get("replay", {}).get("newest")},
     }
     return dict(_shapes(fixed, ""))
 

@@ -11,11 +11,13 @@ from alf_like.core import _gin_names
 from alf_like.core._checks import Count, Fraction, NonNegative, Positive, PositiveCount, Range
 from alf_like.core._configurable import configurable
 from alf_like.core.errors import ConfigError, _suggest
+from alf_like.core.hyperparameter import ScheduledFraction
 from alf_like.data.transformers import DataTransformer
 from alf_like.trainers.callbacks import Callback
 from alf_like.trainers.initial_weights import InitialWeights
 
 _TransformerCtor = Callable[..., DataTransformer]
+_Demonstrations = str | Callable[[], Any]
 
 # What an algorithm's `defaults` may set, with the values for when nobody does.
 _TRAINING_SETTINGS: dict[str, Any] = {
@@ -81,8 +83,15 @@ class TrainerConfig:
     mini_batch_length: Annotated[int, Range(1, 100_000)] | None = None
     whole_replay_buffer_training: bool | None = None
     clear_replay_buffer: bool | None = None
-    replay_buffer_length: PositiveCount | None = None
+    replay_buffer_length: Count | None = None
     data_transformer_ctor: _TransformerCtor | Sequence[_TransformerCtor] | None = None
+    priority_replay: bool = False
+    priority_replay_alpha: ScheduledFraction = 0.6
+    priority_replay_beta: ScheduledFraction = 0.4
+    priority_replay_eta: Fraction = 0.9
+    priority_replay_eps: Positive = 1e-6
+    demonstrations: _Demonstrations | Sequence[_Demonstrations] = ()
+    demonstration_ratio: ScheduledFraction = 0.25
 
     num_checkpoints: PositiveCount = 10
     checkpoint_interval_seconds: Positive | None = 900.0
@@ -123,3 +132,16 @@ class TrainerConfig:
     def _transformer_ctors(self) -> Sequence[_TransformerCtor]:
         ctors = self.data_transformer_ctor or ()
         return [ctors] if callable(ctors) else ctors
+
+    @property
+    def _demonstration_sources(self) -> Sequence[Any]:
+        sources = self.demonstrations
+        return sources if isinstance(sources, list | tuple) else [sources]
+
+    @property
+    def _scheduled_settings(self) -> dict[str, Any]:
+        """Those that are in use, of the settings that take a scheduler."""
+        names = ["demonstration_ratio"] if self._demonstration_sources else []
+        if names or self.priority_replay:
+            names += ["priority_replay_alpha", "priority_replay_beta"]
+        return {name: getattr(self, name) for name in names}

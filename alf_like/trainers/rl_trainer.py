@@ -2,12 +2,9 @@
 
 from __future__ import annotations
 
-import dataclasses
 import logging
 from collections.abc import Callable
 from typing import Any
-
-import torch
 
 from alf_like.algorithms._protocols import Attachments
 from alf_like.algorithms.base import OffPolicyAlgorithm
@@ -18,13 +15,13 @@ from alf_like.core.errors import ConfigError
 from alf_like.core.nest import flatten_with_names
 from alf_like.environments import BatchedEnvironment, create_environment
 from alf_like.environments._spaces import Interface
-from alf_like.runtime import _compiler
 from alf_like.runtime._agent import Agent
 from alf_like.runtime._capture import CaptureMode
 from alf_like.runtime._collector import Collector, CollectorSettings, episode_metrics
 from alf_like.runtime._learner import Learner, LearnerSettings
 from alf_like.runtime._precision import check_bfloat16
-from alf_like.runtime._replay import Replay, ReplaySettings
+from alf_like.runtime._replay import Replay
+from alf_like.trainers import _rl_settings
 from alf_like.trainers._evaluation import Evaluator
 from alf_like.trainers._parts import Parts
 from alf_like.trainers._start import Start
@@ -34,10 +31,6 @@ from alf_like.trainers.trainer import Trainer
 
 _log = logging.getLogger(__name__)
 
-# `compile='auto'` compiles a run that has at least this many updates, an acting step counting as
-# a tenth of one. Below that, compiling small networks takes longer than it saves.
-_WORTH_COMPILING = 1000
-_DEFAULT_REPLAY_STEPS = 100_000
 _EVAL_BATCH_SIZE = 10
 _EVALUATION_SETTINGS = {"eval_interval", "num_eval_episodes"}
 _REPLAY_SETTINGS = {
@@ -48,6 +41,8 @@ _REPLAY_SETTINGS = {
     "whole_replay_buffer_training",
     "clear_replay_buffer",
     "replay_buffer_length",
+    "priority_replay",
+    "demonstrations",
 }
 
 
@@ -70,7 +65,7 @@ class RLTrainer(Trainer):
 
     def _build(self, start: Start) -> Parts:
         config: Any = self.config  # Its training settings are no longer None.
-        device = _checked_device(config.device)
+        device = _rl_settings.checked_device(config.device)
         if config.enable_amp:
             check_bfloat16(device)
         seed = self._seed = start.seed
@@ -80,7 +75,11 @@ class RLTrainer(Trainer):
         self._cleanup.enter_context(environment)
         with isolated_streams(derive_seed(seed, "weights")):
             agent = Agent(
-                environment._interface, config.algorithm_ctor, config._transformer_ctors, device
+                environment._interface,
+                config.algorithm_ctor,
+                config._transformer_ctors,
+                device,
+                config._scheduled_settings,
             )
         config._take_defaults(type(agent.algorithm).defaults)
         sources = config.initial_weights
@@ -88,14 +87,16 @@ class RLTrainer(Trainer):
             source._apply(agent, is_new_run=not start.has_checkpoint)
         is_off_policy = isinstance(agent.algorithm, OffPolicyAlgorithm)
         size = environment.batch_size
-        replay_settings = _replay_settings(config, agent, size) if is_off_policy else None
-        compiles = _compiles(
+        replay_settings = (
+            _rl_settings.replay_settings(config, agent, size) if is_off_policy else None
+        )
+        compiles = _rl_settings.compiles(
             config, device, size, replay_settings, start.stored.compile if start.stored else None
         )
         mode = CaptureMode(compiles, required=config.compile is True)
         settings = CollectorSettings(
             config.unroll_length,
-            config.initial_collect_steps * is_off_policy,
+            config.initial_collect_steps if replay_settings and replay_settings.length else 0,
             config.use_rollout_state,
             config.unroll_with_grad,
         )
@@ -105,7 +106,9 @@ class RLTrainer(Trainer):
         )
         replay = None
         if replay_settings is not None:
-            replay = Replay(agent, collector.latest, replay_settings, learning, mode)
+            shown = _demonstrated(config, agent, seed)
+            replay = Replay(agent, collector.latest, replay_settings, learning, mode, shown)
+        self._demonstrations = replay.demonstrations if replay else None
         logs = LearnerSettings(
             config.summarize_grads_and_vars, config.debug_summaries, config.enable_amp
         )
@@ -153,16 +156,23 @@ class RLTrainer(Trainer):
             return "evaluation is off"
         if (name == "ReplayBuffer" or setting in _REPLAY_SETTINGS) and self._parts.buffer is None:
             return "an on-policy algorithm has no replay buffer"
+        if setting.startswith("priority_replay_") and not self.config._scheduled_settings:
+            return "priority_replay is off"
+        if setting == "demonstration_ratio" and not self.config.demonstrations:
+            return "there are no demonstrations"
         is_for_continuous = name in ("NormalProjectionNetwork", "clipped_exp")
         if is_for_continuous and self._parts.agent.interface.action_spec.is_discrete:
             return "the actions are discrete"
         return None
 
     def _after_restore(self, lost_replay: str | None) -> list[str]:
-        if lost_replay is None:
-            return self._collector.inexact
-        self._collector.collect_initial_steps_again()
-        return [*self._collector.inexact, f"the replay buffer starts empty, as {lost_replay}"]
+        reasons = [*self._collector.inexact]
+        if self._demonstrations is not None:
+            reasons += self._demonstrations.inexact
+        if lost_replay is not None:
+            self._collector.collect_initial_steps_again()
+            reasons.append(f"the replay buffer starts empty, as {lost_replay}")
+        return reasons
 
     def _training_metrics(self) -> dict[str, float]:
         metrics = episode_metrics(self._collector.recent_episodes)
@@ -182,6 +192,16 @@ class RLTrainer(Trainer):
                 self._evaluator.num_cut_off,
             )
         return results
+
+
+def _demonstrated(config: TrainerConfig, agent: Agent, seed: int) -> Any:
+    if not config._demonstration_sources:
+        return None
+    from alf_like.runtime._demonstration_steps import demonstration_steps
+
+    folders = _gin_session.current_configuration().module_folders
+    with isolated_streams(derive_seed(seed, "demonstrations")):
+        return demonstration_steps(config._demonstration_sources, agent.interface, folders)
 
 
 def _evaluation_environment(
@@ -221,77 +241,3 @@ def _evaluation_environment(
             "eval/create_environment.env_name",
         )
     return environment
-
-
-def _checked_device(name: str) -> torch.device:
-    kind, colon, index = name.partition(":")
-    if name == "cpu":
-        return torch.device(name)
-    if kind != "cuda" or (colon and not index.isdecimal()):
-        problem = f"must be 'cpu', 'cuda' or 'cuda:N', not {name!r}."
-    elif int(index or 0) >= torch.cuda.device_count():
-        problem = f"is {name!r}, but torch finds no such GPU here. Use 'cpu'."
-    else:
-        return torch.device(name)
-    raise ConfigError(f"TrainerConfig.device {problem}", "TrainerConfig.device")
-
-
-def _replay_settings(config: Any, agent: Agent, num_environments: int) -> ReplaySettings:
-    window = agent.algorithm.window
-    window = dataclasses.replace(window, length=config.mini_batch_length or window.length)
-    if window.num_trained < 1:
-        raise ConfigError(
-            f"TrainerConfig.mini_batch_length must be at least 2 for "
-            f"{type(agent.algorithm).__name__}: a transition takes two time steps.",
-            "TrainerConfig.mini_batch_length",
-        )
-    is_whole, clears = config.whole_replay_buffer_training, config.clear_replay_buffer
-    needed = max(config.unroll_length, 0 if is_whole else window.length + window.look_ahead)
-    length = config.replay_buffer_length
-    if is_whole and clears:  # It never holds more than the initial collection and one unroll.
-        initial = -(-config.initial_collect_steps // num_environments)
-        length = min(length or needed + initial, needed + initial)
-    length = length or max(needed, _DEFAULT_REPLAY_STEPS // num_environments)
-    if length < needed:
-        raise ConfigError(
-            f"TrainerConfig.replay_buffer_length is {length}, too short for one unroll or one "
-            f"window. Make it at least {needed}.",
-            "TrainerConfig.replay_buffer_length",
-        )
-    return ReplaySettings(
-        length, window, config.mini_batch_size, config.num_updates_per_train_iter, is_whole, clears
-    )
-
-
-def _compiles(
-    config: Any,
-    device: torch.device,
-    num_environments: int,
-    replay: ReplaySettings | None,
-    earlier_choice: bool | None,
-) -> bool:
-    """What `TrainerConfig.compile` comes to. It never depends on a timing."""
-    if config.compile is False:
-        return False
-    wanted = config.compile is True or earlier_choice
-    if config.compile == "auto" and earlier_choice is None:
-        wanted = _planned_work(config, num_environments, replay) >= _WORTH_COMPILING
-    obstacle = None
-    if device.type == "cpu" and not _compiler.has_compiler():
-        obstacle = "there is no C++ compiler (install g++, or set CXX)"
-    if obstacle and config.compile is True:
-        raise ConfigError(f"compile is True, but {obstacle}.", "TrainerConfig.compile")
-    if obstacle and wanted:
-        _log.warning("Running eagerly, which is slower: %s.", obstacle)
-    return bool(wanted) and not obstacle
-
-
-def _planned_work(config: Any, num_environments: int, replay: ReplaySettings | None) -> float:
-    steps = config.unroll_length * num_environments
-    limits = [config.num_iterations, config.num_env_steps and config.num_env_steps / steps]
-    iterations = min(filter(None, limits), default=float("inf"))
-    updates = 1 if replay is None else replay.num_updates_per_train_iter
-    if replay is not None and replay.whole_buffer:
-        windows = replay.length * num_environments / replay.window.num_trained
-        updates *= max(1, round(windows / replay.mini_batch_size))
-    return iterations * (updates + config.unroll_length / 10)

@@ -1,0 +1,109 @@
+"""Fully connected layers, and the switch for the noise that some networks draw."""
+
+import contextlib
+import contextvars
+import itertools
+import math
+from collections.abc import Callable, Iterator, Sequence
+
+import torch
+from torch import Tensor, nn
+
+Activation = Callable[[Tensor], Tensor]
+
+_is_noisy = contextvars.ContextVar("is_noisy", default=False)
+
+
+@contextlib.contextmanager
+def with_noise() -> Iterator[None]:
+    """Inside the block noisy layers, implicit quantiles and variational latents are drawn.
+
+    Outside it they take their means, so a greedy policy is repeatable. Unlike `train()`, this also
+    reaches acting and target networks.
+    """
+    token = _is_noisy.set(True)
+    try:
+        yield
+    finally:
+        _is_noisy.reset(token)
+
+
+def draws_noise() -> bool:
+    return _is_noisy.get()
+
+
+def _in_float32(input: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+    """Also under `enable_amp`. bfloat16 would round a value of 300 to the nearest 2."""
+    if not torch.is_autocast_enabled(input.device.type):
+        return nn.functional.linear(input, weight, bias)
+    with torch.autocast(input.device.type, enabled=False):
+        return nn.functional.linear(input.float(), weight, bias)
+
+
+class _Head(nn.Linear):
+    def forward(self, input: Tensor) -> Tensor:
+        return _in_float32(input, self.weight, self.bias)
+
+    def _get_name(self) -> str:
+        return "Linear"
+
+
+def linear(in_size: int, out_size: int, gain: float | None = None) -> nn.Linear:
+    """A linear layer: orthogonal with this gain and a zero bias, or with torch's default."""
+    return _initialized(nn.Linear(in_size, out_size), gain)
+
+
+def head(in_size: int, out_size: int, gain: float | None = None) -> nn.Linear:
+    """A `linear` layer for a network's output, which stays in float32."""
+    return _initialized(_Head(in_size, out_size), gain)
+
+
+def _initialized(layer: nn.Linear, gain: float | None) -> nn.Linear:
+    if gain is not None:
+        nn.init.orthogonal_(layer.weight, gain)
+        nn.init.zeros_(layer.bias)
+    return layer
+
+
+class NoisyLinear(nn.Linear):
+    """Factorised Gaussian noise on the weights (Fortunato et al., 2018), new on every call."""
+
+    def __init__(self, in_size: int, out_size: int, initial_std: float = 0.5) -> None:
+        super().__init__(in_size, out_size)
+        std = initial_std / math.sqrt(in_size)
+        self.weight_std = nn.Parameter(torch.full((out_size, in_size), std))
+        self.bias_std = nn.Parameter(torch.full((out_size,), std))
+
+    def forward(self, input: Tensor) -> Tensor:
+        if not draws_noise():
+            return _in_float32(input, self.weight, self.bias)
+        normal = torch.randn(self.in_features + self.out_features, device=input.device)
+        ins, outs = (normal.sign() * normal.abs().sqrt()).split(
+            [self.in_features, self.out_features]
+        )
+        weight = self.weight + self.weight_std * (outs.unsqueeze(1) * ins)
+        return _in_float32(input, weight, self.bias + self.bias_std * outs)
+
+
+class _Stack(nn.ModuleList):
+    def __init__(self, layers: Sequence[nn.Module], activation: Activation) -> None:
+        super().__init__(layers)
+        self._activation = activation
+
+    def forward(self, features: Tensor) -> Tensor:
+        *hidden, last = self
+        for layer in hidden:
+            features = self._activation(layer(features))
+        return last(features)
+
+
+def output_layers(
+    sizes: Sequence[int], activation: Activation, noisy_std: float | None = None
+) -> nn.Module:
+    """Layers from `sizes[0]` to `sizes[-1]` numbers, with no activation after the last."""
+    *hidden, last = pairs = list(itertools.pairwise(sizes))
+    if noisy_std is None:
+        layers = [*(linear(*pair) for pair in hidden), head(*last)]
+    else:
+        layers = [NoisyLinear(*pair, noisy_std) for pair in pairs]
+    return _Stack(layers, activation) if hidden else layers[0]

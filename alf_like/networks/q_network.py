@@ -1,0 +1,109 @@
+"""Action values for discrete actions, from parts that combine freely."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from alf_like.core._checks import NonNegative
+from alf_like.core._configurable import configurable
+from alf_like.core.nest import Nest
+from alf_like.core.specs import TensorSpec, action_mask
+from alf_like.networks._layers import Activation, output_layers
+from alf_like.networks.encoder import ConvLayers, EncodingNetwork, FcLayers, LayerSize, _Encoded
+from alf_like.ops.masking import mask_illegal
+
+
+class _PerAction(nn.Module):
+    """Features to `[..., A, *shape]`. With a `value` stream it duels (Wang et al., 2016)."""
+
+    def __init__(
+        self, advantage: nn.Module, value: nn.Module | None, shape: tuple[int, ...]
+    ) -> None:
+        super().__init__()
+        self.advantage, self.value, self._shape = advantage, value, shape
+
+    def forward(self, features: Tensor) -> Tensor:
+        advantage = self.advantage(features).unflatten(-1, (-1, *self._shape))
+        if self.value is None:
+            return advantage
+        value = self.value(features).unflatten(-1, (1, *self._shape))
+        return advantage + (value - advantage.mean(features.ndim - 1, keepdim=True))
+
+
+@configurable(denylist=["observation_spec", "action_spec"])
+class QNetwork(_Encoded):
+    """Q(s, a) for every discrete action, `[..., A]`. An illegal action's value is -1e30.
+
+    Args:
+        head_fc_layer_params: Hidden layers of the head; of each stream, if it duels.
+        dueling: Whether the head is a state value plus advantages whose mean is 0.
+        noisy_std: Makes the head's layers noisy, at first by this over the root of their width.
+        head_ctor: A head that gives distributions of returns, such as `QuantileQHead`. Illegal
+            actions are then left for the algorithm to mask.
+        latent_ctor: A bottleneck with losses of its own before the head: `VariationalLatent`.
+    """
+
+    def __init__(
+        self,
+        observation_spec: Nest,
+        action_spec: TensorSpec,
+        fc_layer_params: FcLayers = (128, 128),
+        conv_layer_params: ConvLayers = None,
+        lstm_hidden_size: LayerSize | None = None,
+        activation: Activation = torch.relu,
+        gru_hidden_size: LayerSize | None = None,
+        head_fc_layer_params: FcLayers = None,
+        dueling: bool = False,
+        noisy_std: NonNegative | None = None,
+        head_ctor: Callable[..., nn.Module] | None = None,
+        latent_ctor: Callable[..., nn.Module] | None = None,
+    ) -> None:
+        super().__init__()
+        self.encoder = EncodingNetwork(
+            observation_spec,
+            fc_layer_params,
+            conv_layer_params,
+            lstm_hidden_size,
+            activation,
+            gru_hidden_size=gru_hidden_size,
+        )
+        self.latent: Any = latent_ctor and latent_ctor(self.encoder.output_size, observation_spec)
+        size: int = self.encoder.output_size if self.latent is None else self.latent.output_size
+        num_actions = action_spec.num_categories[0]
+
+        def stream(width: int) -> nn.Module:
+            sizes = [size, *(head_fc_layer_params or ()), width]
+            return output_layers(sizes, activation, noisy_std)
+
+        def layers(width: int | None = None) -> nn.Module:
+            advantage = stream(num_actions * (width or 1))
+            if width is None and not dueling:
+                return advantage
+            value = stream(width or 1) if dueling else None
+            return _PerAction(advantage, value, (width,) if width else ())
+
+        self.head = head_ctor(size, layers) if head_ctor else layers()
+        self._needs_dqn = bool(head_ctor or latent_ctor or noisy_std is not None)
+
+    def forward(
+        self, observation: Nest, state: Nest = (), step_type: Tensor | None = None
+    ) -> tuple[Any, Nest]:
+        features, state = self.encoder(observation, state, step_type)
+        if self.latent is not None:
+            features = self.latent(features)
+        return self._values(features, observation), state
+
+    def with_losses(
+        self, observation: Nest, state: Nest = (), step_type: Tensor | None = None
+    ) -> tuple[tuple[Any, dict[str, Tensor]], Nest]:
+        if self.latent is None:
+            return super().with_losses(observation, state, step_type)
+        features, state = self.encoder(observation, state, step_type)
+        latent, losses = self.latent.with_losses(features, observation)
+        return (self._values(latent, observation), losses), state
+
+    def _values(self, features: Tensor, observation: Nest) -> Any:
+        q = self.head(features)
+        return mask_illegal(q, action_mask(observation)) if isinstance(q, Tensor) else q

@@ -1,0 +1,120 @@
+"""What an RL run's `TrainerConfig` comes to, once its algorithm and environments are known."""
+
+import dataclasses
+import logging
+from typing import Any
+
+import torch
+
+from alf_like.core.errors import ConfigError
+from alf_like.core.time_step import Window
+from alf_like.runtime import _compiler
+from alf_like.runtime._agent import Agent
+from alf_like.runtime._prioritized import PrioritySettings
+from alf_like.runtime._replay import ReplaySettings
+
+_log = logging.getLogger(__name__)
+
+# `compile='auto'` compiles a run that has at least this many updates, an acting step counting as
+# a tenth of one. Below that, compiling small networks takes longer than it saves.
+_WORTH_COMPILING = 1000
+_DEFAULT_REPLAY_STEPS = 100_000
+
+
+def checked_device(name: str) -> torch.device:
+    kind, colon, index = name.partition(":")
+    if name == "cpu":
+        return torch.device(name)
+    if kind != "cuda" or (colon and not index.isdecimal()):
+        problem = f"must be 'cpu', 'cuda' or 'cuda:N', not {name!r}."
+    elif int(index or 0) >= torch.cuda.device_count():
+        problem = f"is {name!r}, but torch finds no such GPU here. Use 'cpu'."
+    else:
+        return torch.device(name)
+    raise ConfigError(f"TrainerConfig.device {problem}", "TrainerConfig.device")
+
+
+def replay_settings(config: Any, agent: Agent, num_environments: int) -> ReplaySettings:
+    window = agent.algorithm.window
+    window = dataclasses.replace(window, length=config.mini_batch_length or window.length)
+    if window.num_trained < 1:
+        raise ConfigError(
+            f"TrainerConfig.mini_batch_length must be at least 2 for "
+            f"{type(agent.algorithm).__name__}: a transition takes two time steps.",
+            "TrainerConfig.mini_batch_length",
+        )
+    is_whole, clears = config.whole_replay_buffer_training, config.clear_replay_buffer
+    for name in ("priority_replay", "demonstrations") if is_whole else ():
+        if getattr(config, name):
+            raise ConfigError(
+                f"TrainerConfig.{name} changes which windows are drawn, but "
+                "whole_replay_buffer_training takes each once. Unset one of them.",
+                f"TrainerConfig.{name}",
+            )
+    length = _replay_length(config, window, num_environments)
+    priority = PrioritySettings(
+        config.priority_replay, config.priority_replay_eta, config.priority_replay_eps
+    )
+    updates = config.num_updates_per_train_iter
+    return ReplaySettings(
+        length, window, config.mini_batch_size, updates, is_whole, clears, priority
+    )
+
+
+def _replay_length(config: Any, window: Window, num_environments: int) -> int:
+    if config.replay_buffer_length == 0:
+        if config.demonstrations:
+            return 0
+        raise ConfigError(
+            "TrainerConfig.replay_buffer_length is 0, which leaves nothing to train on. Raise it, "
+            "or set TrainerConfig.demonstrations.",
+            "TrainerConfig.replay_buffer_length",
+        )
+    is_whole, clears = config.whole_replay_buffer_training, config.clear_replay_buffer
+    needed = max(config.unroll_length, 0 if is_whole else window.length + window.look_ahead)
+    length = config.replay_buffer_length
+    if is_whole and clears:  # It never holds more than the initial collection and one unroll.
+        initial = -(-config.initial_collect_steps // num_environments)
+        length = min(length or needed + initial, needed + initial)
+    length = length or max(needed, _DEFAULT_REPLAY_STEPS // num_environments)
+    if length < needed:
+        raise ConfigError(
+            f"TrainerConfig.replay_buffer_length is {length}, too short for one unroll or one "
+            f"window. Make it at least {needed}.",
+            "TrainerConfig.replay_buffer_length",
+        )
+    return length
+
+
+def compiles(
+    config: Any,
+    device: torch.device,
+    num_environments: int,
+    replay: ReplaySettings | None,
+    earlier_choice: bool | None,
+) -> bool:
+    """What `TrainerConfig.compile` comes to. It never depends on a timing."""
+    if config.compile is False:
+        return False
+    wanted = config.compile is True or earlier_choice
+    if config.compile == "auto" and earlier_choice is None:
+        wanted = _planned_work(config, num_environments, replay) >= _WORTH_COMPILING
+    obstacle = None
+    if device.type == "cpu" and not _compiler.has_compiler():
+        obstacle = "there is no C++ compiler (install g++, or set CXX)"
+    if obstacle and config.compile is True:
+        raise ConfigError(f"compile is True, but {obstacle}.", "TrainerConfig.compile")
+    if obstacle and wanted:
+        _log.warning("Running eagerly, which is slower: %s.", obstacle)
+    return bool(wanted) and not obstacle
+
+
+def _planned_work(config: Any, num_environments: int, replay: ReplaySettings | None) -> float:
+    steps = config.unroll_length * num_environments
+    limits = [config.num_iterations, config.num_env_steps and config.num_env_steps / steps]
+    iterations = min(filter(None, limits), default=float("inf"))
+    updates = 1 if replay is None else replay.num_updates_per_train_iter
+    if replay is not None and replay.whole_buffer:
+        windows = replay.length * num_environments / replay.window.num_trained
+        updates *= max(1, round(windows / replay.mini_batch_size))
+    return iterations * (updates + config.unroll_length / 10)
