@@ -17,7 +17,7 @@ from alf_like.environments._in_process import LARGEST_REWARD, InProcessEnvironme
 from alf_like.environments._keeper import CannotRestore, Keeper, Replayed
 from alf_like.environments._spaces import Interface
 
-_USUAL_REWARDS = frozenset([int, np.float32, np.float64])
+_USUAL_REWARDS = frozenset([int, np.int64, np.float32, np.float64])
 
 
 class LocalEnvironment(InProcessEnvironment):

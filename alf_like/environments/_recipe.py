@@ -20,6 +20,8 @@ _EXTRAS = {
     "Box2D": "box2d",
     "pygame": "render",
     "ale_py": "atari",
+    "cv2": "atari",
+    "minatar": "minatar",
 }
 _ABOUT_ARGUMENTS = re.compile(
     r"unexpected keyword argument|missing \d+ required|multiple values for|takes no arguments"
@@ -50,6 +52,8 @@ def _import_registrar(env_name: str) -> str:
     try:
         if module or is_atari:
             importlib.import_module(module or "ale_py")
+        if name.lower().startswith("minatar/"):
+            importlib.import_module("alf_like.environments._minatar")
     except ModuleNotFoundError as error:
         if error.name != module or module in _EXTRAS:
             raise missing_package(error) from None

@@ -49,13 +49,17 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         return self._names.get(id(value))
 
 
-def _users_modules(configuration: Configuration) -> list[str]:
-    """Where the user's configurables are defined. A script may import them with no gin line."""
+def _bound_modules(configuration: Configuration) -> list[str]:
+    """Where our wrappers and the user's configurables are defined. Neither needs a gin import."""
     names = {binding.name for binding in configuration.bindings if binding.parameter}
     names |= {name.rpartition("/")[2] for name in _gin_session.scoped_references().values()}
     modules = {getattr(_gin_names.lookup(name).wrapped, "__module__", None) for name in names}
     ours = ("alf_like", "torch", "__main__")
-    return sorted(module for module in modules if module and module.split(".")[0] not in ours)
+    return sorted(
+        module
+        for module in filter(None, modules)
+        if module.startswith("alf_like.environments.") or module.split(".")[0] not in ours
+    )
 
 
 class _Worker:
@@ -147,7 +151,7 @@ class WorkerEnvironment(BatchedEnvironment):
                 "create_environment.num_workers",
             ) from None
         configuration = _gin_session.current_configuration()
-        modules = [*getattr(make, "modules", ()), *_users_modules(configuration)]
+        modules = [*getattr(make, "modules", ()), *_bound_modules(configuration)]
         setup = (configuration, _gin_session.scope(), modules, recipe.getvalue(), seed, info_keys)
         try:
             with nameless_file() as memory:

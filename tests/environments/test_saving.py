@@ -9,6 +9,7 @@ from gymnasium import wrappers
 from alf_like import StepType, create_environment
 from alf_like.core._streams import GlobalStreams, isolated_streams
 from alf_like.environments import _envpool, _keeper
+from alf_like.environments.atari import AtariPreprocessing
 
 
 @pytest.fixture(autouse=True)
@@ -43,6 +44,7 @@ def assert_continues(name, stops=(0, 3, 9, 11), after=25, size=2, **settings):
     [
         *("CartPole-v1", "Pendulum-v1", "Acrobot-v1", "FrozenLake-v1", "Blackjack-v1"),
         *("MountainCar-v0", "MountainCarContinuous-v0"),
+        *("alf_like/MaskedCartPole-v1", "alf_like/DeepChain-v0"),
     ],
 )
 def test_classic_environments_are_copied_and_continue_bit_for_bit(name):
@@ -68,6 +70,23 @@ def test_preprocessed_atari_continues_bit_for_bit():
         "max_episode_steps": 200,
     }
     assert_continues("ALE/Breakout-v5", (70,), 60, 1, **settings)
+
+
+@pytest.mark.parametrize("num_workers", [0, 1])
+def test_our_atari_preprocessing_with_sticky_actions_continues_bit_for_bit(num_workers):
+    settings = {
+        "env_kwargs": {"frameskip": 1, "repeat_action_probability": 0.25},
+        "gym_env_wrappers": [AtariPreprocessing],
+        "max_episode_steps": 200,
+        "num_workers": num_workers,
+    }
+    assert_continues("ALE/Breakout-v5", (20, 50), 40, 1, **settings)
+
+
+@pytest.mark.parametrize("game", ["Asterix", "Breakout", "Freeway", "Seaquest", "SpaceInvaders"])
+def test_minatar_is_copied_and_continues_bit_for_bit(game):
+    state = assert_continues(f"MinAtar/{game}-v1", (0, 45, 90, 1, 70), 160, max_episode_steps=150)
+    assert "actions" not in state
 
 
 STATEFUL_WRAPPERS = [
