@@ -1,5 +1,6 @@
 """Collected experience: unrolls, replay, and the transformers between them and an algorithm."""
 
+from alf_like.data.demonstrations import Episode, load_demonstrations, save_demonstrations
 from alf_like.data.replay_buffer import ReplayBuffer
 from alf_like.data.reward_noise import RewardNoise
 from alf_like.data.transformers import (
@@ -13,6 +14,7 @@ from alf_like.data.unroll import Unroll
 
 __all__ = [
     "DataTransformer",
+    "Episode",
     "FrameStacker",
     "ObservationNormalizer",
     "ReplayBuffer",
@@ -20,4 +22,6 @@ __all__ = [
     "RewardNoise",
     "RewardScaling",
     "Unroll",
+    "load_demonstrations",
+    "save_demonstrations",
 ]
