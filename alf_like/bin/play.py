@@ -15,6 +15,9 @@ flags.DEFINE_string(
 flags.DEFINE_integer("num_episodes", 10, "How many to play; 10 by default.", 1, flag_values=_FLAGS)
 flags.DEFINE_integer("random_seed", 0, "Seeds the episodes; 0 by default.", 0, flag_values=_FLAGS)
 flags.DEFINE_bool("render", False, "Show the episodes in a window.", flag_values=_FLAGS)
+flags.DEFINE_string(
+    "save_demonstrations", None, "A new .npz file to record the episodes in.", flag_values=_FLAGS
+)
 
 
 def _play() -> int:
@@ -24,7 +27,12 @@ def _play() -> int:
 
     checkpoint = _FLAGS.checkpoint_step.lower()
     results = play(
-        _FLAGS.root_dir, checkpoint, _FLAGS.num_episodes, _FLAGS.random_seed, _FLAGS.render
+        _FLAGS.root_dir,
+        checkpoint,
+        _FLAGS.num_episodes,
+        _FLAGS.random_seed,
+        _FLAGS.render,
+        _FLAGS.save_demonstrations,
     )
     print(json.dumps(results))
     return 0

@@ -41,6 +41,7 @@ class Evaluator:
         max_episode_steps: Where to cut an episode off. Unset, that is `DEFAULT_EPISODE_CAP` for an
             environment without a time limit.
         after_step: Called after each step. It may raise to give up.
+        on_time_step: Called with an environment's row for each time step of an episode that counts.
     """
 
     def __init__(
@@ -50,6 +51,7 @@ class Evaluator:
         epsilon_greedy: float,
         max_episode_steps: int | None,
         after_step: Callable[[], None] = lambda: None,
+        on_time_step: Callable[[int], None] | None = None,
     ) -> None:
         self._agent = agent
         self._environment = environment
@@ -57,6 +59,7 @@ class Evaluator:
         has_limit = environment._interface.max_episode_steps is not None
         self._cap = max_episode_steps or (None if has_limit else DEFAULT_EPISODE_CAP)
         self._after_step = after_step
+        self._on_time_step = on_time_step
         self.num_cut_off = 0
 
     def episodes(self, count: int, seed: int) -> tuple[list[_Episode], list[float]]:
@@ -86,10 +89,12 @@ class Evaluator:
         totals = np.zeros(environment.batch_size)
         done: dict[int, _Episode] = {}
         length = 0
+        self._show(count, done)
         while len(done) < count and length != self._cap:
             actor.act(decide)
             environment._step(actor.action)
             actor.observe(environment._table)
+            self._show(count, done)
             length += 1
             totals += environment._table.arrays.reward.reshape(len(totals), -1).sum(1)
             for episode in environment._finished:
@@ -102,6 +107,12 @@ class Evaluator:
         extras = {"SuccessRate": 0.0} if has_success else {}
         for row in range(count):
             episodes.append(done.get(row) or _Episode(row, float(totals[row]), length, extras))
+
+    def _show(self, count: int, done: dict[int, _Episode]) -> None:
+        if self._on_time_step is not None:
+            for row in range(count):
+                if row not in done:
+                    self._on_time_step(row)
 
     def metrics(self, count: int, seed: int) -> dict[str, float]:
         episodes, values = self.episodes(count, seed)

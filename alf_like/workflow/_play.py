@@ -2,6 +2,7 @@
 
 import importlib.util
 import statistics
+import sys
 from typing import Any
 
 import gymnasium
@@ -11,13 +12,20 @@ from alf_like.core.errors import ConfigError
 from alf_like.environments import create_environment
 from alf_like.trainers._evaluation import Evaluator
 from alf_like.trainers.rl_trainer import _evaluation_environment
+from alf_like.workflow._recording import Recording, writable_new_file
 from alf_like.workflow.policy import _loaded
 
 
 def play(
-    root_dir: str, checkpoint: str | int, num_episodes: int, seed: int, render: bool = False
+    root_dir: str,
+    checkpoint: str | int,
+    num_episodes: int,
+    seed: int,
+    render: bool = False,
+    save_demonstrations: str | None = None,
 ) -> dict[str, Any]:
     """Run a checkpoint's policy on the run's evaluation environment, and sum up the episodes."""
+    path = None if save_demonstrations is None else writable_new_file(save_demonstrations)
     with _loaded(root_dir, checkpoint) as loaded:
         agent, config = loaded.agent, loaded.config
         size, mode = (1, "human") if render else (num_episodes, None)
@@ -34,10 +42,15 @@ def play(
             ) from None
         with environment:
             limit = config.max_eval_episode_steps
-            evaluator = Evaluator(agent, environment, config.epsilon_greedy, limit)
+            recording = Recording(environment, path) if path else None
+            note = recording.note if recording else None
+            evaluator = Evaluator(
+                agent, environment, config.epsilon_greedy, limit, on_time_step=note
+            )
             episodes, _ = evaluator.episodes(num_episodes, derive_seed(seed, "play"))
+            saved = recording.save() if recording else None
     returns = [episode.total_reward for episode in episodes]
-    results = {
+    results: dict[str, Any] = {
         "episodes": len(episodes),
         "mean_return": statistics.fmean(returns),
         "std_return": statistics.pstdev(returns),
@@ -46,4 +59,8 @@ def play(
     }
     if successes := [e.extras["SuccessRate"] for e in episodes if "SuccessRate" in e.extras]:
         results["success_rate"] = statistics.fmean(successes)
+    if saved:
+        results["demonstrations"] = str(saved)
+    if saved != path:
+        print(f"{path} appeared while playing, so the episodes are in {saved}.", file=sys.stderr)
     return results
