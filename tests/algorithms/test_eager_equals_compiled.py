@@ -5,44 +5,21 @@ import itertools
 import pytest
 import runs
 import torch
-from suite import ALGORITHMS, assert_equal_trees, on_classic_control
+from suite import ALGORITHMS, assert_paths_agree, on_classic_control, with_memory_and_transformers
 
 import alf_like
 from alf_like.networks import QNetwork
 from alf_like.runtime import _compiler, _cuda_graphs, _replay
 
 
-def assert_paths_agree(text, iterations=12, tolerance=1e-5):
-    for root, compiles in (("eager", False), ("compiled", True)):
-        run = runs.train(
-            root, text, num_iterations=iterations, compile=compiles, summary_interval=3
-        )
-        assert run.compiled == compiles
-    assert "eagerly" not in runs.log("compiled")
-    eager, compiled = (runs.saved(root) for root in ("eager", "compiled"))
-    assert_equal_trees(eager, compiled, rtol=tolerance, atol=tolerance)
-    eager, compiled = (runs.events(f"{root}/train") for root in ("eager", "compiled"))
-    assert eager.keys() == compiled.keys()
-    for tag in (tag for tag in eager if tag.startswith(("loss", "values", "grad_norm", "lr"))):
-        steps, values = zip(*eager[tag])
-        assert [step for step, _ in compiled[tag]] == list(steps)
-        expected = pytest.approx([float(v) for v in values], rel=10 * tolerance, abs=10 * tolerance)
-        assert [float(value) for _, value in compiled[tag]] == expected, tag
+@pytest.mark.parametrize("name", ALGORITHMS)
+def test_compiled_graph_matches_eager_code(name):
+    assert_paths_agree(on_classic_control(name))
 
 
 @pytest.mark.parametrize("name", ALGORITHMS)
-@pytest.mark.parametrize("transformers", ["[]", "[@FrameStacker, @ObservationNormalizer]"])
-def test_compiled_graph_matches_eager_code(name, transformers):
-    assert_paths_agree(
-        f"{on_classic_control(name)}TrainerConfig.data_transformer_ctor = {transformers}"
-    )
-
-
-@pytest.mark.parametrize("name", ALGORITHMS)
-def test_compiled_recurrent_graph_matches_eager_code(name):
-    network = "QNetwork" if name == "dqn" else "ActorDistributionNetwork"
-    length = "" if name == "a2c" else "TrainerConfig.mini_batch_length = 3"
-    assert_paths_agree(f"{on_classic_control(name)}{network}.lstm_hidden_size = 5\n{length}")
+def test_compiled_graph_with_memory_and_transformers_matches_eager_code(name):
+    assert_paths_agree(with_memory_and_transformers(name))
 
 
 @alf_like.configurable

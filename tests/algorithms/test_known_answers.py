@@ -9,7 +9,7 @@ from suite import ALGORITHMS, on_toy
 
 import alf_like
 from alf_like import Experience, TensorSpec, TimeStep
-from alf_like.algorithms import DqnAlgorithm, SacAlgorithm
+from alf_like.algorithms import DqnAlgorithm, SacAlgorithm, Td3Algorithm
 
 every_algorithm = pytest.mark.parametrize("name", ALGORITHMS)
 
@@ -57,24 +57,26 @@ def test_ppo_learns_continuous_actions_on_the_environments_scale():
 @pytest.mark.parametrize(
     ("name", "memory"),
     [
-        (
-            "ppo",
-            "ActorDistributionNetwork.lstm_hidden_size = 8\nTrainerConfig.mini_batch_length = 4",
-        ),
-        ("dqn", "QNetwork.lstm_hidden_size = 8\nTrainerConfig.mini_batch_length = 4"),
-        ("ppo", "TrainerConfig.data_transformer_ctor = @FrameStacker\nFrameStacker.stack_size = 2"),
-        ("dqn", "TrainerConfig.data_transformer_ctor = @FrameStacker\nFrameStacker.stack_size = 2"),
+        *((name, "recurrent") for name in ("a2c", "ppo", "dqn", "r2d2", "sac", "td3")),
+        ("discrete_sac", "recurrent"),
+        ("ppo", "frames"),
+        ("dqn", "frames"),
     ],
 )
 def test_memory_recalls_a_hidden_cue(name, memory):
-    _, policy = learn(name, on_toy(name, "Cue", delay=1, hidden=True) + memory)
-    env = gymnasium.make("toy_envs:Cue-v0", delay=1, hidden=True)
+    entry = ALGORITHMS[name]
+    text = {
+        "recurrent": f"{entry.memory(8)}TrainerConfig.mini_batch_length = 4",
+        "frames": "TrainerConfig.data_transformer_ctor = @FrameStacker",
+    }[memory]
+    _, policy = learn(name, on_toy(name, "Cue", delay=1, hidden=True) + text)
+    env = gymnasium.make("toy_envs:Cue-v0", delay=1, hidden=True, continuous=entry.continuous)
     for seed in range(8):
         policy.reset()
         observation, _ = env.reset(seed=seed)
         policy.value(observation)  # Asking must not count as a step.
         observation, *_ = env.step(policy.act(observation))
-        assert env.step(policy.act(observation))[1] == 1
+        assert env.step(policy.act(observation))[-1]["is_success"]
 
 
 @pytest.mark.parametrize("name", [n for n, entry in ALGORITHMS.items() if not entry.continuous])
@@ -97,22 +99,24 @@ def test_illegal_actions_are_never_taken(name):
         ("ppo", "matrix"),
         ("dqn", "discrete"),
         ("sac", "matrix"),
+        ("td3", "matrix"),
+        ("discrete_sac", "discrete"),
+        ("variational_qr_dqn", "discrete"),
     ],
 )
 def test_every_kind_of_space_trains_and_plays(name, actions):
-    network = "QNetwork" if name == "dqn" else "ActorDistributionNetwork"
     text = f"""{ALGORITHMS[name].small}
         create_environment.env_name = 'toy_envs:Everything-v0'
         create_environment.env_kwargs = {{'actions': '{actions}'}}
         TrainerConfig.data_transformer_ctor = [@ObservationNormalizer, @FrameStacker]
-        {network}.conv_layer_params = [(4, 3, 2)]
+        {ALGORITHMS[name].network}.conv_layer_params = [(4, 3, 2)]
     """
     assert runs.train("run", text, num_iterations=4, compile=True).compiled
     env = gymnasium.make("toy_envs:Everything-v0", actions=actions)
     assert env.action_space.contains(alf_like.load_policy("run").act(env.reset(seed=0)[0]))
 
 
-def transition(observation, action, reward):
+def transition(observation, action, reward, state=()):
     """One transition, `[2, 1]`, with the same observation before and after."""
     time_step = TimeStep(
         torch.tensor([[1], [1]]),
@@ -123,7 +127,7 @@ def transition(observation, action, reward):
         torch.zeros(2, 1),
         {},
     )
-    return Experience(time_step, action, (), (), torch.tensor([[True], [False]]))
+    return Experience(time_step, action, state, (), torch.tensor([[True], [False]]))
 
 
 def set_output(network, values):
@@ -148,19 +152,71 @@ def test_sac_bootstraps_from_the_smaller_target_critic():
     sac = SacAlgorithm(TensorSpec((1,)), TensorSpec((1,), "float32", -1, 1), initial_log_alpha=-50)
     for critic, value in zip([*sac.critics, *sac.target.network], [1.0, 2.0, 7.0, 5.0]):
         set_output(critic, [value])
-    losses = sac.train_step(transition(torch.zeros(2, 1, 1), torch.zeros(2, 1, 1), 3.0)).loss
+    batch = transition(torch.zeros(2, 1, 1), torch.zeros(2, 1, 1), 3.0, sac.initial_state(1))
+    losses = sac.train_step(batch).loss
     target = 3 + 0.99 * 5
     assert losses["critic"].item() == pytest.approx((target - 1) ** 2 + (target - 2) ** 2)
     assert losses["actor"].item() == pytest.approx(-1)
 
 
-@pytest.mark.parametrize("target_entropy", [-1.0, 0.0])
-def test_sac_tunes_its_entropy_to_the_target(target_entropy):
-    text = f"""{on_toy("sac", "Cue")}
+def test_discrete_sac_takes_exact_expectations_over_the_legal_actions():
+    sac = SacAlgorithm({"action_mask": TensorSpec.discrete([2] * 3)}, TensorSpec.discrete(3))
+    values = [[1.0, 9, 2], [2.0, 9, 1], [4.0, 99, 8], [6.0, 99, 7]]
+    for critic, value in zip([*sac.critics, *sac.target.network], values):
+        set_output(critic, value)
+    sac.actor.projection.logits.weight.detach().zero_()
+    observation = {"action_mask": torch.tensor([1, 0, 1]).expand(2, 1, 3)}
+    action = torch.zeros(2, 1, dtype=torch.int64)
+    losses = sac.train_step(transition(observation, action, 3.0, sac.initial_state(1))).loss
+    target = 3 + 0.99 * ((4 + 7) / 2 + np.log(2))
+    assert losses["critic"].item() == pytest.approx((target - 1) ** 2 + (target - 2) ** 2)
+    assert losses["actor"].item() == pytest.approx(-1 - np.log(2))
+    surplus = torch.autograd.grad(losses["alpha"].sum(), sac.log_alpha)[0].item()
+    assert surplus == pytest.approx(np.log(2) + 0.9 * np.log(0.9) + 0.1 * np.log(0.1))
+
+
+def test_td3_bootstraps_from_the_smaller_critic_and_its_actor_follows_the_first():
+    td3 = Td3Algorithm(TensorSpec((1,)), TensorSpec((1,), "float32", -1, 1))
+    for critic, value in zip([*td3.critics, *td3.target_critics.network], [2.0, 1.0, 7.0, 5.0]):
+        set_output(critic, [value])
+    batch = transition(torch.zeros(2, 1, 1), torch.zeros(2, 1, 1), 3.0, td3.initial_state(1))
+    info, target = td3.train_step(batch), 3 + 0.99 * 5
+    assert info.loss["critic"].item() == pytest.approx((target - 1) ** 2 + (target - 2) ** 2)
+    assert info.loss["actor"].item() == pytest.approx(-2)
+    assert info.priority.item() == pytest.approx(target - 1)
+
+
+def test_td3_clips_the_noise_on_its_target_action_and_keeps_it_in_bounds():
+    torch.manual_seed(0)
+    td3 = Td3Algorithm(TensorSpec((1,)), TensorSpec((1,), "float32", -1, 1))
+    actions = td3._target_action(torch.tensor([0.0, 0.9]).expand(10_000, 2))
+    assert actions.amin(0).tolist() == pytest.approx([-0.5, 0.4])
+    assert actions.amax(0).tolist() == pytest.approx([0.5, 1])
+    assert actions[:, 0].std().item() == pytest.approx(0.2, abs=0.01)
+
+
+def test_each_environment_explores_with_an_epsilon_of_its_own():
+    torch.manual_seed(0)
+    dqn = DqnAlgorithm(
+        TensorSpec((1,)), TensorSpec.discrete(2), rollout_epsilon_greedy=0.5, epsilon_spread=2
+    )
+    set_output(dqn.q_network, [1.0, 0.0])
+    step = TimeStep(*[None] * 3, torch.zeros(3, 1), None, torch.arange(3), {})
+    actions = torch.stack([dqn.rollout_step(step, ()).output for _ in range(3000)])
+    assert (2 * actions.float().mean(0)).tolist() == pytest.approx([0.5, 0.25, 0.125], abs=0.04)
+
+
+@pytest.mark.parametrize(
+    ("name", "target_entropy"), [("sac", -1.0), ("sac", 0.0), ("discrete_sac", 0.4)]
+)
+def test_sac_tunes_its_entropy_to_the_target(name, target_entropy):
+    text = f"""{on_toy(name, "Cue")}
         SacAlgorithm.target_entropy = {target_entropy}
         SacAlgorithm.initial_log_alpha = -1
         SacAlgorithm.actor_update_period = 1
     """
     runs.train("run", text, num_iterations=700, summary_interval=10)
     entropies = [value for _, value in runs.events("run/train")["values/entropy"]]
-    assert np.mean(entropies[-20:]) == pytest.approx(target_entropy, abs=0.25)
+    assert np.mean(entropies[-20:]) == pytest.approx(
+        target_entropy, abs=0.25 if name == "sac" else 0.05
+    )

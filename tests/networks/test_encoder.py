@@ -93,3 +93,36 @@ def test_lstm_resets_at_first_steps_only_whether_stepped_or_given_a_sequence():
     assert_close(outputs[:, 1], unbroken[:, 1])
     assert_close(outputs[:, 0], torch.cat([unbroken[:3, 0], fresh[:, 0]]))
     assert not torch.allclose(unbroken[3:], fresh)
+
+
+@pytest.mark.parametrize(
+    ("spec", "num_convolutions"),
+    [
+        (TensorSpec((4, 84, 84), "uint8"), 3),
+        (TensorSpec((210, 160, 3), "uint8"), 3),
+        (TensorSpec((36, 36), "uint8"), 3),
+        (TensorSpec((3, 18, 30)), 2),
+        (TensorSpec((10, 10, 4), "bool"), 1),
+        (TensorSpec.discrete(torch.full((8, 8, 2), 2).numpy()), 1),
+        (TensorSpec.discrete(torch.full((8, 8, 2), 5).numpy()), 0),
+        (TensorSpec((4, 128), "uint8"), 0),
+        (TensorSpec((16, 17)), 0),
+        (TensorSpec((4, 3, 3)), 0),
+    ],
+)
+def test_images_get_convolutions_by_default_also_in_a_dictionary(spec, num_convolutions):
+    def count(encoder):
+        return sum(isinstance(module, torch.nn.Conv2d) for module in encoder.modules())
+
+    specs = {"leaf": spec, "vector": TensorSpec((2,))}
+    encoder = EncodingNetwork(specs, (5,))
+    assert count(encoder) == num_convolutions
+    assert encoder({key: s.zeros(2, 3) for key, s in specs.items()})[0].shape == (2, 3, 5)
+    assert count(EncodingNetwork(specs, conv_layer_params=())) == 0
+
+
+def test_gru_matches_torchs_own_over_a_sequence():
+    encoder, peer = EncodingNetwork(TensorSpec((3,)), gru_hidden_size=4), torch.nn.GRU(3, 4)
+    peer.load_state_dict({f"{name}_l0": value for name, value in encoder.gru.state_dict().items()})
+    sequence = torch.randn(6, 2, 3)
+    assert_close(encoder(sequence, encoder.initial_state(2))[0], peer(sequence)[0])

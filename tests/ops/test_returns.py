@@ -1,24 +1,11 @@
-import json
-from pathlib import Path
-
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from reference import cases, precisions
 from torch.testing import assert_close
 
 from alf_like import ops
-
-REFERENCE = Path(__file__).parents[1] / "reference"
-precisions = pytest.mark.parametrize(
-    ("dtype", "tolerance"), [(torch.float32, 1e-5), (torch.float64, 1e-10)]
-)
-
-
-def cases(name, dtype):
-    for case in json.loads((REFERENCE / f"{name}.json").read_text())["cases"]:
-        inputs = {key: torch.tensor(value, dtype=dtype) for key, value in case["inputs"].items()}
-        yield inputs, torch.tensor(case["expected"], dtype=dtype)
 
 
 @precisions
@@ -111,3 +98,48 @@ def test_each_episode_in_a_sequence_gets_the_returns_it_would_get_alone(episodes
     advantage = ops.generalized_advantage(reward, discount, value, lam, valid)
     assert_close(advantage[valid], expected[:, 0] - value[:-1][valid])
     assert not advantage[~valid].any()
+
+
+@precisions
+def test_n_step_returns_match_rlax(dtype, tolerance):
+    for x, expected in cases("n_step_returns", dtype):
+        n, length = int(x["n"]), len(x["rewards"])
+        # Their trajectory's end is a time limit to us. What follows it must not count.
+        reward, discount = (
+            torch.cat([x[key], torch.full([n - 1], torch.nan)])[:, None]
+            for key in ("rewards", "discounts")
+        )
+        is_last = (torch.arange(length + n - 1) == length - 1)[:, None]
+        total, decay, span = (y[:, 0] for y in ops.n_step_transition(reward, discount, is_last, n))
+        result = total + decay * x["values"][torch.arange(length) + span]
+        assert_close(result, expected, rtol=tolerance, atol=tolerance)
+
+
+@given(
+    st.lists(st.tuples(st.integers(-3, 3), st.sampled_from("....ET")), min_size=5, max_size=12),
+    st.integers(1, 5),
+)
+def test_n_step_transition_stops_at_endings_and_time_limits(steps, n):
+    reward = torch.tensor([[float(r)] for r, _ in steps])
+    discount = torch.tensor([[0.5 * (kind != "E")] for _, kind in steps])
+    is_last = torch.tensor([[kind != "."] for _, kind in steps])
+    found = torch.cat(ops.n_step_transition(reward, discount, is_last, n), 1).tolist()
+    assert len(found) == len(steps) - n + 1
+    for start, row in enumerate(found):
+        span = next(m for m in range(1, n + 1) if m == n or steps[start + m - 1][1] != ".")
+        total = sum(0.5**k * steps[start + k][0] for k in range(span))
+        assert row == [total, 0.5**span * (steps[start + span - 1][1] != "E"), span]
+
+
+@precisions
+def test_value_rescaling_matches_rlax(dtype, tolerance):
+    for x, expected in cases("value_rescaling", dtype):
+        given = x["x"], x["eps"].item()
+        found = {"forward": ops.rescale_value(*given), "inverse": ops.unscale_value(*given)}
+        assert_close(found, expected, rtol=tolerance, atol=tolerance)
+
+
+@given(st.floats(-1e6, 1e6, width=32, allow_subnormal=False))
+def test_rescaling_is_undone_to_six_digits_however_small_the_value(number):
+    value = torch.tensor(number)
+    assert_close(ops.unscale_value(ops.rescale_value(value)), value, rtol=2e-6, atol=1e-37)

@@ -1,7 +1,10 @@
 """The algorithms that the shared suites run. A new algorithm joins them all by a line here."""
 
 import dataclasses
+import os
+import signal
 
+import pytest
 import runs
 import torch
 
@@ -10,12 +13,22 @@ import alf_like
 
 @dataclasses.dataclass(frozen=True)
 class Entry:
-    """`small` is a quick set-up with a schedule in it. `gamma` names the discount's parameter."""
+    """`small` is a quick set-up with a schedule in it. `gamma` names the discount's parameter.
+
+    `network` is the one that acts, and `memory` gives every network one.
+    """
 
     small: str
     gamma: str
     continuous: bool = False
-    iterations_to_learn: int = 300
+    iterations_to_learn: int = 500
+    network: str = "ActorDistributionNetwork"
+    critic: str | None = None
+    cell: str = "lstm"
+
+    def memory(self, size):
+        networks = filter(None, (self.network, self.critic))
+        return "".join(f"{network}.{self.cell}_hidden_size = {size}\n" for network in networks)
 
 
 _RATE = """
@@ -34,6 +47,23 @@ _REPLAY = """
     TrainerConfig.unroll_length = 2
     TrainerConfig.mini_batch_size = 64
 """
+_PRIORITIES = """
+    TrainerConfig.priority_replay = True
+    TrainerConfig.priority_replay_beta = @beta/LinearScheduler()
+    beta/LinearScheduler.progress_type = 'percent'
+    beta/LinearScheduler.schedule = [(0, 0.4), (0.5, 1)]
+"""
+_DQN = f"""TrainerConfig.algorithm_ctor = @DqnAlgorithm
+    QNetwork.fc_layer_params = (16,)
+    DqnAlgorithm.target_update_period = 3
+    DqnAlgorithm.rollout_epsilon_greedy = @epsilon/LinearScheduler()
+    epsilon/LinearScheduler.progress_type = 'iterations'
+    epsilon/LinearScheduler.schedule = [(0, 1.0), (20, 0.3)]
+    {_REPLAY}{_RATE}"""
+_DETERMINISTIC = f"""
+    ActorNetwork.fc_layer_params = (16,)
+    CriticNetwork.joint_fc_layer_params = (32, 32)
+    {_REPLAY}{_RATE}"""
 
 ALGORITHMS = {
     "a2c": Entry(
@@ -42,7 +72,7 @@ ALGORITHMS = {
         ActorCriticLoss.entropy_regularization = 0.01
         {_ACTOR_CRITIC}{_RATE}""",
         "ActorCriticLoss.gamma",
-        iterations_to_learn=500,
+        critic="ValueNetwork",
     ),
     "ppo": Entry(
         f"""TrainerConfig.algorithm_ctor = @PPOAlgorithm
@@ -52,17 +82,84 @@ ALGORITHMS = {
         {_ACTOR_CRITIC}{_RATE}""",
         "PPOLoss.gamma",
         iterations_to_learn=80,
+        critic="ValueNetwork",
     ),
     "dqn": Entry(
-        f"""TrainerConfig.algorithm_ctor = @DqnAlgorithm
+        _DQN,
+        "OneStepTDLoss.gamma",
+        network="QNetwork",
+    ),
+    "rainbow": Entry(
+        f"""{_DQN}{_PRIORITIES}
+        DqnAlgorithm.critic_loss_ctor = @NStepTDLoss
+        QNetwork.dueling = True
+        QNetwork.noisy_std = 0.1
+        QNetwork.head_ctor = @CategoricalQHead
+        CategoricalQHead.num_atoms = 25
+        CategoricalQHead.min_value = 0
+        CategoricalQHead.max_value = 12
+        """,
+        "NStepTDLoss.gamma",
+        network="QNetwork",
+    ),
+    "r2d2": Entry(
+        f"""{_DQN}{_PRIORITIES}
+        DqnAlgorithm.critic_loss_ctor = @NStepTDLoss
+        DqnAlgorithm.epsilon_spread = 1
+        NStepTDLoss.num_steps = 2
+        NStepTDLoss.burn_in_steps = 2
+        NStepTDLoss.rescale_values = True
+        QNetwork.dueling = True
+        QNetwork.head_ctor = @ImplicitQuantileQHead
+        ImplicitQuantileQHead.num_samples = 4
+        ImplicitQuantileQHead.embedding_size = 8
+        """,
+        "NStepTDLoss.gamma",
+        network="QNetwork",
+        cell="gru",
+    ),
+    "variational_qr_dqn": Entry(
+        f"""{_DQN}
+        QNetwork.latent_ctor = @VariationalLatent
+        VariationalLatent.latent_size = 4
+        VariationalLatent.decoder_fc_layer_params = (8,)
+        QNetwork.head_fc_layer_params = (16,)
+        QNetwork.head_ctor = @QuantileQHead
+        QuantileQHead.num_quantiles = 5
+        """,
+        "OneStepTDLoss.gamma",
+        network="QNetwork",
+    ),
+    "ddpg": Entry(
+        f"""TrainerConfig.algorithm_ctor = @DdpgAlgorithm
+        DdpgAlgorithm.target_update_tau = 0.5
+        DdpgAlgorithm.exploration_std = 0.5
+        {_DETERMINISTIC}""",
+        "OneStepTDLoss.gamma",
+        continuous=True,
+        network="ActorNetwork",
+        critic="CriticNetwork",
+    ),
+    "td3": Entry(
+        f"""TrainerConfig.algorithm_ctor = @Td3Algorithm
+        Td3Algorithm.target_update_tau = 0.5
+        Td3Algorithm.exploration_std = 0.5
+        Td3Algorithm.target_noise_std = 0.05
+        {_DETERMINISTIC}{_PRIORITIES}""",
+        "OneStepTDLoss.gamma",
+        continuous=True,
+        network="ActorNetwork",
+        critic="CriticNetwork",
+    ),
+    "discrete_sac": Entry(
+        f"""TrainerConfig.algorithm_ctor = @SacAlgorithm
+        ActorDistributionNetwork.fc_layer_params = (16,)
         QNetwork.fc_layer_params = (16,)
-        DqnAlgorithm.target_update_period = 3
-        DqnAlgorithm.rollout_epsilon_greedy = @epsilon/LinearScheduler()
-        epsilon/LinearScheduler.progress_type = 'iterations'
-        epsilon/LinearScheduler.schedule = [(0, 1.0), (20, 0.3)]
+        SacAlgorithm.target_update_tau = 0.5
+        SacAlgorithm.initial_log_alpha = -5
         {_REPLAY}{_RATE}""",
         "OneStepTDLoss.gamma",
-        iterations_to_learn=500,
+        critic="QNetwork",
     ),
     "sac": Entry(
         f"""TrainerConfig.algorithm_ctor = @SacAlgorithm
@@ -74,7 +171,7 @@ ALGORITHMS = {
         {_REPLAY}{_RATE}""",
         "OneStepTDLoss.gamma",
         continuous=True,
-        iterations_to_learn=500,
+        critic="CriticNetwork",
     ),
 }
 
@@ -93,6 +190,16 @@ def on_classic_control(name):
     return f"""{entry.small}
         create_environment.env_name = '{"Pendulum-v1" if entry.continuous else "CartPole-v1"}'
         create_environment.max_episode_steps = 15
+    """
+
+
+def with_memory_and_transformers(name):
+    """The suites share this set-up, and so its compiled graphs. The replay buffer wraps around."""
+    return f"""{on_classic_control(name)}
+        TrainerConfig.data_transformer_ctor = [@FrameStacker, @ObservationNormalizer]
+        {ALGORITHMS[name].memory(4)}
+        TrainerConfig.replay_buffer_length = 25
+        TrainerConfig.mini_batch_length = 3
     """
 
 
@@ -136,3 +243,48 @@ def train_with_hook(root, text, actions, **settings):
         return runs.train(root, f"import suite\n{text}", callbacks="[@Hook()]", **settings)
     finally:
         Hook.actions = {}
+
+
+def assert_paths_agree(text, iterations=12, tolerance=1e-5):
+    for root, compiles in (("eager", False), ("compiled", True)):
+        run = runs.train(
+            root, text, num_iterations=iterations, compile=compiles, summary_interval=3
+        )
+        assert run.compiled == compiles
+    assert "eagerly" not in runs.log("compiled")
+    eager, compiled = (runs.saved(root) for root in ("eager", "compiled"))
+    assert_equal_trees(eager, compiled, rtol=tolerance, atol=tolerance)
+    eager, compiled = (runs.events(f"{root}/train") for root in ("eager", "compiled"))
+    assert eager.keys() == compiled.keys()
+    for tag in (tag for tag in eager if tag.startswith(("loss", "values", "grad_norm", "lr"))):
+        steps, values = zip(*eager[tag])
+        assert [step for step, _ in compiled[tag]] == list(steps)
+        expected = pytest.approx([float(v) for v in values], rel=10 * tolerance, abs=10 * tolerance)
+        assert [float(value) for _, value in compiled[tag]] == expected, tag
+
+
+class Killed(BaseException):
+    """Ends a run without a last save, as SIGKILL does."""
+
+
+def terminate(_trainer):
+    os.kill(os.getpid(), signal.SIGTERM)
+
+
+def kill(_trainer):
+    raise Killed
+
+
+def assert_resumes_exactly(text, **settings):
+    settings = {"num_iterations": 24, "num_checkpoints": 4} | settings
+    unbroken = train_with_hook("unbroken", text, {}, **settings)
+    with pytest.raises(SystemExit):
+        train_with_hook("broken", text, {5: terminate}, **settings)
+    with pytest.raises(Killed):
+        train_with_hook("broken", text, {15: kill}, **settings)
+    assert runs.status("broken")["checkpoint_iteration"] < 15
+    resumed = train_with_hook("broken", text, {}, **settings)
+    assert runs.status("broken")["exact_resume"], runs.log("broken")
+    assert resumed.weights_sha256 == unbroken.weights_sha256
+    for part in ("policy", "training"):
+        assert_equal_trees(runs.saved("broken", part), runs.saved("unbroken", part))

@@ -92,6 +92,21 @@ class ShortOrLong(Constant):
         return result
 
 
+class Wage(Constant):
+    """Action 0 pays 1 and action 1 pays 4, for ever."""
+
+    def step(self, action):
+        return self._observe(), 1.0 + 3 * action, False, False, {}
+
+
+class TwoPeaks(Constant):
+    """One step. Action 0 pays 0. Action 1 pays about -2 three times in ten, and else about 3."""
+
+    def step(self, action):
+        peak = -2 if self.np_random.random() < 0.3 else 3
+        return self._observe(), action * self.np_random.normal(peak, 0.5), True, False, {}
+
+
 class Everything(gymnasium.Env):
     """Random observations of every kind of space, and the action space that is asked for."""
 
@@ -121,5 +136,5 @@ class Everything(gymnasium.Env):
         return self.observation_space.sample(), float(np.sum(action)), ends, False, {}
 
 
-for _kind in (Constant, Cue, Masked, ShortOrLong, Everything):
+for _kind in (Constant, Cue, Masked, ShortOrLong, Wage, TwoPeaks, Everything):
     gymnasium.register(f"{_kind.__name__}-v0", _kind)
