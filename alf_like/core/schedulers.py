@@ -11,6 +11,9 @@ from alf_like.core.errors import ConfigError
 
 ProgressType = Literal["percent", "iterations", "env_steps"]
 
+# Each limit of a budget, named as in `TrainerConfig`, with the counter that it limits.
+_LIMITS = {"num_iterations": "iteration", "num_env_steps": "env_steps", "num_episodes": "episodes"}
+
 
 @dataclasses.dataclass
 class Progress:
@@ -21,27 +24,36 @@ class Progress:
     updates: int = 0
     num_iterations: int = 0
     num_env_steps: int = 0
+    episodes: int = 0
+    num_episodes: int = 0
 
     @property
     def has_budget(self) -> bool:
-        return bool(self.num_iterations or self.num_env_steps)
+        return bool(self.num_iterations or self.num_env_steps or self.num_episodes)
 
     @property
     def fraction(self) -> float:
-        """How much of the budget is spent, from 0 to 1. Of two limits, the nearer counts."""
+        """How much of the budget is spent, from 0 to 1. Of its limits, the nearest counts."""
         by_iterations = self.num_iterations and self.iteration / self.num_iterations
         by_env_steps = self.num_env_steps and self.env_steps / self.num_env_steps
-        return min(1.0, max(by_iterations, by_env_steps))
+        by_episodes = self.num_episodes and self.episodes / self.num_episodes
+        return min(1.0, max(by_iterations, by_env_steps, by_episodes))
 
     def _parts_done(self, num_parts: int) -> int:
         """How many of `num_parts` equal parts of the budget are spent, without rounding error."""
         return max(
             self.num_iterations and self.iteration * num_parts // self.num_iterations,
             self.num_env_steps and self.env_steps * num_parts // self.num_env_steps,
+            self.num_episodes and self.episodes * num_parts // self.num_episodes,
         )
 
     def state_dict(self) -> dict[str, int]:
-        return {"iteration": self.iteration, "env_steps": self.env_steps, "updates": self.updates}
+        return {
+            "iteration": self.iteration,
+            "env_steps": self.env_steps,
+            "updates": self.updates,
+            "episodes": self.episodes,
+        }
 
     def load_state_dict(self, state: dict[str, int]) -> None:
         vars(self).update(state)

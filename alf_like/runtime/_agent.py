@@ -199,7 +199,8 @@ class Schedules:
             if is_percent and not self._progress.has_budget:
                 raise ConfigError(
                     f"the schedule of {tag} follows 'percent' of the budget, and there is none. "
-                    "Set TrainerConfig.num_env_steps, or use another progress_type.",
+                    "Set TrainerConfig.num_env_steps, num_episodes or num_iterations, or use "
+                    "another progress_type.",
                     f"{type(source).__name__}.progress_type",
                 )
             hyperparameter.follow(self._progress)

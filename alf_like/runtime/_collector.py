@@ -5,7 +5,7 @@ from __future__ import annotations
 import collections
 import dataclasses
 import statistics
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -56,6 +56,9 @@ class _RolloutStep(nn.Module):
 class Collector:
     """Fills one `Unroll` again and again, and keeps the metrics of the training episodes.
 
+    Args:
+        after_episodes: Called at the end of each unroll in which episodes have finished.
+
     Attributes:
         inexact: After loading a state, why some environments could not go on where they were.
     """
@@ -68,7 +71,9 @@ class Collector:
         progress: Progress,
         stream: Stream,
         mode: CaptureMode,
+        after_episodes: Callable[[], None],
     ) -> None:
+        self._after_episodes = after_episodes
         self._environment = environment
         self._settings = settings
         self._progress = progress
@@ -92,7 +97,6 @@ class Collector:
         self.acting = Captured(
             "acting", lambda *_: actor.act(algorithm.rollout_step), agent, stream, mode
         )
-        self.num_episodes = 0
         self.recent_episodes: collections.deque[_Episode] = collections.deque(maxlen=max(10, size))
         self.inexact: list[str] = []
         self._initial_steps_end = settings.initial_collect_steps
@@ -100,8 +104,10 @@ class Collector:
     @property
     def is_in_initial_collection(self) -> bool:
         progress = self._progress
-        is_spent = 0 < progress.num_env_steps <= progress.env_steps
-        return progress.env_steps < self._initial_steps_end and not is_spent
+        return progress.env_steps < self._initial_steps_end and not (
+            0 < progress.num_env_steps <= progress.env_steps
+            or 0 < progress.num_episodes <= progress.episodes
+        )
 
     def collect_initial_steps_again(self) -> None:
         self._initial_steps_end = self._progress.env_steps + self._settings.initial_collect_steps
@@ -137,9 +143,10 @@ class Collector:
             seen = map_structure(lambda leaf: leaf[:-1].to(self._device), unroll._raw.time_step)
             transformers.observe(seen)
         if finished := environment._finished:
-            self.num_episodes += len(finished)
+            self._progress.episodes += len(finished)
             self.recent_episodes.extend(finished)
             finished.clear()
+            self._after_episodes()
         return unroll
 
     def state_dict(self) -> dict[str, Any]:
@@ -148,7 +155,6 @@ class Collector:
             "acting": self.acting.state_dict(),
             "stream": self._stream.state_dict(),
             "environments": self._environment._save(),
-            "num_episodes": self.num_episodes,
             "recent_episodes": [tuple(episode) for episode in self.recent_episodes],
             "refill_until": self._initial_steps_end * self.is_in_initial_collection,
         }
@@ -159,7 +165,6 @@ class Collector:
         self._stream.load_state_dict(state["stream"])
         self.inexact = self._environment._restore(state["environments"])
         self._actor.replace_time_step(self._environment._table)
-        self.num_episodes = state["num_episodes"]
         self.recent_episodes.extend(_Episode(*episode) for episode in state["recent_episodes"])
         self._initial_steps_end = max(self._initial_steps_end, state["refill_until"])
 

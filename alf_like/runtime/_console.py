@@ -47,6 +47,8 @@ class Console(logging.Handler):
         then, steps, fraction = self._marks[0]
         seconds = max(now - then, 1e-9)
         parts = [f"{progress.env_steps:,} steps"]
+        if progress.num_episodes:
+            parts.append(f"{progress.episodes:,} episodes")
         if average_return is not None:
             parts.append(f"return {average_return:,.1f}")
         parts.append(f"{(progress.env_steps - steps) / seconds:,.0f} steps/s")

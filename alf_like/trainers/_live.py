@@ -31,7 +31,7 @@ from alf_like.core._gin_file import (
 from alf_like.core._streams import isolated_streams
 from alf_like.core.errors import ConfigError
 from alf_like.core.hyperparameter import Hyperparameter
-from alf_like.core.schedulers import Progress, Scheduler
+from alf_like.core.schedulers import _LIMITS, Progress, Scheduler
 from alf_like.runtime._agent import Agent, Schedules
 from alf_like.trainers._journal import Journal
 from alf_like.trainers._record import Change, RunRecord
@@ -44,8 +44,7 @@ _log = logging.getLogger(__name__)
 _SETTLE_SECONDS = 0.6
 _SAVE = "save"
 _LIVE_SETTINGS = (
-    "num_iterations",
-    "num_env_steps",
+    *_LIMITS,
     "max_wall_time",
     "num_checkpoints",
     "checkpoint_interval_seconds",
@@ -278,8 +277,7 @@ class LiveChanges:
     def _apply(self, outcome: _Outcome) -> None:
         vars(self._config).update(outcome.settings)
         new = budget_of(self._config)
-        self._progress.num_iterations = new.num_iterations
-        self._progress.num_env_steps = new.num_env_steps
+        vars(self._progress).update({limit: getattr(new, limit) for limit in _LIMITS})
         for tag, source in outcome.sources.items():
             self._schedules.by_tag[tag].source = source
         self._schedules.refresh()

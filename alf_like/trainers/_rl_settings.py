@@ -8,6 +8,7 @@ import torch
 
 from alf_like.core.errors import ConfigError
 from alf_like.core.time_step import Window
+from alf_like.environments import BatchedEnvironment
 from alf_like.runtime import _compiler
 from alf_like.runtime._agent import Agent
 from alf_like.runtime._prioritized import PrioritySettings
@@ -18,6 +19,7 @@ _log = logging.getLogger(__name__)
 # `compile='auto'` compiles a run that has at least this many updates, an acting step counting as
 # a tenth of one. Below that, compiling small networks takes longer than it saves.
 _WORTH_COMPILING = 1000
+_STEPS_PER_EPISODE = 100  # What that estimate assumes where there is no time limit.
 _DEFAULT_REPLAY_STEPS = 100_000
 
 
@@ -89,7 +91,7 @@ def _replay_length(config: Any, window: Window, num_environments: int) -> int:
 def compiles(
     config: Any,
     device: torch.device,
-    num_environments: int,
+    environment: BatchedEnvironment,
     replay: ReplaySettings | None,
     earlier_choice: bool | None,
 ) -> bool:
@@ -98,7 +100,7 @@ def compiles(
         return False
     wanted = config.compile is True or earlier_choice
     if config.compile == "auto" and earlier_choice is None:
-        wanted = _planned_work(config, num_environments, replay) >= _WORTH_COMPILING
+        wanted = _planned_work(config, environment, replay) >= _WORTH_COMPILING
     obstacle = None
     if device.type == "cpu" and not _compiler.has_compiler():
         obstacle = "there is no C++ compiler (install g++, or set CXX)"
@@ -109,9 +111,17 @@ def compiles(
     return bool(wanted) and not obstacle
 
 
-def _planned_work(config: Any, num_environments: int, replay: ReplaySettings | None) -> float:
+def _planned_work(
+    config: Any, environment: BatchedEnvironment, replay: ReplaySettings | None
+) -> float:
+    num_environments = environment.batch_size
     steps = config.unroll_length * num_environments
-    limits = [config.num_iterations, config.num_env_steps and config.num_env_steps / steps]
+    episode_length = environment._interface.max_episode_steps or _STEPS_PER_EPISODE
+    limits = [
+        config.num_iterations,
+        config.num_env_steps and config.num_env_steps / steps,
+        config.num_episodes and config.num_episodes * episode_length / steps,
+    ]
     iterations = min(filter(None, limits), default=float("inf"))
     updates = 1 if replay is None else replay.num_updates_per_train_iter
     if replay is not None and replay.whole_buffer:

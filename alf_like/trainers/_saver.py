@@ -51,6 +51,14 @@ def _fixed_shapes(policy: dict[str, Any], training: dict[str, Any]) -> dict[str,
     return dict(_shapes(fixed, ""))
 
 
+def saved_progress(checkpoint: Checkpoint, training: dict[str, Any]) -> Progress:
+    """The counters and the budget of a checkpoint, whose `training` part has been read."""
+    saved = checkpoint.manifest["progress"]
+    if "episodes" not in saved:  # Format 1 may have the count with the collector instead.
+        saved = saved | {"episodes": training["ranks"][0]["collector"]["num_episodes"]}
+    return Progress(**saved)
+
+
 class Saver:
     """
     Args:
@@ -202,8 +210,7 @@ class Saver:
         folders: list[Path],
     ) -> Checkpoint:
         self._unusable = folders[: folders.index(checkpoint.folder)]
-        saved = checkpoint.manifest["progress"]
-        self._progress.load_state_dict({name: saved[name] for name in self._progress.state_dict()})
+        self._progress.load_state_dict(saved_progress(checkpoint, training).state_dict())
         self._agent.load_policy_state(policy)
         rank = training["ranks"][0]
         for parts, state in ((self._shared, training["shared"]), (self._per_rank, rank)):

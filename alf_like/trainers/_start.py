@@ -6,10 +6,19 @@ import dataclasses
 import secrets
 from pathlib import Path
 
-from alf_like.core.schedulers import Progress
+from alf_like.core.schedulers import _LIMITS, Progress
 from alf_like.runtime._checkpoints import Checkpoint, CheckpointStore, Damaged
 from alf_like.trainers._record import Change, RunRecord, current_record, refuse
+from alf_like.trainers._saver import saved_progress
 from alf_like.trainers.config import TrainerConfig
+
+
+@dataclasses.dataclass(frozen=True)
+class Finished:
+    """The last checkpoint of a finished run, and its counters."""
+
+    checkpoint: Checkpoint
+    progress: Progress
 
 
 @dataclasses.dataclass(frozen=True)
@@ -18,19 +27,17 @@ class Start:
     Attributes:
         stored: The record of the run that the folder holds.
         has_checkpoint: Whether there is anything to resume from.
-        finished: That run's last checkpoint, if there is nothing left to do.
+        finished: How that run ended, if there is nothing left to do.
     """
 
     seed: int
     stored: RunRecord | None = None
     has_checkpoint: bool = False
-    finished: Checkpoint | None = None
+    finished: Finished | None = None
 
 
 def budget_of(config: TrainerConfig) -> Progress:
-    return Progress(
-        num_iterations=config.num_iterations or 0, num_env_steps=config.num_env_steps or 0
-    )
+    return Progress(**{limit: getattr(config, limit) or 0 for limit in _LIMITS})
 
 
 def plan_start(config: TrainerConfig, root: Path) -> Start:
@@ -45,13 +52,13 @@ def plan_start(config: TrainerConfig, root: Path) -> Start:
     changes = stored.changes_in(wanted)
     if foreign := [change for change in changes if change.is_another_experiment]:
         raise refuse(foreign, f"{root} holds another experiment. Give this one a new --root_dir:")
-    last = _last_checkpoint_if_finished(root)
+    last = _finished(root)
     if last is None:
         return Start(seed, stored, bool(CheckpointStore(root).folders()))
-    changes = RunRecord(**last.manifest["run"]).changes_in(wanted)
+    changes = RunRecord(**last.checkpoint.manifest["run"]).changes_in(wanted)
     # A limit that the command leaves as it was keeps the value that live.gin may have given it.
-    progress, budget = Progress(**last.manifest["progress"]), budget_of(config)
-    for limit in ("num_iterations", "num_env_steps"):
+    progress, budget = last.progress, budget_of(config)
+    for limit in _LIMITS:
         if any(change.key == f"TrainerConfig.{limit}" for change in changes):
             setattr(progress, limit, getattr(budget, limit))
     if not progress._parts_done(1):
@@ -65,17 +72,16 @@ def plan_start(config: TrainerConfig, root: Path) -> Start:
     return Start(seed, stored, True, last)
 
 
-def _last_checkpoint_if_finished(root: Path) -> Checkpoint | None:
+def _finished(root: Path) -> Finished | None:
     folders = CheckpointStore(root).folders()
     try:
         checkpoint = Checkpoint.open(folders[0][2]) if folders else None
         if checkpoint is None or not checkpoint.manifest["finished"]:
             return None
         checkpoint.read("policy")
-        checkpoint.read("training")
+        return Finished(checkpoint, saved_progress(checkpoint, checkpoint.read("training")))
     except Damaged:
         return None
-    return checkpoint
 
 
 def check_changes(

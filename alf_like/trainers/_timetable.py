@@ -54,7 +54,10 @@ class Timetable:
         return self._progress._parts_done(1) > 0 and self._progress.iteration > 0
 
     def next_is_summarized(self) -> bool:
-        """The first iteration is, every `summary_interval`-th, and any that may be the last."""
+        """The first iteration is, every `summary_interval`-th, and any that may be the last.
+
+        Whether one ends the last episode is known only once it has collected its steps.
+        """
         progress = self._progress
         number = progress.iteration + 1
         return (
@@ -100,6 +103,8 @@ class Timetable:
         left = [progress.num_iterations - progress.iteration] if progress.num_iterations else []
         if progress.num_env_steps:
             left.append((progress.num_env_steps - progress.env_steps) // self._steps_per_iteration)
+        if progress.num_episodes:  # At the least, since an episode may be a single step.
+            left.append((progress.num_episodes - progress.episodes) // self._steps_per_iteration)
         return min(left, default=None)
 
     def state_dict(self) -> dict[str, Any]:

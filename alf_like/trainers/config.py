@@ -64,6 +64,7 @@ class TrainerConfig:
     random_seed: Annotated[int, Range(0, 2**63)] | None = None
     num_iterations: Count | None = None
     num_env_steps: Count | None = None
+    num_episodes: Count | None = None
     max_wall_time: Positive | None = None
     device: str = "cpu"
     deterministic: bool = False

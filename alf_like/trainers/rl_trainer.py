@@ -90,8 +90,9 @@ class RLTrainer(Trainer):
         replay_settings = (
             _rl_settings.replay_settings(config, agent, size) if is_off_policy else None
         )
+        earlier_choice = start.stored.compile if start.stored else None
         compiles = _rl_settings.compiles(
-            config, device, size, replay_settings, start.stored.compile if start.stored else None
+            config, device, environment, replay_settings, earlier_choice
         )
         mode = CaptureMode(compiles, required=config.compile is True)
         settings = CollectorSettings(
@@ -102,7 +103,7 @@ class RLTrainer(Trainer):
         )
         acting, learning = (Stream(derive_seed(seed, name)) for name in ("acting", "learning"))
         self._collector = collector = Collector(
-            agent, environment, settings, self.progress, acting, mode
+            agent, environment, settings, self.progress, acting, mode, self._summarize_if_last
         )
         replay = None
         if replay_settings is not None:
@@ -176,7 +177,7 @@ class RLTrainer(Trainer):
 
     def _training_metrics(self) -> dict[str, float]:
         metrics = episode_metrics(self._collector.recent_episodes)
-        metrics["Metrics/NumberOfEpisodes"] = self._collector.num_episodes
+        metrics["Metrics/NumberOfEpisodes"] = self.progress.episodes
         metrics["Metrics/EnvironmentSteps"] = self.progress.env_steps
         if self._parts.buffer is not None:
             metrics["replay/size"] = self._parts.buffer.size

@@ -22,7 +22,6 @@ from alf_like.core._streams import isolated_streams
 from alf_like.core.errors import ConfigError, TrainingError
 from alf_like.core.timing import record_time
 from alf_like.runtime import _memory
-from alf_like.runtime._checkpoints import Checkpoint
 from alf_like.runtime._console import Console
 from alf_like.runtime._learner import NonFiniteUpdate
 from alf_like.runtime._profiler import Profiler
@@ -33,7 +32,7 @@ from alf_like.trainers._checkpointer import Checkpointer
 from alf_like.trainers._launch import Launch
 from alf_like.trainers._parts import Parts
 from alf_like.trainers._record import RunRecord
-from alf_like.trainers._start import Start, budget_of, plan_start
+from alf_like.trainers._start import Finished, Start, budget_of, plan_start
 from alf_like.trainers.config import TrainerConfig
 
 _log = logging.getLogger(__name__)
@@ -67,7 +66,7 @@ class Trainer:
 
     Attributes:
         config: The run's settings, as they are now.
-        progress: Its counters: `iteration`, `env_steps` and `updates`.
+        progress: Its counters: `iteration`, `env_steps`, `episodes` and `updates`.
         algorithm: The algorithm, once `train` has built it.
     """
 
@@ -80,6 +79,8 @@ class Trainer:
         self.root_dir = Path(config.root_dir).expanduser()
         self.progress = budget_of(config)
         self._requests = Requests()
+        self._recording = contextlib.ExitStack()
+        self._is_iterating = self._lacks_summary = False
 
     def train(self) -> Run:
         """Train, or resume, until the budget is spent.
@@ -167,8 +168,9 @@ class Trainer:
         self._cleanup.enter_context(locked(self.root_dir))
         self._is_locked = True
 
-    def _confirm_finished(self, last: Checkpoint) -> None:
-        vars(self.progress).update(last.manifest["progress"])
+    def _confirm_finished(self, finished: Finished) -> None:
+        last = finished.checkpoint
+        vars(self.progress).update(vars(finished.progress))
         self._status.note_checkpoint(last.manifest)
         self._status.fields.update(last.manifest["status"], state="finished")
         if read_status(self.root_dir).get("state") != "finished":  # Killed at the last moment.
@@ -274,15 +276,18 @@ class Trainer:
 
     def _iterate(self) -> None:
         launch = self._launch
-        reporter, is_summarized = launch.reporter, launch.timetable.next_is_summarized()
-        if is_summarized:
-            with reporter.recording(in_iteration=True), record_time("time/train_iter"):
-                self.algorithm.train_iter()
-        else:
+        reporter = launch.reporter
+        self._is_iterating = self._lacks_summary = True
+        try:
+            if launch.timetable.next_is_summarized():
+                self._start_summary()
             with record_time("time/train_iter"):
                 self.algorithm.train_iter()
+        finally:
+            self._is_iterating = False
+            self._recording.close()
         self.progress.iteration += 1
-        if is_summarized:
+        if not self._lacks_summary:
             reporter.add_training(self._training_metrics() | launch.schedules.values())
         for callback in launch.callbacks:
             if self.progress.iteration % callback.interval == 0:
@@ -291,6 +296,15 @@ class Trainer:
         reporter.write()
         launch.schedules.advance()
         launch.timetable.end_iteration()
+
+    def _start_summary(self) -> None:
+        self._recording.enter_context(self._launch.reporter.recording(in_iteration=True))
+        self._lacks_summary = False
+
+    def _summarize_if_last(self) -> None:
+        """Inside an iteration: record the rest of it, if what it has done so far ends the run."""
+        if self._is_iterating and self._lacks_summary and self._launch.timetable.is_spent:
+            self._start_summary()
 
     def _safe_point(self) -> None:
         """A moment inside a long iteration at which the state tree is consistent."""
