@@ -5,7 +5,7 @@ from __future__ import annotations
 import collections
 import dataclasses
 import statistics
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import torch
@@ -32,6 +32,13 @@ def episode_metrics(episodes: Iterable[_Episode]) -> dict[str, float]:
         for name, value in (episode.extras | totals).items():
             values[name].append(value)
     return {f"Metrics/{name}": statistics.fmean(found) for name, found in values.items()}
+
+
+def episode_tags(info_keys: Iterable[str]) -> list[str]:
+    """Every tag that `episode_metrics` can give."""
+    extras = [name for key in info_keys for name in (key, f"{key}_sum")]
+    names = ["AverageReturn", "AverageEpisodeLength", "SuccessRate", *extras]
+    return [f"Metrics/{name}" for name in names]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -98,6 +105,7 @@ class Collector:
             "acting", lambda *_: actor.act(algorithm.rollout_step), agent, stream, mode
         )
         self.recent_episodes: collections.deque[_Episode] = collections.deque(maxlen=max(10, size))
+        self._averages: dict[str, float] | None = None
         self.inexact: list[str] = []
         self._initial_steps_end = settings.initial_collect_steps
 
@@ -108,6 +116,13 @@ class Collector:
             0 < progress.num_env_steps <= progress.env_steps
             or 0 < progress.num_episodes <= progress.episodes
         )
+
+    @property
+    def averages(self) -> Mapping[str, float]:
+        """The metrics of `recent_episodes`. They are worked out only when those have changed."""
+        if self._averages is None:
+            self._averages = episode_metrics(self.recent_episodes)
+        return self._averages
 
     def collect_initial_steps_again(self) -> None:
         self._initial_steps_end = self._progress.env_steps + self._settings.initial_collect_steps
@@ -145,6 +160,7 @@ class Collector:
         if finished := environment._finished:
             self._progress.episodes += len(finished)
             self.recent_episodes.extend(finished)
+            self._averages = None
             finished.clear()
             self._after_episodes()
         return unroll
@@ -166,6 +182,7 @@ class Collector:
         self.inexact = self._environment._restore(state["environments"])
         self._actor.replace_time_step(self._environment._table)
         self.recent_episodes.extend(_Episode(*episode) for episode in state["recent_episodes"])
+        self._averages = None
         self._initial_steps_end = max(self._initial_steps_end, state["refill_until"])
 
 

@@ -73,6 +73,7 @@ class Status:
         self._thread = threading.Thread(target=self._beat, name="status", daemon=True)
         self.fields: dict[str, Any] = {
             "state": "running",
+            "stop_reason": None,
             "pid": os.getpid(),
             "host": socket.gethostname(),
             "compiled": False,
@@ -99,7 +100,7 @@ class Status:
     def fail_before_start(self, cause: str) -> None:
         """Record a failure, and keep what an earlier start of the run had reached."""
         status = self.snapshot() | read_status(self._path.parent)
-        status |= {"state": "failed", "error": cause, "pid": os.getpid()}
+        status |= {"state": "failed", "stop_reason": None, "error": cause, "pid": os.getpid()}
         with contextlib.suppress(OSError):
             replace_text(self._path, to_json(status), durable=False)
 

@@ -56,6 +56,7 @@ class Checkpointer:
         manifest = {
             "keep": self._next_is_kept,
             "finished": finished,
+            **(launch.ending.for_manifest() if finished else {}),
             "best": timetable.best,
             "status": {name: fields[name] for name in _LASTING_STATUS},
             "run": vars(launch.record),

@@ -14,6 +14,7 @@ from alf_like.runtime._agent import Schedules
 from alf_like.runtime._checkpoints import Checkpoint
 from alf_like.runtime._run_folder import RunLog, Status
 from alf_like.trainers._bindings import check_bindings
+from alf_like.trainers._ending import Ending
 from alf_like.trainers._live import LiveChanges
 from alf_like.trainers._parts import Parts
 from alf_like.trainers._record import Change, current_record
@@ -45,6 +46,7 @@ class Launch:
         self._parts, self._stored = parts, start.stored
         self.callbacks = _Callbacks(config.callbacks)
         self.timetable = Timetable(config, progress, parts.steps_per_iteration)
+        self.ending = Ending(config, progress, self.timetable, parts)
         idle = check_bindings(config, switched_off, start.stored.idle if start.stored else ())
         self.record = current_record(
             config, start.seed, parts.compiles, idle, parts.agent.start_sha256
@@ -62,7 +64,7 @@ class Launch:
         self.saver = Saver(root, parts.agent, progress, shared, parts.per_rank_state, parts.buffer)
         self.schedules = Schedules(parts.agent, progress)
         self.live = LiveChanges(
-            root, config, self.record, parts.agent, self.schedules, progress, self._note_change
+            root, config, self.record, parts, self.schedules, progress, self._note_change
         )
         self.resumed_from: Checkpoint | None = None
 
@@ -71,7 +73,7 @@ class Launch:
         checkpoint = self.resumed_from = self.saver.restore(self._changes)
         self.schedules.refresh()
         self.live.catch_up(self._changes, self._stored)
-        self.timetable.configure(self._config)
+        self._configure()
         if checkpoint is None:
             return
         _log.info("Resuming %s at iteration %s.", self._root, f"{self._progress.iteration:,}")
@@ -111,8 +113,12 @@ class Launch:
         if self._changes:
             self._note_change(list(map(str, self._changes)))
 
-    def _note_change(self, changes: Sequence[str]) -> None:
+    def _configure(self) -> None:
         self.timetable.configure(self._config)
+        self.ending.configure(self._config)
+
+    def _note_change(self, changes: Sequence[str]) -> None:
+        self._configure()
         iteration = f"{self._progress.iteration:,}"
         _log.info("Changed at iteration %s:\n    %s", iteration, "\n    ".join(changes))
         self.reporter.write_text("changes", "\n".join([f"At iteration {iteration}:", *changes]))

@@ -33,7 +33,9 @@ from alf_like.core.errors import ConfigError
 from alf_like.core.hyperparameter import Hyperparameter
 from alf_like.core.schedulers import _LIMITS, Progress, Scheduler
 from alf_like.runtime._agent import Agent, Schedules
+from alf_like.trainers._ending import THRESHOLD_SETTINGS, Threshold
 from alf_like.trainers._journal import Journal
+from alf_like.trainers._parts import Parts
 from alf_like.trainers._record import Change, RunRecord
 from alf_like.trainers._start import budget_of
 from alf_like.trainers.config import TrainerConfig
@@ -45,6 +47,7 @@ _SETTLE_SECONDS = 0.6
 _SAVE = "save"
 _LIVE_SETTINGS = (
     *_LIMITS,
+    *THRESHOLD_SETTINGS,
     "max_wall_time",
     "num_checkpoints",
     "checkpoint_interval_seconds",
@@ -82,7 +85,7 @@ class LiveChanges:
         root: Path,
         config: TrainerConfig,
         record: RunRecord,
-        agent: Agent,
+        parts: Parts,
         schedules: Schedules,
         progress: Progress,
         on_change: Callable[[Sequence[str]], None],
@@ -92,7 +95,8 @@ class LiveChanges:
         self._config, self._given_config = config, copy.copy(config)
         self._record = record
         self._base = record.configuration()
-        self._agent, self._schedules, self._progress = agent, schedules, progress
+        self._agent, self._schedules, self._progress = parts.agent, schedules, progress
+        self._metric_tags = parts.metric_tags
         self._on_change = on_change
         self._stamp: tuple[int, ...] | None = None
         self._read_at: float | None = None
@@ -216,6 +220,7 @@ class LiveChanges:
             if change.is_structural or change.is_another_experiment or _builds_more(binding.value):
                 raise ConfigError(f"{binding.where}: {binding.key} cannot change while running.")
         outcome = self._outcome(overlay + Configuration(bindings=bindings))
+        Threshold.of(outcome.settings).check(self._metric_tags)
         for binding in bindings:
             others = [other for other in bindings if other is not binding]
             try:

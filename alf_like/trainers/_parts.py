@@ -1,7 +1,7 @@
 """What a kind of trainer builds for the loop."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from alf_like.data.replay_buffer import ReplayBuffer
 from alf_like.runtime._agent import Agent
@@ -13,6 +13,13 @@ from alf_like.trainers._saver import Stateful
 
 @dataclasses.dataclass(frozen=True)
 class Parts:
+    """
+    Attributes:
+        metric_tags: All that `stop_metric` may name, each beginning with `train/` or `eval/`.
+        settled_metrics: Gives the training metrics, with NaN for an average that rests on too
+            little so far. It follows the state tree alone, and is called in every iteration.
+    """
+
     agent: Agent
     learner: Learner
     per_rank_state: dict[str, Stateful]
@@ -21,6 +28,8 @@ class Parts:
     compiles: bool
     steps_per_iteration: int
     environment_selectors: set[str]  # The user's configurables that the environment is built from.
+    metric_tags: Sequence[str] = ()
+    settled_metrics: Callable[[], dict[str, float]] = dict
 
     def trace(self) -> None:
         """Find out now, before anything is written, what cannot be compiled."""

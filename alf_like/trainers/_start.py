@@ -8,6 +8,7 @@ from pathlib import Path
 
 from alf_like.core.schedulers import _LIMITS, Progress
 from alf_like.runtime._checkpoints import Checkpoint, CheckpointStore, Damaged
+from alf_like.trainers._ending import THRESHOLD_SETTINGS, Threshold, spent_limit
 from alf_like.trainers._record import Change, RunRecord, current_record, refuse
 from alf_like.trainers._saver import saved_progress
 from alf_like.trainers.config import TrainerConfig
@@ -15,10 +16,12 @@ from alf_like.trainers.config import TrainerConfig
 
 @dataclasses.dataclass(frozen=True)
 class Finished:
-    """The last checkpoint of a finished run, and its counters."""
+    """The last checkpoint of a finished run, its counters, why it ended and what would go on."""
 
     checkpoint: Checkpoint
     progress: Progress
+    reason: str
+    remedy: str
 
 
 @dataclasses.dataclass(frozen=True)
@@ -52,34 +55,45 @@ def plan_start(config: TrainerConfig, root: Path) -> Start:
     changes = stored.changes_in(wanted)
     if foreign := [change for change in changes if change.is_another_experiment]:
         raise refuse(foreign, f"{root} holds another experiment. Give this one a new --root_dir:")
-    last = _finished(root)
+    last = _last_checkpoint_if_finished(root)
     if last is None:
         return Start(seed, stored, bool(CheckpointStore(root).folders()))
-    changes = RunRecord(**last.checkpoint.manifest["run"]).changes_in(wanted)
-    # A limit that the command leaves as it was keeps the value that live.gin may have given it.
-    progress, budget = last.progress, budget_of(config)
-    for limit in _LIMITS:
-        if any(change.key == f"TrainerConfig.{limit}" for change in changes):
-            setattr(progress, limit, getattr(budget, limit))
-    if not progress._parts_done(1):
-        return Start(seed, stored, True)
-    if changes:
+    checkpoint, progress = last
+    changes = RunRecord(**checkpoint.manifest["run"]).changes_in(wanted)
+    finished = _still_finished(checkpoint, progress, config, changes)
+    if finished is not None and changes:
         raise refuse(
             changes,
-            f"the run in {root} has finished. To go on with these changes, raise its budget too; "
-            "to start again, use a new --root_dir:",
+            f"the run in {root} has finished: {finished.reason}. To go on with these changes, "
+            f"{finished.remedy} too; to start again, use a new --root_dir:",
         )
-    return Start(seed, stored, True, last)
+    return Start(seed, stored, True, finished)
 
 
-def _finished(root: Path) -> Finished | None:
+def _still_finished(
+    last: Checkpoint, progress: Progress, config: TrainerConfig, changes: list[Change]
+) -> Finished | None:
+    # A limit that the command leaves as it was keeps the value that live.gin may have given it.
+    changed = {change.key.removeprefix("TrainerConfig.") for change in changes}
+    budget = {name: getattr(config, name) or 0 for name in _LIMITS if name in changed}
+    bounds = {name: getattr(config, name) for name in THRESHOLD_SETTINGS if name in changed}
+    threshold = Threshold.of(last.manifest.get("threshold", {}) | bounds)
+    passed = threshold.passed_by(last.manifest.get("metrics", {}).get(threshold.stop_metric))
+    spent = spent_limit(dataclasses.replace(progress, **budget))
+    reason = passed or spent
+    remedies = [spent and "raise its budget", passed and "make its threshold stricter or None"]
+    remedy = " and ".join(filter(None, remedies))
+    return None if reason is None else Finished(last, progress, reason, remedy)
+
+
+def _last_checkpoint_if_finished(root: Path) -> tuple[Checkpoint, Progress] | None:
     folders = CheckpointStore(root).folders()
     try:
         checkpoint = Checkpoint.open(folders[0][2]) if folders else None
         if checkpoint is None or not checkpoint.manifest["finished"]:
             return None
         checkpoint.read("policy")
-        return Finished(checkpoint, saved_progress(checkpoint, checkpoint.read("training")))
+        return checkpoint, saved_progress(checkpoint, checkpoint.read("training"))
     except Damaged:
         return None
 

@@ -53,6 +53,11 @@ class Timetable:
     def is_spent(self) -> bool:
         return self._progress._parts_done(1) > 0 and self._progress.iteration > 0
 
+    @property
+    def is_evaluated(self) -> bool:
+        """Whether `latest` comes from the present iteration."""
+        return self._evaluated_at == self._progress.iteration
+
     def next_is_summarized(self) -> bool:
         """The first iteration is, every `summary_interval`-th, and any that may be the last.
 
@@ -80,7 +85,7 @@ class Timetable:
         self.evaluation_is_due = is_due and self._evaluates
 
     def ask_for_final_evaluation(self) -> None:
-        self.evaluation_is_due = self._evaluates and self._evaluated_at != self._progress.iteration
+        self.evaluation_is_due = self._evaluates and not self.is_evaluated
 
     def note_evaluation(self, results: dict[str, float], score: float) -> bool:
         """Returns whether it is the best so far. Of equal scores, the later is."""

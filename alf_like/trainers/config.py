@@ -65,6 +65,9 @@ class TrainerConfig:
     num_iterations: Count | None = None
     num_env_steps: Count | None = None
     num_episodes: Count | None = None
+    stop_metric: str = "eval/Metrics/AverageReturn"
+    stop_above: float | None = None
+    stop_below: float | None = None
     max_wall_time: Positive | None = None
     device: str = "cpu"
     deterministic: bool = False

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -17,7 +18,7 @@ from alf_like.environments import BatchedEnvironment, create_environment
 from alf_like.environments._spaces import Interface
 from alf_like.runtime._agent import Agent
 from alf_like.runtime._capture import CaptureMode
-from alf_like.runtime._collector import Collector, CollectorSettings, episode_metrics
+from alf_like.runtime._collector import Collector, CollectorSettings, episode_tags
 from alf_like.runtime._learner import Learner, LearnerSettings
 from alf_like.runtime._precision import check_bfloat16
 from alf_like.runtime._replay import Replay
@@ -118,15 +119,21 @@ class RLTrainer(Trainer):
         if config.evaluate:
             self._evaluator = self._build_evaluator(agent)
         preprocessing = [replay.preprocessing] if replay and replay.preprocessing else []
+        self._buffer = replay.buffer if replay else None
+        self._average_tags = averages = episode_tags(agent.interface.info_keys)
+        tags = [f"eval/{tag}" for tag in (*averages, "Metrics/InitialValue") if config.evaluate]
+        tags += [f"train/{tag}" for tag in (*averages, *self._counts())]
         return Parts(
             agent,
             learner,
             {"collector": collector},
-            replay.buffer if replay else None,
+            self._buffer,
             [collector.acting, *preprocessing, learner.update],
             compiles,
             config.unroll_length * size,
             {selector for selector in shapes_environment if not selector.startswith("alf_like.")},
+            tags,
+            self._settled_metrics,
         )
 
     def _build_evaluator(self, agent: Agent) -> Evaluator:
@@ -175,13 +182,23 @@ class RLTrainer(Trainer):
             reasons.append(f"the replay buffer starts empty, as {lost_replay}")
         return reasons
 
+    def _counts(self) -> dict[str, float]:
+        counts: dict[str, float] = {
+            "Metrics/NumberOfEpisodes": self.progress.episodes,
+            "Metrics/EnvironmentSteps": self.progress.env_steps,
+        }
+        if self._buffer is not None:
+            counts["replay/size"] = self._buffer.size
+        return counts
+
     def _training_metrics(self) -> dict[str, float]:
-        metrics = episode_metrics(self._collector.recent_episodes)
-        metrics["Metrics/NumberOfEpisodes"] = self.progress.episodes
-        metrics["Metrics/EnvironmentSteps"] = self.progress.env_steps
-        if self._parts.buffer is not None:
-            metrics["replay/size"] = self._parts.buffer.size
-        return metrics
+        return {**self._collector.averages, **self._counts()}
+
+    def _settled_metrics(self) -> dict[str, float]:
+        window = self._collector.recent_episodes
+        if len(window) == window.maxlen:
+            return self._training_metrics()
+        return dict.fromkeys(self._average_tags, math.nan) | self._counts()
 
     def _evaluate(self) -> dict[str, float]:
         seed = derive_seed(self._seed, "evaluation", self.progress.iteration)

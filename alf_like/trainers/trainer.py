@@ -55,6 +55,8 @@ class Run:
     compiled: bool
     weights_sha256: str | None
     eval: dict[str, float]
+    episodes: int
+    stop_reason: str | None
 
 
 class _Stop(BaseException):
@@ -83,7 +85,7 @@ class Trainer:
         self._is_iterating = self._lacks_summary = False
 
     def train(self) -> Run:
-        """Train, or resume, until the budget is spent.
+        """Train, or resume, until the budget is spent or a metric passes its threshold.
 
         A signal to stop saves the run and then has its usual effect: SIGINT raises
         `KeyboardInterrupt`, and SIGTERM raises `SystemExit`.
@@ -172,10 +174,17 @@ class Trainer:
         last = finished.checkpoint
         vars(self.progress).update(vars(finished.progress))
         self._status.note_checkpoint(last.manifest)
-        self._status.fields.update(last.manifest["status"], state="finished")
+        self._status.fields.update(
+            last.manifest["status"], state="finished", stop_reason=finished.reason
+        )
         if read_status(self.root_dir).get("state") != "finished":  # Killed at the last moment.
             self._status.write()
-        _log.info("The run in %s has finished. A larger budget would continue it.", self.root_dir)
+        _log.info(
+            "The run in %s has finished: %s. To continue it, %s.",
+            self.root_dir,
+            finished.reason,
+            finished.remedy,
+        )
 
     def _build_with_defaults(self, start: Start) -> Parts:
         _memory.keep_freed_memory()
@@ -213,13 +222,14 @@ class Trainer:
         try:
             self._loop()
             warn_of_bindings_never_used(self._switched_off)
-            state = "finished"
+            state, reason = "finished", self._launch.ending.reason
+            _log.info("Finished: %s.", reason)
         except _Stop as stop:
             self._checkpointer.save_to_stop(self._requests.save)
             _log.info("Stopped by %s, and saved. Run the same command to continue.", stop)
-            state = "interrupted"
+            state, reason = "interrupted", None
         self._call_callbacks("on_end")
-        self._status.close(state=state)
+        self._status.close(state=state, stop_reason=reason)
 
     @contextlib.contextmanager
     def _noting_failure(self) -> Iterator[None]:
@@ -250,6 +260,7 @@ class Trainer:
 
     def _loop(self) -> None:
         timetable, journal = self._launch.timetable, self._launch.live.journal
+        ending = self._launch.ending
         for captured in self._parts.captured:
             self._stop_if_signalled()
             captured.compile()
@@ -257,18 +268,22 @@ class Trainer:
         self._call_callbacks("on_start")
         self._console.start(self.progress)
         self._launch.reporter.restart_clock()
+        self._lacks_summary = False
         while True:
             if (
                 timetable.evaluation_is_due or timetable.checkpoint_is_due
-            ) and not timetable.is_spent:
+            ) and not ending.is_reached:
                 self._evaluate_and_save(is_last=False)
-            if journal.has_entries_ahead or not timetable.is_spent:
+            if journal.has_entries_ahead or not ending.is_reached:
                 self._attend_if_asked()
-            if timetable.is_spent:
+            if ending.is_reached:
                 break
             if profiler is not None:
                 profiler.before_iteration()
             self._iterate()
+        if self._lacks_summary:  # An evaluation or a live change has ended the run.
+            self._launch.reporter.add_training(self._training_metrics())
+            self._launch.reporter.write()
         self._show_progress(last=True)
         self._console.stop()
         timetable.ask_for_final_evaluation()
@@ -303,7 +318,7 @@ class Trainer:
 
     def _summarize_if_last(self) -> None:
         """Inside an iteration: record the rest of it, if what it has done so far ends the run."""
-        if self._is_iterating and self._lacks_summary and self._launch.timetable.is_spent:
+        if self._is_iterating and self._lacks_summary and self._launch.ending.is_reached:
             self._start_summary()
 
     def _safe_point(self) -> None:
@@ -365,6 +380,9 @@ class Trainer:
             shown = ", ".join(f"{tag.rpartition('/')[2]} {v:.4g}" for tag, v in results.items())
             _log.info("Evaluation at %s steps: %s", f"{self.progress.env_steps:,}", shown)
             self._call_callbacks("on_evaluation", dict(results))
+            may_change = self._launch.live.journal.has_entries_ahead
+            if not is_last and not may_change and self._launch.ending.is_reached:
+                return  # The last save follows at once.
         if timetable.checkpoint_is_due or is_best or is_last:
             self._checkpointer.save(keep=is_last, is_last=is_last, finished=is_last)
 

@@ -38,8 +38,12 @@ def _state(status: dict[str, Any]) -> str:
     return "silent" if is_silent else f"running (pid {status['pid']})"
 
 
+def _progress(status: dict[str, Any]) -> Progress:
+    return Progress(**{key: status.get(key, 0) for key in vars(Progress())})
+
+
 def _row(name: str, run: Path, status: dict[str, Any]) -> tuple[str, ...]:
-    progress = Progress(**{key: status.get(key, 0) for key in vars(Progress())})
+    progress = _progress(status)
     scores = (
         status.get("eval", {}).get("Metrics/AverageReturn"),
         (status.get("best") or {}).get("score"),
@@ -62,7 +66,7 @@ def _printable(text: str) -> str:
 
 
 def describe_runs(root_dir: str) -> str:
-    """A table of the runs under a folder, followed by their errors and inexact resumes."""
+    """A table of the runs under a folder, with notes on errors, early ends and inexact resumes."""
     root = Path(root_dir).expanduser()
     rows: list[tuple[str, ...]] = [_HEADER]
     notes = []
@@ -74,6 +78,9 @@ def describe_runs(root_dir: str) -> str:
         rows.append(_row(name, run, status))
         if status.get("error"):
             notes.append(f"{name}: {_printable(status['error'].splitlines()[0])}")
+        is_early = status.get("state") == "finished" and _progress(status).fraction < 1
+        if is_early and status.get("stop_reason"):
+            notes.append(f"{name}: {_printable(status['stop_reason'])}.")
         if status.get("exact_resume") is False:
             notes.append(f"{name}: a resume was not exact; see status.json.")
     if len(rows) == 1:
