@@ -23,6 +23,7 @@ lint: $(VENV)/.installed-dev
 benchmark: $(VENV)/.installed-benchmark sbx
 	$(BIN)/python benchmarks/speed.py --output runs/speed.json
 	$(BIN)/python benchmarks/plot.py runs/speed.json runs/speed.png
+	$(BIN)/python benchmarks/off_policy_speed.py
 	$(BIN)/python benchmarks/replay_size.py
 	$(BIN)/python benchmarks/collection.py
 	$(BIN)/python benchmarks/learning.py

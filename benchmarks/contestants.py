@@ -29,6 +29,7 @@ class Workload:
     settings: dict
     warm_up_updates: int
     num_environments: int = 1
+    policy: dict = dataclasses.field(default_factory=dict)  # More of the peers' `policy_kwargs`.
     updates_per_epoch: int = 1  # The peers' PPO counts epochs, not updates.
     iterations_per_summary: int = 1000  # alf_like's default: the fewest that make 1,000 steps.
 
@@ -54,6 +55,20 @@ WORKLOADS = {
     "sac_small": Workload("SAC", "Pendulum-v1", [100, 100], _REPLAY | {"batch_size": 64}, 200),
     "sac_large": Workload("SAC", "Pendulum-v1", [256, 256], _REPLAY | {"batch_size": 256}, 50),
 }
+# The small QR-DQN has the RL Baselines3 Zoo's quantiles for CartPole. The large ones have the
+# peers' defaults: 200 quantiles, and TD3's layers and batch.
+_QR_DQN = dataclasses.replace(
+    WORKLOADS["dqn"],
+    algorithm="QRDQN",
+    settings=_REPLAY | _DQN | {"exploration_final_eps": 0.05, "max_grad_norm": 10},
+)
+ALL_WORKLOADS = WORKLOADS | {
+    "dqn_prioritized": WORKLOADS["dqn"],
+    "qr_dqn": dataclasses.replace(_QR_DQN, policy={"n_quantiles": 10}),
+    "qr_dqn_large": dataclasses.replace(_QR_DQN, policy={"n_quantiles": 200}, warm_up_updates=50),
+    "td3": dataclasses.replace(WORKLOADS["sac_small"], algorithm="TD3"),
+    "td3_large": dataclasses.replace(WORKLOADS["sac_large"], algorithm="TD3", layers=[400, 300]),
+}
 
 
 def train_alf_like(name, settings, *bindings):
@@ -69,7 +84,7 @@ def train_alf_like(name, settings, *bindings):
 def run_alf_like(name, watch, **settings):
     import alf_like
 
-    workload = WORKLOADS[name]
+    workload = ALL_WORKLOADS[name]
     watch.period = workload.iterations_per_summary * workload.updates_per_iteration
 
     @alf_like.configurable
@@ -93,11 +108,11 @@ def run_peer(library, name, watch, **settings):
     from stable_baselines3.common.env_util import make_vec_env
 
     torch.set_num_threads(1)
-    workload = WORKLOADS[name]
+    workload = ALL_WORKLOADS[name]
     model = getattr(library, workload.algorithm)(
         "MlpPolicy",
         make_vec_env(workload.env_name, workload.num_environments),
-        policy_kwargs={"net_arch": workload.layers},
+        policy_kwargs={"net_arch": workload.layers} | workload.policy,
         seed=0,
         **workload.settings | settings,
     )
@@ -116,6 +131,12 @@ def run_sb3(name, watch, **settings):
     import stable_baselines3
 
     run_peer(stable_baselines3, name, watch, **settings)
+
+
+def run_sb3_contrib(name, watch, **settings):
+    import sb3_contrib
+
+    run_peer(sb3_contrib, name, watch, **settings)
 
 
 def run_sbx(name, watch, **settings):
@@ -139,6 +160,7 @@ CONTESTANTS = {
     "alf_like_eager": functools.partial(run_alf_like, compile=False),
     "alf_like_amp": functools.partial(run_alf_like, compile=True, enable_amp=True),
     "sb3": run_sb3,
+    "sb3_contrib": run_sb3_contrib,
     "sbx": run_sbx,
 }
 
@@ -147,7 +169,7 @@ def run_parser(description):
     """The command line of a script that makes one timed run."""
     parser = argparse.ArgumentParser(description=description)
     parser.add_argument("contestant", choices=CONTESTANTS)
-    parser.add_argument("workload", choices=WORKLOADS)
+    parser.add_argument("workload", choices=ALL_WORKLOADS)
     parser.add_argument("--seconds", type=float, default=5, help="the least to time")
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
     return parser
@@ -155,7 +177,7 @@ def run_parser(description):
 
 def timed_run(options, prepare=lambda watch: None, **settings):
     """Returns the stopped stopwatch. `prepare` gets it first, and `settings` go to the library."""
-    watch = Stopwatch(WORKLOADS[options.workload].warm_up_updates, options.seconds)
+    watch = Stopwatch(ALL_WORKLOADS[options.workload].warm_up_updates, options.seconds)
     if options.device == "cuda":
         import torch
 

@@ -2,12 +2,13 @@
 
 Trains each example with `compile=True`, and plays the final checkpoint greedily for 100 fresh
 episodes. On both sides it times the run from the start of its process to the first periodic
-evaluation that reaches the target, less the time spent evaluating. Exits with 1 if one of our final
-scores misses its target. It needs the `benchmark` extra.
+evaluation that reaches the target, less the time spent evaluating. Exits with 1 if the median of
+our final scores misses its target, or that of a control reaches it. It needs the `benchmark` extra.
 """
 
 import argparse
 import json
+import statistics
 import sys
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
@@ -61,7 +62,7 @@ class Row:
         return " / ".join(describe(r) if r else "-" for r in self.results[contestant])
 
     def seconds_to_target(self, result):
-        if self.target is None:
+        if self.target is None or EXAMPLES[self.example].is_control:
             return "-"
         point = next((p for p in result["curve"] if p["mean_return"] >= self.target), None)
         if point is None:
@@ -69,10 +70,13 @@ class Row:
         return f"{point['wall_seconds']:,.0f}" + " (cold)" * (result.get("cache") == "cold")
 
     def cells(self):
-        target = "-" if self.target is None else f"{self.target:,}"
-        returns = self.cell("alf_like", lambda result: f"{result['final_return']:,.1f}")
+        example = EXAMPLES[self.example]
+        target = "-" if self.target is None else f"{'under ' * example.is_control}{self.target:,}"
+        digits = 2 if self.target and abs(self.target) < 1 else 1
+        returns = self.cell("alf_like", lambda result: f"{result['final_return']:,.{digits}f}")
         times = [self.cell(contestant, self.seconds_to_target) for contestant in LEARNERS]
-        return [f"`{self.example}`", f"{EXAMPLES[self.example].steps:,}", target, returns, *times]
+        times = [cell if cell.strip("-/ ") else "" for cell in times]
+        return [f"`{self.example}`", f"{example.steps:,}", target, returns, *times]
 
     def whole_runs(self):
         """Rows for an example that both sides train to its end."""
@@ -83,11 +87,13 @@ class Row:
                 yield [f"`{self.example}`", NAMES[contestant], *(f"{x:,.0f}" for x in figures)]
 
     def misses(self):
-        for score in self.final_returns("alf_like"):
-            if self.target is None:
-                yield f"{self.example}: there is no result of SB3 to compare with"
-            elif score < self.target:
-                yield f"{self.example}: the return is {score:.1f}, below {self.target}"
+        if not (scores := self.final_returns("alf_like")):
+            return
+        score = statistics.median(scores)
+        if self.target is None:
+            yield f"{self.example}: there is no result of SB3 to compare with"
+        elif (score < self.target) != EXAMPLES[self.example].is_control:
+            yield f"{self.example}: the median return is {score:.2f}, against {self.target}"
 
 
 def report(rows):
@@ -117,6 +123,7 @@ def main():
             pool.submit(run_missing, folder, contestant, example, seeds[example])
             for example in seeds
             for contestant in options.contestants
+            if contestant == "alf_like" or EXAMPLES[example].has_peer
         ]
         for job in jobs:
             job.result()

@@ -63,9 +63,9 @@ class ReplayBuffer:
         self._copy: RingCopy | None = None
         self._priorities: Priorities | None = None
 
-    def _prioritize(self) -> Priorities:
+    def _prioritize(self, batch_size: int) -> Priorities:
         """Keep a priority for each window from now on."""
-        self._priorities = Priorities(self.max_length * self._batch_size)
+        self._priorities = Priorities(self._capacity * self._batch_size, batch_size)
         self._move_cursor(self.oldest, self.count)
         return self._priorities
 

@@ -70,8 +70,8 @@ class QNetwork(_Encoded):
             gru_hidden_size=gru_hidden_size,
         )
         self.latent: Any = latent_ctor and latent_ctor(self.encoder.output_size, observation_spec)
-        size: int = self.encoder.output_size if self.latent is None else self.latent.output_size
-        num_actions = action_spec.num_categories[0]
+        last: Any = self.latent or self.encoder
+        size, num_actions = last.output_size, action_spec.num_categories[0]
 
         def stream(width: int) -> nn.Module:
             sizes = [size, *(head_fc_layer_params or ()), width]

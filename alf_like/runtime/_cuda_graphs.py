@@ -16,7 +16,7 @@ _Step = Callable[[], None]
 
 def _is_on_gpu(call: Call) -> bool:
     """A call that writes nothing is a check, which has to wait for the GPU's values."""
-    devices = {view.buffer.device.type for view in call.reads + call.writes}
+    devices = {view.buffer.device.type for view in call.views}
     return devices == {"cuda"} and bool(call.writes)
 
 
@@ -34,7 +34,7 @@ def _as_graph(step: _Step, views: list[View]) -> _Step:
 
 
 def uses_gpu(trace: Trace) -> bool:
-    return any(v.buffer.device.type != "cpu" for c in trace.calls for v in c.reads + c.writes)
+    return any(v.buffer.device.type != "cpu" for c in trace.calls for v in c.views)
 
 
 class Replayed:
@@ -50,7 +50,7 @@ class Replayed:
         ]
         users = collections.Counter(view.buffer for view in trace.outputs)
         for _, calls in stretches:
-            users.update({view.buffer for call in calls for view in call.reads + call.writes})
+            users.update({view.buffer for call in calls for view in call.views})
         # A graph holds addresses, so what passes between stretches needs memory that stays put.
         self._homes = {
             buffer: torch.UntypedStorage(buffer.size, device=buffer.device)
@@ -60,9 +60,7 @@ class Replayed:
         self._steps = []
         for on_gpu, calls in stretches:
             step = interpreter(calls, self._homes)
-            self._steps.append(
-                _as_graph(step, calls[0].reads + calls[0].writes) if on_gpu else step
-            )
+            self._steps.append(_as_graph(step, calls[0].views) if on_gpu else step)
         self._outputs = [view.tensor(self._homes[view.buffer]) for view in trace.outputs]
 
     def __call__(self) -> list[Tensor]:

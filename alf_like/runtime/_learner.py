@@ -51,6 +51,7 @@ class _Variant:
 
     is_unroll: bool
     stepping: tuple[bool, ...]
+    is_quiet: bool = False  # Without summaries, a graph drops the losses of resting optimizers.
 
 
 class _TrainingMode:
@@ -106,14 +107,16 @@ class Learner:
         self._prepares = algorithm._overrides("prepare_batch")
         self._summarizes_rollout = algorithm._overrides("summarize_rollout")
         self._has_after_train_iter = algorithm._overrides("after_train_iter")
-        self._has_periods = any(group.period > 1 for group in self.groups)
+        self._periods = {group.period for group in self.groups} - {1}
         self._variants = [_Variant(kind, (True,) * len(self.groups)) for kind in (False, True)]
         self.update = Captured("the update", self._update, agent, stream, mode)
 
     def _variant(self, is_unroll: bool, number: int) -> _Variant:
-        if not self._has_periods:
+        if not self._periods:
             return self._variants[is_unroll]
-        return _Variant(is_unroll, tuple(number % group.period == 0 for group in self.groups))
+        stepping = tuple(number % group.period == 0 for group in self.groups)
+        gains = len(self._periods) == 1 and not all(stepping)  # More would take too many graphs.
+        return _Variant(is_unroll, stepping, gains and not summary.should_record_summaries())
 
     def trace(self) -> None:
         """Trace the next update ahead of time, if its batch does not come from eager code."""
@@ -154,7 +157,7 @@ class Learner:
         if not self._was_finite_array:
             self._stream.generator.set_state(stream_state)
             with self._stream, summary._recording_to(None):
-                batch = self._batch(variant, batch)
+                batch = self._batch(variant, batch, again=True)
                 with self._training_mode:
                     losses = self._reduction(variant, batch).losses()
                 raise self._non_finite(losses, self._gradients(losses, variant.stepping), batch)
@@ -165,6 +168,9 @@ class Learner:
 
     def _update(self, variant: _Variant, given: Experience | None) -> None:
         """One whole update. It only writes to tensors and calls `summary`."""
+        if variant.is_quiet and summary.should_record_summaries():  # As while it is traced.
+            with summary._recording_to(None):
+                return self._update(variant, given)
         batch = self._batch(variant, given)
         with self._training_mode, torch.enable_grad():
             reduction = self._reduction(variant, batch)
@@ -172,7 +178,7 @@ class Learner:
             self._check_followed(losses)
             gradients = self._gradients(losses, variant.stepping)
         with torch.no_grad():
-            self._apply(losses, gradients)
+            self._apply(self._in_use(losses, variant.stepping), gradients)
             self._algorithm.after_update()
             if self._prioritized is not None and not variant.is_unroll:
                 self._prioritized.note(reduction)
@@ -182,13 +188,15 @@ class Learner:
                 if self._settings.debug_summaries:
                     _summarize_batch(batch)
 
-    def _batch(self, variant: _Variant, given: Experience | None) -> Experience:
+    def _batch(
+        self, variant: _Variant, given: Experience | None, again: bool = False
+    ) -> Experience:
         with torch.no_grad():
             if variant.is_unroll:
                 unroll = self._agent.with_state(given or self._unroll.experience())
                 return self._algorithm.preprocess_experience(unroll)
             assert self._replay is not None
-            return given or self._replay.batch()
+            return given or self._replay.batch(again)
 
     def _reduction(self, variant: _Variant, batch: Experience) -> Reduction:
         with mixed_precision(self._agent.device, self._settings.enable_amp):
@@ -215,6 +223,14 @@ class Learner:
                     f"optimizer '{group.name}' follows {names}, which has no gradient. Unrolls "
                     "carry none: run the networks again in train_step."
                 )
+
+    def _in_use(self, losses: dict[str, Tensor], stepping: tuple[bool, ...]) -> dict[str, Tensor]:
+        """`losses` without those that only resting optimizers follow."""
+        if all(stepping):
+            return losses
+        followed = zip(followed_losses(self.groups, self._declarations, losses), stepping)
+        used = {name: losses[name] for names, is_due in followed if is_due for name in names}
+        return used or losses
 
     def _gradients(self, losses: dict[str, Tensor], stepping: tuple[bool, ...]) -> _Gradients:
         """Each optimizer's gradient, of its own losses alone. All are taken before any step."""

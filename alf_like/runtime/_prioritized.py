@@ -1,8 +1,4 @@
-"""Batches drawn by priority, from replay and from demonstrations.
-
-Drawing and the sum trees are NumPy, between updates. The update only reads the chosen positions
-and their weights from fixed tensors, and writes what it found to another.
-"""
+"""Batches drawn by priority, from replay and from demonstrations."""
 
 from __future__ import annotations
 
@@ -10,17 +6,19 @@ import dataclasses
 import functools
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from alf_like.core import summary
-from alf_like.core.errors import ConfigError, TrainingError
+from alf_like.core.errors import ConfigError
 from alf_like.core.nest import map_structure
 from alf_like.core.time_step import Experience
 from alf_like.data.replay_buffer import ReplayBuffer
 from alf_like.runtime._agent import Agent
 from alf_like.runtime._losses import Reduction
+
+# The weight of a window of fillers, which is drawn again only if there is no other.
+_NEXT_TO_NOTHING = 1e-30
 
 
 @dataclasses.dataclass(frozen=True)
@@ -38,20 +36,21 @@ class PrioritySettings:
 
 
 class _Source:
-    """One buffer, and the windows that it gives to the current batch."""
+    """One buffer, with a window for each column of the batch, and which of them are used."""
 
     def __init__(self, name: str, buffer: ReplayBuffer, batch_size: int, learns: bool) -> None:
         self.name = name
         self.buffer = buffer
-        self.priorities = buffer._prioritize()
+        self.priorities = buffer._prioritize(batch_size)
         self.learns = learns
-        self.columns = slice(0)
         self.starts = torch.zeros(batch_size, dtype=torch.int64)
-        self.starts_array = self.starts.numpy()
+        self.is_used = torch.ones(batch_size, dtype=torch.bool)
 
 
 class PrioritizedBatches:
-    """Call `draw`, then `read` and `note` as part of the update, then `feed_back`.
+    """`draw`, `read` and `note` are part of an update, which runs between `prepare` and `finish`.
+
+    The priorities stay on the CPU, where a slot that is written twice keeps the later value.
 
     Attributes:
         importance: The weight of each window's losses.
@@ -76,49 +75,47 @@ class PrioritizedBatches:
         if demonstrations is not None:
             self._shown = _Source("demonstration", demonstrations, batch_size, learns=True)
             self._sources.append(self._shown)
+        # One number to choose each window and, with demonstrations, one to choose its buffer.
         self._uniform = torch.zeros(len(self._sources), batch_size, dtype=torch.float64)
-        self._is_shown = torch.zeros(batch_size, dtype=torch.bool)
+        self._totals = torch.zeros(2, batch_size)  # Each window's loss and number of steps.
         self.importance = torch.ones(batch_size)
-        self._found = torch.ones(3, batch_size)  # New weights, sums of losses, numbers of steps.
-        arrays = (self._uniform, self._is_shown, self.importance, self._found)
-        self._arrays: Any = [tensor.numpy() for tensor in arrays]
 
-    def draw(self) -> bool:
-        """Choose the windows of the next batch. False if there are none yet."""
-        uniform, is_shown, importance, _ = self._arrays
-        has_replay, size = not self._online.priorities.is_empty, len(importance)
+    def prepare(self) -> bool:
+        """False if there are no windows yet."""
+        has_replay = self._online.buffer.can_sample
         if not has_replay and self._shown is None:
             return False
         self._uniform.uniform_(generator=self._generator)
-        num_shown = 0
-        if self._shown is not None:
-            ratio = self._values["demonstration_ratio"].item()
-            num_shown = int(np.count_nonzero(uniform[1] < ratio)) if has_replay else size
-            self._shown.columns = slice(num_shown)
-            is_shown[:num_shown], is_shown[num_shown:] = True, False
-        self._online.columns = slice(num_shown, None)
-        beta = self._values["priority_replay_beta"].item()
+        if not has_replay:
+            self._uniform[1] = -1  # Below any ratio.
         for source in self._sources:
-            if len(mine := uniform[0, source.columns]):
-                drawn = source.priorities.draw(mine, beta)
-                source.starts_array[source.columns], importance[source.columns] = drawn
+            source.priorities.prepare()
         return True
 
+    def draw(self) -> None:
+        size = len(self.importance)
+        shares = (torch.arange(size) + self._uniform[0]) / size  # One from each equal part.
+        if self._shown is not None:
+            self._shown.is_used.copy_(self._uniform[1] < self._values["demonstration_ratio"].cpu())
+            self._online.is_used.copy_(~self._shown.is_used)
+        beta = self._values["priority_replay_beta"].cpu()
+        for source in self._sources:
+            starts, importance = source.priorities.draw(shares, beta, source.is_used)
+            source.starts.copy_(starts)
+            self.importance.copy_(torch.where(source.is_used, importance, self.importance))
+
     def read(self) -> Experience:
-        """The raw windows."""
-        online, *shown = (
-            map_structure(lambda leaf: leaf.to(self._device), s.buffer._windows(s.starts))
-            if self._device.type != "cpu"
-            else s.buffer._windows(s.starts)
-            for s in self._sources
+        """The raw windows that were drawn last."""
+        batches = [source.buffer._windows(source.starts) for source in self._sources]
+        if self._shown is None:
+            return batches[0]
+        online, shown, is_shown = map_structure(
+            lambda leaf: leaf.to(self._device), (*batches, self._shown.is_used)
         )
-        if not shown:
-            return online
-        choose = functools.partial(_by_column, self._is_shown.to(self._device))
-        return map_structure(choose, shown[0], online)
+        return map_structure(functools.partial(_by_column, is_shown), shown, online)
 
     def note(self, reduction: Reduction) -> None:
-        """Keep what `feed_back` needs of an update."""
+        """Give the windows their new priorities."""
         priority = reduction.window_priority(self._settings.eta)
         if priority is None and self._settings.for_replay:
             raise ConfigError(
@@ -128,22 +125,20 @@ class PrioritizedBatches:
             )
         if priority is not None:
             weight = (priority + self._settings.eps) ** self._values["priority_replay_alpha"]
-            # A window of fillers alone can never be trained on.
-            self._found[0].copy_(torch.where(reduction.has_steps, weight, 0))
+            weight = torch.where(reduction.has_steps, weight, _NEXT_TO_NOTHING).cpu()
+            for source in (source for source in self._sources if source.learns):
+                source.priorities.update(source.starts, weight, source.is_used)
         if self._shown is not None and summary.should_record_summaries():
-            self._found[1:].copy_(torch.stack(reduction.window_totals()))
+            self._totals.copy_(torch.stack(reduction.window_totals()))
 
-    def feed_back(self) -> None:
-        weights, losses, counts = self._arrays[-1]
-        if not 0 <= np.minimum.reduce(weights) <= np.maximum.reduce(weights) < np.inf:
-            raise TrainingError("LossInfo.priority has a negative number, a NaN or an infinity.")
+    def finish(self) -> None:
         logs_apart = self._shown is not None and summary.should_record_summaries()
         for source in self._sources:
-            columns = source.columns
-            if source.learns and len(starts := source.starts_array[columns]):
-                source.priorities.update(starts, weights[columns])
-            if logs_apart and (count := counts[columns].sum()):
-                summary.scalar(f"loss/{source.name}", losses[columns].sum() / count)
+            source.priorities.check()
+            if logs_apart:
+                loss, count = self._totals[:, source.is_used].sum(1).tolist()
+                if count:
+                    summary.scalar(f"loss/{source.name}", loss / count)
 
 
 def _by_column(condition: Tensor, chosen: Tensor, other: Tensor) -> Tensor:

@@ -172,10 +172,10 @@ class Replay:
                     yield min(size, len(starts) - number * size) * steps
         elif self.prioritized is not None:
             for _ in range(settings.num_updates_per_train_iter):
-                if not self.prioritized.draw():
+                if not self.prioritized.prepare():
                     return
                 yield size * steps
-                self.prioritized.feed_back()
+                self.prioritized.finish()
         elif self.buffer.can_sample:
             for _ in range(settings.num_updates_per_train_iter):
                 yield size * steps
@@ -184,11 +184,16 @@ class Replay:
         if settings.clear:
             self.buffer.clear()
 
-    def batch(self) -> Experience:
-        """The current batch, transformed. This is tensor maths, captured with the update."""
+    def batch(self, again: bool = False) -> Experience:
+        """The current batch, transformed. This is tensor maths, captured with the update.
+
+        To read it `again`, put the random stream back to where it was.
+        """
         if self._settings.whole_buffer:
             raw = self.buffer.gather(self._starts)
         elif self.prioritized is not None:
+            if not again:  # The update has changed the priorities.
+                self.prioritized.draw()
             raw = self.prioritized.read()
         else:
             raw = self.buffer.sample(self._batch_size)

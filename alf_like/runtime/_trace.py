@@ -39,6 +39,13 @@ class View:
             Buffer(math.prod(shape) * dtype.itemsize, torch.device("cpu")), dtype, shape, strides
         )
 
+    @classmethod
+    def lasting(cls, tensor: Tensor) -> View:
+        """Of a new tensor, which it keeps alive."""
+        storage = tensor.untyped_storage()
+        buffer = Buffer(storage.nbytes(), storage.device, storage)
+        return cls(buffer, tensor.dtype, tuple(tensor.shape), tensor.stride())
+
     @property
     def ndim(self) -> int:
         return len(self.shape)
@@ -143,6 +150,10 @@ class Call:
     def writes(self) -> list[View]:
         return views_in([self.result, list(written_arguments(self.operation, self.given))])
 
+    @property
+    def views(self) -> list[View]:
+        return self.reads + self.writes
+
     def new_results(self) -> list[tuple[int, View]]:
         """The results that are no argument's memory, each with its place among the leaves."""
         known = {view.buffer for view in self.reads}
@@ -169,10 +180,9 @@ def interpreter(
     calls: Sequence[Call], homes: Mapping[Buffer, torch.UntypedStorage]
 ) -> Callable[[], None]:
     """A function that makes the calls one by one. Temporaries with a home are kept there."""
-    last_use = {view.buffer: call for call in calls for view in call.reads + call.writes}
+    last_use = {view.buffer: call for call in calls for view in call.views}
     plan = [
-        (c, c.new_results(), {v.buffer for v in c.reads + c.writes if last_use[v.buffer] is c})
-        for c in calls
+        (c, c.new_results(), {v.buffer for v in c.views if last_use[v.buffer] is c}) for c in calls
     ]
 
     def run() -> None:

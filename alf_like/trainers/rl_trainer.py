@@ -19,6 +19,7 @@ from alf_like.environments._spaces import Interface
 from alf_like.runtime._agent import Agent
 from alf_like.runtime._capture import CaptureMode
 from alf_like.runtime._collector import Collector, CollectorSettings, episode_tags
+from alf_like.runtime._demonstration_steps import demonstration_steps
 from alf_like.runtime._learner import Learner, LearnerSettings
 from alf_like.runtime._precision import check_bfloat16
 from alf_like.runtime._replay import Replay
@@ -215,8 +216,6 @@ class RLTrainer(Trainer):
 def _demonstrated(config: TrainerConfig, agent: Agent, seed: int) -> Any:
     if not config._demonstration_sources:
         return None
-    from alf_like.runtime._demonstration_steps import demonstration_steps
-
     folders = _gin_session.current_configuration().module_folders
     with isolated_streams(derive_seed(seed, "demonstrations")):
         return demonstration_steps(config._demonstration_sources, agent.interface, folders)

@@ -75,7 +75,7 @@ def test_cuda_graphs_match_eager_code(name, replay_share, monkeypatch):
     assert_paths_agree(f"{on_classic_control(name)}TrainerConfig.device = 'cuda'", tolerance=2e-4)
 
 
-@pytest.mark.parametrize("name", ["ppo", "sac"])
+@pytest.mark.parametrize("name", ["ppo", "sac", "td3"])
 def test_more_summaries_in_a_graph_change_no_bit_of_training(name):
     plain, watched = (
         runs.train(
@@ -83,6 +83,7 @@ def test_more_summaries_in_a_graph_change_no_bit_of_training(name):
             on_classic_control(name),
             num_iterations=8,
             compile=True,
+            summary_interval=1 if more else 100,
             debug_summaries=more,
             summarize_grads_and_vars=more,
         )

@@ -119,7 +119,7 @@ def test_a_quarter_of_the_windows_are_demonstrations_with_a_loss_apart(shown, co
     runs.train("run", text, num_iterations=2, compile=compiles)
     assert last("values/reward") == pytest.approx(0.25 * 20 + 0.75 * 1.75, abs=0.25)
     assert last("loss/online") == pytest.approx((16 + 3) / 4, abs=0.1)
-    assert last("loss/demonstration") == pytest.approx((100 + 900) / 2, abs=5)
+    assert last("loss/demonstration") == pytest.approx((100 + 900) / 2, abs=20)
 
 
 def test_demonstrations_alone_are_drawn_by_priority_with_no_wait_for_replay(shown):

@@ -76,6 +76,7 @@ _WHOLE = {
     "bitwise_or": "{self} | {other}",
     "bitwise_xor": "{self} ^ {other}",
     "bitwise_not": "~{self}",
+    "floor_divide": "quotient({self}, {other}, fault)",
     "remainder": "modulo({self}, {other}, fault)",
 }
 # These compute in the type of their operands, and not of their result.

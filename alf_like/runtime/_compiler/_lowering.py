@@ -37,7 +37,7 @@ _UNINITIALIZED = {"empty", "empty_like", "empty_strided", "new_empty", "new_empt
 
 def lower(call: Call) -> list[Statement]:
     operation, given = call.operation, call.given
-    name, views = operation.overloadpacket.__name__.removesuffix("_"), call.reads + call.writes
+    name, views = operation.overloadpacket.__name__.removesuffix("_"), call.views
     if operation.namespace != "aten" or any(a.is_out for a in operation._schema.arguments):
         return [call]
     if name in _UNINITIALIZED or (call.writes and not any(view.numel for view in call.writes)):
@@ -50,6 +50,8 @@ def lower(call: Call) -> list[Statement]:
         return [call]
     if any(a != b and a.may_overlap(b) for a in call.writes for b in call.reads):
         return [call]
+    if name == "arange":  # Its values are known now.
+        return [_copy(call.result, View.lasting(operation(*call.args, **call.kwargs)))]
     try:
         if name in _elementwise.NAMES:
             return [_elementwise.lower(name, given, call.result)]
@@ -170,6 +172,20 @@ def _norm(out: View, self: View, ord: float, dim: Any, **_: Any) -> _Statements:
     yield elementwise(out, "sqrt_({total})", total=out)
 
 
+@_rule("cumsum")
+def _cumsum(out: View, self: View, dim: int, **_: Any) -> _Statements:
+    if not self.ndim or out.dtype not in (torch.float64, torch.int64):  # Torch sums in these.
+        raise Unsupported
+    if out != self:
+        yield _copy(out, self)
+    # With that axis outermost, the inner loop does not wait for its own results.
+    others = out.axes
+    sums = out.with_axes([others.pop(dim), *others])
+    if (length := sums.shape[0] - 1) > 0:
+        earlier, later = sums.slice(0, 0, length), sums.slice(0, 1, length)
+        yield Scatter(later, "{table}[0] += {0}", (earlier,), later)
+
+
 def _one_per_row(like: View, dim: int) -> tuple[View, set[int]]:
     axes = _reduced_axes(like, dim)
     shape = tuple(1 if axis in axes else size for axis, size in enumerate(like.shape))
@@ -258,6 +274,24 @@ def _index(out: View, self: View, indices: list[View | None]) -> _Statements:
     shape = out.shape[axes[0] : out.ndim - (self.ndim - 1 - axes[-1])]
     terms = zip(views_in(indices), self.axes[axes[0] :])
     return _look_up(out, self, axes[0], len(axes), _offsets(shape, "wrapped", *terms))
+
+
+@_rule("index_put")
+def _index_put(
+    out: View, self: View, indices: list[View | None], values: View, accumulate: bool
+) -> _Statements:
+    """For one list of places in a vector. Of two values for one place, the later stays."""
+    index = indices[0]
+    if out.ndim != 1 or index is None or accumulate:
+        raise Unsupported
+    if index.dtype != torch.int64 or (values.shape, values.dtype) != (index.shape, out.dtype):
+        raise Unsupported
+    offsets = _offsets(index.shape, "wrapped", (index, out.axes[0]))
+    table = out.with_axes([(size, 0) for size in index.shape])
+    if out != self:
+        yield _copy(out, self)
+    yield offsets
+    yield Scatter(table, "{table}[{0}] = {1}", (offsets.out, values), table)
 
 
 @_rule("index_select")

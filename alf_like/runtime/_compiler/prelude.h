@@ -95,3 +95,8 @@ INLINE int64 modulo(int64 a, int64 b, int &fault) {
   int64 rest = b == 0 || b == -1 ? 0 : a % b;
   return rest != 0 && (rest < 0) != (b < 0) ? rest + b : rest;
 }
+
+INLINE int64 quotient(int64 a, int64 b, int &fault) {
+  int64 rest = modulo(a, b, fault);
+  return b == 0 ? 0 : b == -1 ? 0 - (__UINT64_TYPE__)a : a / b - (rest != a % b);
+}

@@ -75,7 +75,18 @@ def test_types_are_promoted_and_converted_as_in_torch():
         pairs = [
             f(a, b) for a in kinds for b in kinds[::2] for f in (torch.add, torch.div, torch.lt)
         ]
-        wholes = [~kinds[0], ~whole, whole % 3, whole % -3, whole & 6, kinds[0].sum(), whole * 0.5]
+        wholes = [
+            ~kinds[0],
+            ~whole,
+            whole % 3,
+            whole % -3,
+            whole // 3,
+            whole // -2,
+            whole // -1,
+            whole & 6,
+            kinds[0].sum(),
+            whole * 0.5,
+        ]
         return pairs + wholes + [a.to(b.dtype) for a in kinds for b in kinds] + [kinds[0].any()]
 
     assert not assert_matches_torch(function).left_to_torch
@@ -99,6 +110,25 @@ def test_indexing_matches():
         return [x[rows], x[:, rows], x[rows, INDEX], x[:, rows, INDEX], x.index_select(2, INDEX[0])]
 
     assert not assert_matches_torch(function).left_to_torch
+
+
+def test_ranges_are_constants_that_writing_to_them_does_not_spoil():
+    def function():
+        return [torch.arange(5).mul_(2), torch.arange(1, 2, 0.25), torch.arange(3, 0, -1) / 2]
+
+    assert not assert_matches_torch(function).left_to_torch
+
+
+def test_running_sums_and_indexed_writes_match():
+    x, places = torch.rand(3, 40, 1, dtype=torch.float64), torch.tensor([2, -1, 2, 0])
+
+    def function():
+        written = x[1, :, 0].clone()
+        written[places] = x[0, :4, 0]
+        sums = [x.cumsum(dim) for dim in (0, -2, 2)] + [MASK.cumsum(1), x.clone().cumsum_(1)]
+        return [*sums, written, x[:, 0, 0].index_put([places], written[:4])]
+
+    assert not assert_matches_torch(function, rtol=0, atol=0).left_to_torch
 
 
 def test_argmax_takes_the_first_nan_or_else_the_first_of_the_best():
