@@ -255,12 +255,16 @@ bool is_sparse(long m, long k, Matrix a) {
 
 // Does the columns that it can, if it pays, and returns how many.
 long multiply_if_sparse(long m, long n, long k, Matrix a, Matrix b, Matrix start, Matrix c) {
-  bool fits = k % LANES == 0 && c.column == 1 && (!start.data || start.column == 1);
+  bool fits = c.column == 1 && (!start.data || start.column == 1);
   if (!fits || m < 32 || n < 2 * SPARSE_COLUMNS || k < 64 || !is_sparse(m, k, a)) return 0;
   n -= n % SPARSE_COLUMNS;
-  for (long i = 0; i < m; i += BLOCK_ROWS)
-    multiply_sparse(least(BLOCK_ROWS, m - i), n, k, a.from(i, 0), b, start.from(i, 0),
-                    c.from(i, 0));
+  long whole = k - k % LANES;
+  for (long i = 0; i < m; i += BLOCK_ROWS) {
+    long rows = least(BLOCK_ROWS, m - i);
+    Matrix out = c.from(i, 0);
+    multiply_sparse(rows, n, whole, a.from(i, 0), b, start.from(i, 0), out);
+    if (whole < k) multiply_block(rows, n, k - whole, a.from(i, whole), b.from(whole, 0), out, out);
+  }
   return n;
 }
 #else

@@ -42,7 +42,7 @@ layouts = st.sampled_from(LAYOUTS)
 @pytest.mark.parametrize("lanes", [4, 8, 16])
 @settings(max_examples=300)
 @given(
-    st.tuples(sizes, sizes, sizes) | st.tuples(*[st.sampled_from([128, 136, 264])] * 3),
+    st.tuples(sizes, sizes, sizes) | st.tuples(*[st.sampled_from([128, 136, 139, 264])] * 3),
     st.tuples(layouts, layouts, st.none() | layouts, st.sampled_from(LAYOUTS[:4])),
     st.booleans(),
 )
