@@ -58,9 +58,9 @@ def _name_part(entry: optree.PyTreeEntry) -> str:
     return re.sub(r"[%/\\\0]|^[0-9](?=[0-9]*$)", lambda m: f"%{ord(m[0]):02X}", str(entry.entry))
 
 
-def read_episodes(path: Path, free_bytes: int) -> list[Episode]:
+def read_episodes(path: Path) -> list[Episode]:
     """Unchecked episodes, which are views of the file's arrays."""
-    arrays = _read_arrays(path, free_bytes)
+    arrays = _read_arrays(path)
     lengths = _episode_lengths(arrays.pop("episode_lengths"), path)
     count, num_steps = len(lengths), sum(lengths)
     for name, array in arrays.items():
@@ -112,7 +112,7 @@ def _nested(arrays: dict[str, Array], name: str, path: Path) -> Nest:
     return {urllib.parse.unquote(part): child for part, child in children.items()}
 
 
-def _read_arrays(path: Path, free_bytes: int) -> dict[str, Array]:
+def _read_arrays(path: Path) -> dict[str, Array]:
     with _opened(path) as archive:
         members = {info.filename.removesuffix(".npy"): info for info in archive.infolist()}
 
@@ -135,7 +135,7 @@ def _read_arrays(path: Path, free_bytes: int) -> dict[str, Array]:
                 with reading(name) as member:
                     sizes[name] = _declared_bytes(member, f"{path}: {name!r}")
             what = f"{path}: {max(sizes, key=sizes.__getitem__)!r} with the smaller fields"
-            check_fits_memory(sum(sizes.values()), free_bytes, what)
+            check_fits_memory(sum(sizes.values()), what)
             arrays = {}
             for name in names:
                 with reading(name) as member:

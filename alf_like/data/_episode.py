@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import optree
 
+from alf_like.core import _memory
 from alf_like.core.errors import ConfigError
 from alf_like.core.nest import Nest
 
@@ -48,8 +49,8 @@ def field_name(path: FieldPath) -> str:
     return repr("/".join(path))
 
 
-def check_fits_memory(size: int, free: int, what: str) -> None:
-    if size > free:
+def check_fits_memory(size: int, what: str) -> None:
+    if size > (free := _memory.free_bytes()):
         raise ConfigError(
             f"{what} would take {size / 1e6:,.0f} MB of memory, and {free / 1e6:,.0f} MB are free. "
             "Use fewer episodes."

@@ -12,7 +12,7 @@ from alf_like.data._episode import Episode, check_fits_memory
 MINARI_PREFIX = "minari:"
 
 
-def read_minari(source: str, free_bytes: int) -> list[Episode]:
+def read_minari(source: str) -> list[Episode]:
     """The unchecked episodes of `minari:<dataset id>`."""
     if not all(map(importlib.util.find_spec, ("minari", "h5py"))):
         raise ConfigError(
@@ -25,7 +25,7 @@ def read_minari(source: str, free_bytes: int) -> list[Episode]:
     if not dataset_id:
         raise ConfigError(f"'{source}' names no dataset. Write, say, 'minari:D4RL/door/human-v2'.")
     try:
-        return _episodes(minari.load_dataset(dataset_id, download=False), source, free_bytes)
+        return _episodes(minari.load_dataset(dataset_id, download=False), source)
     except (ConfigError, MemoryError):
         raise
     except FileNotFoundError:
@@ -44,14 +44,14 @@ def read_minari(source: str, free_bytes: int) -> list[Episode]:
         ) from None
 
 
-def _episodes(dataset: Any, source: str, free_bytes: int) -> list[Episode]:
+def _episodes(dataset: Any, source: str) -> list[Episode]:
     episodes: list[Episode] = []
     for data in dataset.iterate_episodes():
         if not episodes:
             leaves = flatten((data.observations, data.actions, data.rewards))
             step_bytes = sum(leaf[:1].nbytes for leaf in leaves if isinstance(leaf, np.ndarray))
             size = step_bytes * int(dataset.total_steps + dataset.total_episodes)
-            check_fits_memory(size, free_bytes, f"{source}: its {dataset.total_steps:,} steps")
+            check_fits_memory(size, f"{source}: its {dataset.total_steps:,} steps")
         if len(data.terminations) != len(data.rewards):
             raise ConfigError(
                 f"{source}, episode {len(episodes)}: 'terminations' has {len(data.terminations)} "

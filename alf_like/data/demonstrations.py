@@ -5,8 +5,6 @@ import uuid
 from collections.abc import Iterable
 from pathlib import Path
 
-import psutil
-
 from alf_like.core.errors import ConfigError
 from alf_like.data._demonstration_file import read_episodes, write_episodes
 from alf_like.data._episode import Episode, checked_episodes
@@ -40,11 +38,7 @@ def save_demonstrations(path: str | os.PathLike[str], episodes: Iterable[Episode
 
 def load_demonstrations(source: str | os.PathLike[str]) -> list[Episode]:
     """The episodes of an `.npz` file, or of a local Minari dataset as `'minari:<dataset id>'`."""
-    return _load(source, psutil.virtual_memory().available)
-
-
-def _load(source: str | os.PathLike[str], free_bytes: int) -> list[Episode]:
     if isinstance(source, str) and source.startswith(MINARI_PREFIX):
-        return checked_episodes(read_minari(source, free_bytes), source)
+        return checked_episodes(read_minari(source), source)
     path = Path(os.path.expanduser(source))
-    return checked_episodes(read_episodes(path, free_bytes), str(path))
+    return checked_episodes(read_episodes(path), str(path))

@@ -23,9 +23,8 @@ from alf_like.data._episode import (
     observation_leaves,
 )
 from alf_like.data._minari import MINARI_PREFIX
-from alf_like.data.demonstrations import _load
+from alf_like.data.demonstrations import load_demonstrations
 from alf_like.environments._spaces import Interface, _Leaf, _map_leaves
-from alf_like.runtime._memory import free_bytes
 
 Source = str | os.PathLike[str] | Callable[[], Iterable[Episode]]
 Folders = Iterable[str | os.PathLike[str]]
@@ -63,7 +62,7 @@ def _read(source: Source, folders: Folders) -> tuple[str, list[Episode]]:
         )
     if not (isinstance(source, str) and source.startswith(MINARI_PREFIX)):
         source = _located(Path(os.path.expanduser(source)), folders)
-    return os.fspath(source), _load(source, free_bytes())
+    return os.fspath(source), load_demonstrations(source)
 
 
 def _located(path: Path, folders: Folders) -> Path:
@@ -87,7 +86,7 @@ def _laid_out(
     num_rows = sum(len(episode.actions) + 1 for _, episodes in sources for episode in episodes)
     specs = (interface.time_step_spec, interface.action_spec)
     what = f"the {num_rows:,} time steps of {', '.join(name for name, _ in sources)}"
-    check_fits_memory(num_rows * row_bytes(specs), free_bytes(), what)
+    check_fits_memory(num_rows * row_bytes(specs), what)
     steps, actions = map_structure(lambda s: np.zeros((num_rows, *s.shape), s.dtype), specs)
     steps.step_type[:], steps.discount[:] = StepType.MID, 1
     spaces = observation_leaves(_map_leaves(lambda leaf: leaf, interface.observation))

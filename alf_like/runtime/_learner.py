@@ -13,29 +13,24 @@ from torch import Tensor, nn
 from alf_like.algorithms.base import OffPolicyAlgorithm, OnPolicyAlgorithm
 from alf_like.core import summary
 from alf_like.core._streams import Stream, isolated_streams
-from alf_like.core.errors import ConfigError, TrainingError
 from alf_like.core.nest import flatten_with_names
 from alf_like.core.schedulers import Progress
 from alf_like.core.time_step import Experience, LossInfo
 from alf_like.data.unroll import Unroll
-from alf_like.optimizers._groups import Gradient, ParameterGroup, assign_parameters
+from alf_like.optimizers._groups import assign_parameters
 from alf_like.runtime._agent import Agent
 from alf_like.runtime._capture import Captured, CaptureMode
 from alf_like.runtime._losses import Reduction, followed_losses, total
 from alf_like.runtime._precision import mixed_precision
 from alf_like.runtime._replay import Replay
+from alf_like.runtime._update_checks import (
+    Gradients,
+    check_followed,
+    non_finite,
+    unmoved_parameters,
+)
 
 _log = logging.getLogger(__name__)
-
-_Gradients = list[tuple[ParameterGroup, Gradient]]
-
-
-class NonFiniteUpdate(TrainingError):
-    """An update was skipped because of a NaN or an infinity. `batch` is what it was given."""
-
-    def __init__(self, message: str, batch: dict[str, Tensor]) -> None:
-        super().__init__(message)
-        self.batch = batch
 
 
 @dataclasses.dataclass(frozen=True)
@@ -160,7 +155,8 @@ class Learner:
                 batch = self._batch(variant, batch, again=True)
                 with self._training_mode:
                     losses = self._reduction(variant, batch).losses()
-                raise self._non_finite(losses, self._gradients(losses, variant.stepping), batch)
+                gradients = self._gradients(losses, variant.stepping)
+                raise non_finite(losses, gradients, batch, self._progress)
 
     def _gather_parameters(self) -> None:
         for group in self.groups:
@@ -211,18 +207,7 @@ class Learner:
         followed = followed_losses(self.groups, self._declarations, losses)
         # `warn_of_unmoved_parameters` covers an algorithm that has further losses.
         for group, names in () if self._has_after_train_iter else zip(self.groups, followed):
-            missing = [name for name in group.losses or () if name not in names]
-            if missing or not names:
-                raise ConfigError(
-                    f"optimizer '{group.name}' follows {missing or 'the remaining losses'}, but "
-                    f"train_step returns only {list(losses)}."
-                )
-            is_trainable = any(p.requires_grad for p in group.parameters.values())
-            if is_trainable and not any(losses[name].requires_grad for name in names):
-                raise ConfigError(
-                    f"optimizer '{group.name}' follows {names}, which has no gradient. Unrolls "
-                    "carry none: run the networks again in train_step."
-                )
+            check_followed(group, names, losses)
 
     def _in_use(self, losses: dict[str, Tensor], stepping: tuple[bool, ...]) -> dict[str, Tensor]:
         """`losses` without those that only resting optimizers follow."""
@@ -232,7 +217,7 @@ class Learner:
         used = {name: losses[name] for names, is_due in followed if is_due for name in names}
         return used or losses
 
-    def _gradients(self, losses: dict[str, Tensor], stepping: tuple[bool, ...]) -> _Gradients:
+    def _gradients(self, losses: dict[str, Tensor], stepping: tuple[bool, ...]) -> Gradients:
         """Each optimizer's gradient, of its own losses alone. All are taken before any step."""
         followed = followed_losses(self.groups, self._declarations, losses)
         jobs = [job for job, is_due in zip(zip(self.groups, followed), stepping) if is_due]
@@ -250,25 +235,12 @@ class Learner:
         """Name, once, each optimizer that no loss has reached and each parameter without one."""
         if not self._has_finished_an_iteration:
             return
-        owned = {id(p) for group in self.groups for p in group.parameters.values()}
-        problems = [
-            f"No loss has reached the parameters of optimizer '{group.name}' so far. It follows "
-            f"{list(group.losses or ['the remaining losses'])}."
-            for group in self.groups
-            if not self._was_reached.get(group.name, True)
-            and any(p.requires_grad for p in group.parameters.values())
-        ] + [
-            f"'{name}' was frozen or absent at the start, so no optimizer moves it. Leave it "
-            "trainable in the constructor, and freeze it in a callback's on_start."
-            for name, p in self._algorithm.named_parameters()
-            if p.requires_grad and id(p) not in owned
-        ]
-        for problem in problems:
+        for problem in unmoved_parameters(self._algorithm, self.groups, self._was_reached):
             if problem not in self._warned:
                 self._warned.add(problem)
                 _log.warning("%s", problem)
 
-    def _apply(self, losses: dict[str, Tensor], gradients: _Gradients) -> None:
+    def _apply(self, losses: dict[str, Tensor], gradients: Gradients) -> None:
         """Step every optimizer, or none if anything is not finite."""
         checked = total([*losses.values(), *(gradient.norm for _, gradient in gradients)])
         gate = None
@@ -281,7 +253,7 @@ class Learner:
                 group.apply(gradient, gate)
 
     def _summarize(
-        self, reduction: Reduction, losses: dict[str, Tensor], gradients: _Gradients
+        self, reduction: Reduction, losses: dict[str, Tensor], gradients: Gradients
     ) -> None:
         for name, loss in losses.items():
             summary.scalar(f"loss/{name}", loss)
@@ -293,23 +265,6 @@ class Learner:
                 for name, part in group.split(gradient.flat).items():
                     summary.histogram(f"summarize_grads/{name}", part)
                     summary.histogram(f"summarize_vars/{name}", group.parameters[name])
-
-    def _non_finite(
-        self, losses: dict[str, Tensor], gradients: _Gradients, batch: Experience
-    ) -> NonFiniteUpdate:
-        culprits = [f"the loss '{n}' is {v.item()}" for n, v in losses.items() if not v.isfinite()]
-        culprits = culprits or [
-            f"the gradient of '{name}' is not finite"
-            for group, gradient in gradients
-            for name, part in group.split(gradient.flat).items()
-            if not part.square().sum().isfinite()
-        ]
-        cause = culprits[0] if culprits else "a loss or a gradient is not finite"
-        return NonFiniteUpdate(
-            f"{cause}, at update {self._progress.updates} in iteration "
-            f"{self._progress.iteration + 1}. The update was not applied.",
-            {name: leaf.detach().cpu() for name, leaf in flatten_with_names(batch)},
-        )
 
     def finish_iteration(self, unroll: Unroll) -> None:
         self._has_finished_an_iteration = True
@@ -333,7 +288,7 @@ class Learner:
         with torch.no_grad():
             self._apply(losses, gradients)
             if not self._was_finite_array:
-                raise self._non_finite(losses, gradients, experience)
+                raise non_finite(losses, gradients, experience, self._progress)
             if summary.should_record_summaries():
                 self._summarize(reduction, losses, gradients)
 

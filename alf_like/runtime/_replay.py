@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from alf_like.core._memory import describe_bytes, free_bytes
 from alf_like.core._streams import Stream
 from alf_like.core._table import Table, row_bytes
 from alf_like.core.errors import ConfigError
@@ -21,7 +22,6 @@ from alf_like.data.unroll import Unroll
 from alf_like.runtime._agent import Agent
 from alf_like.runtime._capture import Captured, CaptureMode
 from alf_like.runtime._demonstrations import Demonstrations
-from alf_like.runtime._memory import describe_bytes, free_bytes
 from alf_like.runtime._prioritized import PrioritizedBatches, PrioritySettings
 from alf_like.runtime._python_state import leaving_no_trace
 

@@ -19,9 +19,9 @@ from torch import Tensor
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from alf_like.core._memory import returning_freed_memory
 from alf_like.core.nest import Nest, flatten, map_structure
 from alf_like.runtime import _draws
-from alf_like.runtime._memory import returning_freed_memory
 from alf_like.runtime._refusals import EscapeGuard, Untraceable, check_operation
 from alf_like.runtime._trace import (
     Buffer,

@@ -3,11 +3,11 @@
 import dataclasses
 from collections.abc import Callable, Sequence
 
+from alf_like.core._memory import describe_bytes
 from alf_like.data.replay_buffer import ReplayBuffer
 from alf_like.runtime._agent import Agent
 from alf_like.runtime._capture import Captured
 from alf_like.runtime._learner import Learner
-from alf_like.runtime._memory import describe_bytes
 from alf_like.trainers._saver import Stateful
 
 

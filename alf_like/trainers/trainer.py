@@ -16,16 +16,16 @@ from typing import Any
 import torch
 
 from alf_like.algorithms.base import Algorithm
+from alf_like.core import _memory
 from alf_like.core._configurable import using_defaults
 from alf_like.core._signals import Requests, handling_signals
 from alf_like.core._streams import isolated_streams
 from alf_like.core.errors import ConfigError, TrainingError
 from alf_like.core.timing import record_time
-from alf_like.runtime import _memory
 from alf_like.runtime._console import Console
-from alf_like.runtime._learner import NonFiniteUpdate
 from alf_like.runtime._profiler import Profiler
 from alf_like.runtime._run_folder import RunLog, Status, locked, read_status
+from alf_like.runtime._update_checks import NonFiniteUpdate
 from alf_like.trainers import _debugger
 from alf_like.trainers._bindings import warn_of_bindings_never_used
 from alf_like.trainers._checkpointer import Checkpointer

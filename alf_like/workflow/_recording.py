@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 import optree
 
+from alf_like.core._memory import describe_bytes, free_bytes
 from alf_like.core.errors import ConfigError
 from alf_like.core.nest import map_structure
 from alf_like.core.time_step import StepType, TimeStep
@@ -18,7 +19,6 @@ from alf_like.data import Episode, save_demonstrations
 from alf_like.data._episode import Array
 from alf_like.environments._spaces import _Leaf, _map_leaves
 from alf_like.environments.batched import BatchedEnvironment
-from alf_like.runtime._memory import describe_bytes, free_bytes
 
 # Free memory is looked at each time that this much more is held, and the reserve is for saving.
 _CHECK_BYTES, _RESERVE_BYTES = 2**24, 2**28

@@ -14,7 +14,7 @@ from suite import on_classic_control, on_toy, train_with_hook
 
 import alf_like
 from alf_like import ConfigError, TrainingError
-from alf_like.runtime import _memory
+from alf_like.core import _memory
 from alf_like.trainers import _checkpointer, trainer
 
 DQN = on_classic_control("dqn")

@@ -1,29 +1,16 @@
 import json
 import shutil
-import signal
 from pathlib import Path
 
 import pytest
 import runs
-from suite import on_classic_control, train_with_hook
+from suite import Killed, kill, on_classic_control, terminate, train_with_hook
 
 import alf_like
 from alf_like.trainers import _live, trainer
 
 DQN = on_classic_control("dqn") + "Adam.lr = 1e-3\n"
 SETTINGS = {"num_iterations": 20, "num_checkpoints": 2, "summary_interval": 1}
-
-
-class Killed(BaseException):
-    pass
-
-
-def kill(_trainer):
-    raise Killed
-
-
-def terminate(_trainer):
-    signal.raise_signal(signal.SIGTERM)
 
 
 def edit(text):
