@@ -27,6 +27,7 @@ class DdpgAlgorithm(OffPolicyAlgorithm):
     """Moves a deterministic actor up the gradient of a critic, for bounded continuous actions.
 
     Args:
+        critic_network_ctor: A recurrent one's state must not depend on the action.
         target_update_tau: How far the target actor and critics move; 1 is a copy.
         target_update_period: The number of updates between their moves.
         actor_update_period: The number of updates between steps of the actor.

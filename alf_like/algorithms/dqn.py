@@ -122,8 +122,6 @@ class DqnAlgorithm(OffPolicyAlgorithm):
         next_action = self._legal_values(chooser, steps.next_observation).argmax(-1)
         value, next_value = _of_action(q, steps.now.action), _of_action(next_q, next_action)
         if isinstance(value, Tensor):
-            # A filler's action may be illegal, and its value of -1e30 would overflow the loss.
-            value = torch.where(steps.now.valid, value, 0)
             next_value = self.td_loss.expected(next_value)
         loss, priority = self.td_loss(value, steps, next_value)
         extra = {"q": self.td_loss.expected(value)}

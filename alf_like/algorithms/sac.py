@@ -39,7 +39,8 @@ class SacAlgorithm(OffPolicyAlgorithm):
     """Maximises return plus entropy, for bounded continuous actions or one discrete action.
 
     Args:
-        critic_network_cls: The critics for continuous actions.
+        critic_network_cls: The critics for continuous actions. A recurrent one's state must not
+            depend on the action.
         q_network_cls: The critics for a discrete action.
         target_entropy: What the temperature is tuned to reach, for actions scaled to [-1, 1].
             Unset, it is minus the number of action dimensions, or for a discrete action the
@@ -159,6 +160,10 @@ class SacAlgorithm(OffPolicyAlgorithm):
             value, entropy = self.td_loss.expected(torch.minimum(*values)), -log_prob
         return (value, entropy), (actor_state, critic_state)
 
+    def _entropy(self, observation: Nest, state: Nest, step_type: Tensor) -> tuple[Tensor, Nest]:
+        policy, actor_state = self.actor(observation, state[0], step_type)
+        return policy.entropy(), (actor_state, state[1])
+
     def _target_entropy(self, observation: Nest) -> Tensor:
         if not self._is_discrete:
             return self.target_entropy.value
@@ -176,10 +181,9 @@ class SacAlgorithm(OffPolicyAlgorithm):
         observation, state, step_type = steps.inputs(outlook)
 
         next_value, next_entropy = steps.at_end(functools.partial(self._outlook, self.target))
+        steps.add_bonus(self._entropy, alpha)
         soft_value = next_value + alpha * next_entropy
         values, _ = self._q(steps.now.action, observation, state[1], step_type)
-        if self._is_discrete:  # A filler's action may be illegal, and worth -1e30.
-            values = [torch.where(steps.now.valid, q, 0) for q in values]
         (loss_1, error_1), (loss_2, error_2) = (self.td_loss(q, steps, soft_value) for q in values)
 
         (value, entropy), _ = outlook(observation, state, step_type)

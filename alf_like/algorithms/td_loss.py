@@ -73,7 +73,11 @@ class NStepTDLoss(nn.Module):
         A distribution's `next_value` is a network's output, like `value`. A number's is a return
         on the scale of the rewards, as `expected` gives it.
         """
+        if not isinstance(steps, Transitions):
+            raise ConfigError(f"give {type(self).__name__} what its transitions(batch) returns.")
         if isinstance(value, Tensor):
+            # A filler's action may be illegal, and its value of -1e30 would overflow the loss.
+            value = torch.where(steps.now.valid, value, 0)
             target = self._scaled(ops.one_step_target(steps.reward, steps.discount, next_value))
             return self._td_error_loss_fn(target, value), (target - value.detach()).abs()
         if self._td_error_loss_fn is not ops.element_wise_squared_loss:

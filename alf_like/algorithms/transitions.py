@@ -34,7 +34,8 @@ class Transitions:
         self._steps = steps = batch.steps(burn_in) if burn_in else batch
         self._warm_states: dict[_Network, Nest] = {}
         self.now = steps.steps(stop=-num_steps)
-        self.reward, self.discount = steps.reward[1:], gamma * steps.discount[1:]
+        self._num_steps, self._step_discount = num_steps, gamma * steps.discount[1:]
+        self.reward, self.discount = steps.reward[1:], self._step_discount
         self._ends: Any = slice(1, None)
         if num_steps > 1:
             self.reward, self.discount, span = ops.n_step_transition(
@@ -62,6 +63,19 @@ class Transitions:
     def inputs(self, network: _Network) -> tuple[Nest, Nest, Tensor]:
         """`now.network_inputs()`, with the state that `network` has after the burn-in."""
         return self.now.observation, self._state_for(network), self.now.time_step.step_type
+
+    def add_bonus(self, network: _Network, weight: Tensor) -> None:
+        """Add to `reward` the `[T, B]` output of `network` at the steps between start and end."""
+        if self._num_steps == 1:
+            return
+        steps = self._steps.steps(stop=-1)
+        with torch.no_grad():
+            step_type = steps.time_step.step_type
+            bonus, _ = network(steps.observation, self._state_for(network), step_type)
+        discount, is_last = self._step_discount[:-1], steps.time_step.is_last()[1:]
+        earned = torch.where(is_last, 0, discount * bonus[1:])
+        total, _, _ = ops.n_step_transition(earned, discount, is_last, self._num_steps - 1)
+        self.reward = self.reward + weight * total
 
     def at_end(self, network: _Network) -> Nest:
         """The output of `network`, a nest of tensors, where each transition ends. No gradient."""

@@ -62,10 +62,12 @@ class ReplayBuffer:
         self._is_trained = (offsets >= 0) & (offsets < window.num_trained)
         self._copy: RingCopy | None = None
         self._priorities: Priorities | None = None
+        self._saved_priorities: Priorities | None = None
 
-    def _prioritize(self, batch_size: int) -> Priorities:
-        """Keep a priority for each window from now on."""
+    def _prioritize(self, batch_size: int, are_equal: bool = False) -> Priorities:
+        """Keep a priority for each window from now on. Equal ones are neither saved nor loaded."""
         self._priorities = Priorities(self._capacity * self._batch_size, batch_size)
+        self._saved_priorities = None if are_equal else self._priorities
         self._move_cursor(self.oldest, self.count)
         return self._priorities
 
@@ -172,15 +174,15 @@ class ReplayBuffer:
         """Everything but the complete rows, which a checkpoint saves in chunks."""
         newest = self._table.bytes[self.count % self._capacity]
         state = {"oldest": self.oldest, "count": self.count, "newest": torch.tensor(newest)}
-        if self._priorities is not None and self.enable_checkpoint:
-            state["priorities"] = self._priorities.state_dict()
+        if self._saved_priorities is not None and self.enable_checkpoint:
+            state["priorities"] = self._saved_priorities.state_dict()
         return state
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._move_cursor(max(state["oldest"], state["count"] - self.max_length), state["count"])
         self._table.bytes[self.count % self._capacity] = state["newest"].numpy()
-        if self._priorities is not None and "priorities" in state:
-            self._priorities.load_state_dict(state["priorities"])
+        if self._saved_priorities is not None and "priorities" in state:
+            self._saved_priorities.load_state_dict(state["priorities"])
         if self._copy is not None:
             self._copy.invalidate()
 

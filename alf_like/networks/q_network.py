@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from alf_like.core._checks import NonNegative
 from alf_like.core._configurable import configurable
+from alf_like.core.errors import ConfigError
 from alf_like.core.nest import Nest
 from alf_like.core.specs import TensorSpec, action_mask
 from alf_like.networks._layers import Activation, output_layers
@@ -85,6 +86,15 @@ class QNetwork(_Encoded):
             return _PerAction(advantage, value, (width,) if width else ())
 
         self.head = head_ctor(size, layers) if head_ctor else layers()
+        kind = type(self)
+        is_bypassed = (
+            kind.forward is not QNetwork.forward and kind.with_losses is QNetwork.with_losses
+        )
+        if latent_ctor and is_bypassed:
+            raise ConfigError(
+                f"with a latent, training calls with_losses and not {kind.__name__}.forward. "
+                "Override both."
+            )
         self._needs_dqn = bool(head_ctor or latent_ctor or noisy_std is not None)
 
     def forward(

@@ -7,6 +7,7 @@ import logging
 from typing import Any
 
 import numpy as np
+import torch
 
 from alf_like.core._table import as_tensors
 from alf_like.core.errors import ConfigError
@@ -16,6 +17,17 @@ from alf_like.data.replay_buffer import ReplayBuffer
 from alf_like.runtime._agent import Agent
 
 _log = logging.getLogger(__name__)
+
+_STEPS_AT_A_TIME = 256
+
+
+def _show_to_transformers(agent: Agent, time_step: TimeStep) -> None:
+    """Statistics of the agent's own steps alone would clip all that only an expert reaches."""
+    count, history = len(time_step.step_type), agent.transformers.history
+    for start in range(0, count, _STEPS_AT_A_TIME):
+        rows = torch.arange(start - history, min(start + _STEPS_AT_A_TIME, count)).clamp(min=0)
+        part = map_structure(lambda leaf, rows=rows: leaf[rows].to(agent.device), time_step)
+        agent.transformers.observe(part)
 
 
 class Demonstrations:
@@ -54,6 +66,8 @@ class Demonstrations:
         self.buffer.add(rows)
         # The last step is LAST, so repeating it makes fillers that complete the last windows.
         self.buffer.add(map_structure(lambda x: x[-1].expand(padding + 2, *x.shape[1:]), rows))
+        if agent.transformers.has_statistics:
+            _show_to_transformers(agent, time_step)
         digest = hashlib.sha256()
         for leaf in flatten(steps):
             digest.update(np.ascontiguousarray(leaf).data)

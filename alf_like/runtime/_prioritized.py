@@ -41,7 +41,7 @@ class _Source:
     def __init__(self, name: str, buffer: ReplayBuffer, batch_size: int, learns: bool) -> None:
         self.name = name
         self.buffer = buffer
-        self.priorities = buffer._prioritize(batch_size)
+        self.priorities = buffer._prioritize(batch_size, are_equal=not learns)
         self.learns = learns
         self.starts = torch.zeros(batch_size, dtype=torch.int64)
         self.is_used = torch.ones(batch_size, dtype=torch.bool)

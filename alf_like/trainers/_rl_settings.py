@@ -53,6 +53,13 @@ def replay_settings(config: Any, agent: Agent, num_environments: int) -> ReplayS
                 "whole_replay_buffer_training takes each once. Unset one of them.",
                 f"TrainerConfig.{name}",
             )
+    if is_whole and clears and window.look_ahead:
+        raise ConfigError(
+            f"each step needs the {window.look_ahead + 1} after it, so clearing the replay buffer "
+            "would drop the last ones untrained. Set TrainerConfig.clear_replay_buffer = False, or "
+            "use one-step returns.",
+            "TrainerConfig.clear_replay_buffer",
+        )
     length = _replay_length(config, window, num_environments)
     priority = PrioritySettings(
         config.priority_replay, config.priority_replay_eta, config.priority_replay_eps

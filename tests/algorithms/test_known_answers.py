@@ -175,6 +175,19 @@ def test_discrete_sac_takes_exact_expectations_over_the_legal_actions():
     assert surplus == pytest.approx(np.log(2) + 0.9 * np.log(0.9) + 0.1 * np.log(0.1))
 
 
+@pytest.mark.parametrize("num_steps", [1, 3])
+def test_soft_value_counts_the_entropy_of_every_step(num_steps):
+    text = f"""{on_toy("discrete_sac", "Constant")}
+        SacAlgorithm.temperature = 1.0
+        SacAlgorithm.critic_loss_ctor = @NStepTDLoss
+        NStepTDLoss.num_steps = {num_steps}
+        NStepTDLoss.gamma = 0.9
+    """
+    _, policy = learn("discrete_sac", text)
+    soft_value = (1 + 0.9 * np.log(2)) / 0.1
+    assert policy.value(np.ones(1, np.float32)) == pytest.approx(soft_value, abs=0.2)
+
+
 def test_td3_bootstraps_from_the_smaller_critic_and_its_actor_follows_the_first():
     td3 = Td3Algorithm(TensorSpec((1,)), TensorSpec((1,), "float32", -1, 1))
     for critic, value in zip([*td3.critics, *td3.target_critics.network], [2.0, 1.0, 7.0, 5.0]):

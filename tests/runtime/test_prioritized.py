@@ -178,11 +178,23 @@ def test_other_demonstrations_make_a_resume_inexact_and_a_policy_needs_none(show
 
 
 @pytest.mark.parametrize(("first", "second"), [(False, True), (True, False)])
-def test_priorities_can_be_switched_on_resume(first, second):
-    runs.train("run", MEAN, num_iterations=2, priority_replay=first)
-    text = f"{MEAN}TrainerConfig.replay_buffer_length = 5"
-    runs.train("run", text, num_iterations=4, priority_replay=second)
-    assert (last("values/reward") > 2) == second
+@pytest.mark.parametrize("has_demonstrations", [False, True])
+def test_priorities_can_be_switched_on_resume(first, second, has_demonstrations, shown):
+    text = f"{shown}TrainerConfig.demonstration_ratio = 0\n" if has_demonstrations else MEAN
+    runs.train("run", text, num_iterations=2, priority_replay=first)
+    text += "TrainerConfig.replay_buffer_length = 8"
+    runs.train("run", text, num_iterations=3, priority_replay=second)
+    tilt = 4**0.6 if second else 1
+    assert last("values/reward") == pytest.approx((4 * tilt + 3) / (tilt + 3), abs=0.05)
+
+
+def test_a_normalizer_counts_the_demonstrated_steps():
+    save_demonstrations("far.npz", [Episode(np.full((300, 1), 101.0), *np.zeros((2, 299)), True)])
+    text = f"""{MEAN}TrainerConfig.demonstrations = 'far.npz'
+        TrainerConfig.data_transformer_ctor = [@FrameStacker, @ObservationNormalizer]"""
+    runs.train("run", text, num_iterations=1)
+    mean = runs.saved("run")["transformers"]["links.1.moments.0.mean"]
+    assert mean.flatten().tolist() == pytest.approx([1 + 100 * 300 / 312] * 4)
 
 
 @pytest.mark.parametrize(
@@ -193,13 +205,19 @@ def test_priorities_can_be_switched_on_resume(first, second):
         (f"{MEAN}TrainerConfig.demonstrations = 'wide.npz'", "wide.npz: 'observations' .* shape"),
         (on_toy("ppo", "Constant") + "TrainerConfig.priority_replay = True", "takes each once"),
         (
+            on_toy("rainbow", "Constant")
+            + "TrainerConfig.priority_replay = False\n"
+            + "TrainerConfig.whole_replay_buffer_training = True",
+            "drop the last ones untrained",
+        ),
+        (
             f"""{ALGORITHMS["ppo"].small}create_environment.env_name = 'toy_envs:Wage-v0'
             TrainerConfig.whole_replay_buffer_training = False
             TrainerConfig.demonstrations = 'shown.npz'""",
             "which demonstrations lack",
         ),
     ],
-    ids=["no_priority", "no_buffer", "wrong_shape", "whole_buffer", "rollout_info"],
+    ids=["no_priority", "no_buffer", "wrong_shape", "whole_buffer", "clearing", "rollout_info"],
 )
 def test_what_cannot_work_is_refused(text, message, shown):
     save_demonstrations("wide.npz", [wages(1.0, width=2)])
