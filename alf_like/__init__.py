@@ -1,4 +1,4 @@
-"""A gin-configured PyTorch platform for reinforcement learning research.
+"""A gin-configured PyTorch platform for research in reinforcement and supervised learning.
 
 Importing it is quick: each name below loads its module, and so torch, on first use.
 """
@@ -8,8 +8,10 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from alf_like.algorithms.base import Algorithm, OffPolicyAlgorithm, OnPolicyAlgorithm
+    from alf_like.algorithms.supervised import SupervisedAlgorithm
     from alf_like.core import nest, summary
     from alf_like.core._configurable import configurable
+    from alf_like.core.batch import Batch, Prediction
     from alf_like.core.errors import ConfigError, TrainingError
     from alf_like.core.hyperparameter import Hyperparameter
     from alf_like.core.schedulers import (
@@ -22,12 +24,14 @@ if TYPE_CHECKING:
     from alf_like.core.time_step import AlgStep, Experience, LossInfo, StepType, TimeStep, Window
     from alf_like.core.timing import record_time
     from alf_like.environments import create_environment
-    from alf_like.trainers import Callback, RLTrainer, Run, Trainer, TrainerConfig
+    from alf_like.trainers import Callback, Phase, RLTrainer, Run, SLTrainer, Trainer, TrainerConfig
     from alf_like.workflow.policy import Policy, load_policy
     from alf_like.workflow.training import train
 
 _NAMES_BY_MODULE = {
     "algorithms.base": "Algorithm OffPolicyAlgorithm OnPolicyAlgorithm",
+    "algorithms.supervised": "SupervisedAlgorithm",
+    "core.batch": "Batch Prediction",
     "core._configurable": "configurable",
     "core.errors": "ConfigError TrainingError",
     "core.hyperparameter": "Hyperparameter",
@@ -36,7 +40,7 @@ _NAMES_BY_MODULE = {
     "core.time_step": "AlgStep Experience LossInfo StepType TimeStep Window",
     "core.timing": "record_time",
     "environments": "create_environment",
-    "trainers": "Callback RLTrainer Run Trainer TrainerConfig",
+    "trainers": "Callback Phase RLTrainer Run SLTrainer Trainer TrainerConfig",
     "workflow.policy": "Policy load_policy",
     "workflow.training": "train",
 }
@@ -48,6 +52,7 @@ _SUBMODULES = {"nest": "core.nest", "summary": "core.summary"} | {
 __all__ = [
     "AlgStep",
     "Algorithm",
+    "Batch",
     "Callback",
     "ConfigError",
     "Experience",
@@ -57,12 +62,16 @@ __all__ = [
     "LossInfo",
     "OffPolicyAlgorithm",
     "OnPolicyAlgorithm",
+    "Phase",
     "Policy",
+    "Prediction",
     "RLTrainer",
     "Run",
+    "SLTrainer",
     "Scheduler",
     "StepScheduler",
     "StepType",
+    "SupervisedAlgorithm",
     "TensorSpec",
     "TimeStep",
     "Trainer",

@@ -6,6 +6,7 @@ from alf_like.algorithms.ddpg import DdpgAlgorithm, Td3Algorithm
 from alf_like.algorithms.dqn import DqnAlgorithm
 from alf_like.algorithms.ppo import PPOAlgorithm, PPOLoss
 from alf_like.algorithms.sac import SacAlgorithm
+from alf_like.algorithms.supervised import SupervisedAlgorithm
 from alf_like.algorithms.td_loss import NStepTDLoss, OneStepTDLoss
 from alf_like.algorithms.transitions import Transitions
 
@@ -22,6 +23,7 @@ __all__ = [
     "PPOAlgorithm",
     "PPOLoss",
     "SacAlgorithm",
+    "SupervisedAlgorithm",
     "Td3Algorithm",
     "Transitions",
 ]

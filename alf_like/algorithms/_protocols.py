@@ -1,7 +1,7 @@
 """What a trainer attaches to an algorithm, as far as `train_iter` needs to know it."""
 
 import dataclasses
-from typing import Protocol
+from typing import Any, Protocol
 
 from alf_like.core.time_step import Experience
 from alf_like.data.unroll import Unroll
@@ -24,6 +24,12 @@ class Learner(Protocol):
     def train_from_replay_buffer(self) -> int: ...
 
     def finish_iteration(self, unroll: Unroll) -> None: ...
+
+
+class Supervision(Protocol):
+    def train_epoch(self, options: dict[str, Any]) -> int: ...
+
+    def measure(self, options: dict[str, Any]) -> dict[str, float]: ...
 
 
 class SafePoint(Protocol):

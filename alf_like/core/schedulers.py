@@ -9,7 +9,7 @@ from alf_like.core._checks import NonNegative, Positive
 from alf_like.core._configurable import configurable
 from alf_like.core.errors import ConfigError
 
-ProgressType = Literal["percent", "iterations", "env_steps"]
+ProgressType = Literal["percent", "iterations", "env_steps", "updates"]
 
 # Each limit of a budget, named as in `TrainerConfig`, with the counter that it limits.
 _LIMITS = {"num_iterations": "iteration", "num_env_steps": "env_steps", "num_episodes": "episodes"}
@@ -17,7 +17,10 @@ _LIMITS = {"num_iterations": "iteration", "num_env_steps": "env_steps", "num_epi
 
 @dataclasses.dataclass
 class Progress:
-    """A run's counters, and its budget. A budget of 0 is no limit."""
+    """A run's counters, and its budget. A budget of 0 is no limit.
+
+    `samples` counts supervised ones, and `epoch_share` is how much of its updates an epoch has had.
+    """
 
     iteration: int = 0
     env_steps: int = 0
@@ -26,6 +29,8 @@ class Progress:
     num_env_steps: int = 0
     episodes: int = 0
     num_episodes: int = 0
+    samples: int = 0
+    epoch_share: float = 0.0
 
     @property
     def has_budget(self) -> bool:
@@ -34,7 +39,8 @@ class Progress:
     @property
     def fraction(self) -> float:
         """How much of the budget is spent, from 0 to 1. Of its limits, the nearest counts."""
-        by_iterations = self.num_iterations and self.iteration / self.num_iterations
+        iterations = self.iteration + self.epoch_share
+        by_iterations = self.num_iterations and iterations / self.num_iterations
         by_env_steps = self.num_env_steps and self.env_steps / self.num_env_steps
         by_episodes = self.num_episodes and self.episodes / self.num_episodes
         return min(1.0, max(by_iterations, by_env_steps, by_episodes))
@@ -53,6 +59,7 @@ class Progress:
             "env_steps": self.env_steps,
             "updates": self.updates,
             "episodes": self.episodes,
+            "samples": self.samples,
         }
 
     def load_state_dict(self, state: dict[str, int]) -> None:
@@ -75,6 +82,8 @@ class Scheduler:
     def __call__(self, progress: Progress) -> float:
         if self.progress_type == "percent":
             return self.value_at(progress.fraction)
+        if self.progress_type == "updates":
+            return self.value_at(progress.updates)
         by_iterations = self.progress_type == "iterations"
         return self.value_at(progress.iteration if by_iterations else progress.env_steps)
 
@@ -97,7 +106,7 @@ class _Piecewise(Scheduler):
         if progress_type == "percent" and self._points[-1] > 1:
             raise ConfigError(
                 f"{name} goes up to {self._points[-1]:g}, but 'percent' runs from 0 to 1. "
-                "Scale it, or set progress_type to 'iterations' or 'env_steps'.",
+                "Scale it, or set progress_type to 'iterations', 'updates' or 'env_steps'.",
                 name,
             )
 

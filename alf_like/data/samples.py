@@ -47,12 +47,14 @@ class DataFormat:
         inputs: `[dtype, shape]`, or a dictionary or tuple of such lists. None for text.
         class_names: The classes, whose numbers are the int64 targets. None for regression.
         target_shape: That of a regression's float32 target.
+        num_samples: How many there are to train on. The trainer fills it in.
     """
 
     kind: Literal["image", "text", "array"]
     inputs: Nest
     class_names: tuple[str, ...] | None
     target_shape: tuple[int, ...] = ()
+    num_samples: int = 0
 
     @property
     def input_spec(self) -> Nest:

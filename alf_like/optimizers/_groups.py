@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import dataclasses
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -31,6 +32,25 @@ class Gradient(NamedTuple):
     reached: Tensor | None  # Which elements the loss depends on, unless that is all of them.
 
 
+class _Segment:
+    """A stretch of a flat tensor that one rule steps, with its state."""
+
+    def __init__(self, prefix: str, rule: Optimizer, flat: Tensor, span: slice) -> None:
+        self.prefix, self.span = prefix, span
+        self._rule, self._flat = rule, flat[span]
+        self.state = rule.initial_state(self._flat)
+
+    def step(self, gradient: Tensor, reached: Tensor | None, gate: Tensor | None) -> None:
+        is_plain = gate is None and reached is None
+        if is_plain and self._rule._step_in_place(self._flat, gradient, self.state):
+            return
+        parameters, state = self._rule.step(self._flat, gradient, self.state)
+        for old, new in [(self._flat, parameters), *((self.state[k], state[k]) for k in state)]:
+            if reached is not None and old.shape == self._flat.shape:
+                new = torch.where(reached, new, old)
+            old.copy_(new if gate is None else torch.where(gate, new, old))
+
+
 class ParameterGroup:
     """An optimizer with its parameters, which become views of one flat tensor, and its state."""
 
@@ -39,11 +59,27 @@ class ParameterGroup:
         self.optimizer = declaration.optimizer
         self.losses = declaration.losses
         self.period = declaration.period
-        self.parameters = parameters
+        rule = self.optimizer
+        spared = (
+            {}
+            if rule.decay_biases_and_norms
+            else {n: p for n, p in parameters.items() if p.ndim < 2}
+        )
+        self.parameters = parameters = {
+            n: p for n, p in parameters.items() if n not in spared
+        } | spared
         self._tensors = list(parameters.values())
         self._sizes = [tensor.numel() for tensor in self._tensors]
         self._flat = torch.cat([tensor.detach().reshape(-1) for tensor in self._tensors])
-        self._state = self.optimizer.to(self._flat.device).initial_state(self._flat)
+        rule.to(self._flat.device)
+        border = len(self._flat) - sum(p.numel() for p in spared.values())
+        self._segments = [_Segment("", rule, self._flat, slice(border))] if border else []
+        if spared:
+            undecayed = copy.copy(rule)  # It shares the learning rate.
+            undecayed.weight_decay = 0.0
+            self._segments.append(
+                _Segment("undecayed/", undecayed, self._flat, slice(border, None))
+            )
         self._addresses: list[int] = []
         self.gather_parameters()
 
@@ -90,21 +126,16 @@ class ParameterGroup:
     def apply(self, gradient: Gradient, gate: Tensor | None) -> None:
         """Take a step, in place, unless the 0-d `gate` is false. Only eager code gives none."""
         clipped = self.optimizer._clipped(gradient.flat, gradient.norm, self._sizes)
-        is_plain = gate is None and gradient.reached is None
-        if is_plain and self.optimizer._step_in_place(self._flat, clipped, self._state):
-            return
-        parameters, state = self.optimizer.step(self._flat, clipped, self._state)
-        pairs = [(self._flat, parameters), *((self._state[key], state[key]) for key in state)]
-        for old, new in pairs:
-            if gradient.reached is not None and old.shape == self._flat.shape:
-                new = torch.where(gradient.reached, new, old)
-            old.copy_(new if gate is None else torch.where(gate, new, old))
+        for segment in self._segments:
+            is_whole = len(self._segments) == 1
+            part, reached = clipped if is_whole else clipped[segment.span], gradient.reached
+            segment.step(part, None if reached is None else reached[segment.span], gate)
 
     def state_dict(self) -> dict[str, Any]:
-        return dict(self._state)
+        return {s.prefix + key: value for s in self._segments for key, value in s.state.items()}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        for key, tensor in self._state.items():
+        for key, tensor in self.state_dict().items():
             tensor.copy_(state[key])
 
 

@@ -20,6 +20,7 @@ class Optimizer(nn.Module):
         weight_decay: How much of the parameters to add to the gradient.
         gradient_clipping: The largest norm that a gradient may have.
         clip_by_global_norm: Whether that is the norm of the whole gradient, or of each tensor's.
+        decay_biases_and_norms: Whether weight decay reaches parameters of fewer than two axes.
     """
 
     def __init__(
@@ -28,12 +29,14 @@ class Optimizer(nn.Module):
         weight_decay: float = 0.0,
         gradient_clipping: float | None = None,
         clip_by_global_norm: bool = False,
+        decay_biases_and_norms: bool = True,
     ) -> None:
         super().__init__()
         self.lr = Hyperparameter(lr)
         self.weight_decay = weight_decay
         self.gradient_clipping = gradient_clipping
         self.clip_by_global_norm = clip_by_global_norm
+        self.decay_biases_and_norms = decay_biases_and_norms
 
     def initial_state(self, parameters: Tensor) -> dict[str, Tensor]:
         return {}

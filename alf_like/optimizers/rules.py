@@ -26,8 +26,11 @@ class _Adaptive(Optimizer):
         weight_decay: NonNegative = 0.0,
         gradient_clipping: Positive | None = None,
         clip_by_global_norm: bool = False,
+        decay_biases_and_norms: bool = True,
     ) -> None:
-        super().__init__(lr, weight_decay, gradient_clipping, clip_by_global_norm)
+        super().__init__(
+            lr, weight_decay, gradient_clipping, clip_by_global_norm, decay_biases_and_norms
+        )
         if max(betas) == 1:
             name = f"{type(self).__name__}.betas"
             raise ConfigError(f"{name} must both be below 1, not {betas}.", name)
@@ -100,8 +103,17 @@ class AdamW(_Adaptive):
         weight_decay: NonNegative = 0.01,
         gradient_clipping: Positive | None = None,
         clip_by_global_norm: bool = False,
+        decay_biases_and_norms: bool = True,
     ) -> None:
-        super().__init__(lr, betas, eps, weight_decay, gradient_clipping, clip_by_global_norm)
+        super().__init__(
+            lr,
+            betas,
+            eps,
+            weight_decay,
+            gradient_clipping,
+            clip_by_global_norm,
+            decay_biases_and_norms,
+        )
 
     def step(self, parameters: Tensor, gradient: Tensor, state: _State) -> tuple[Tensor, _State]:
         return self._adam(parameters * (1 - self.lr.value * self.weight_decay), gradient, state)
@@ -138,8 +150,11 @@ class SGD(Optimizer):
         weight_decay: NonNegative = 0.0,
         gradient_clipping: Positive | None = None,
         clip_by_global_norm: bool = False,
+        decay_biases_and_norms: bool = True,
     ) -> None:
-        super().__init__(lr, weight_decay, gradient_clipping, clip_by_global_norm)
+        super().__init__(
+            lr, weight_decay, gradient_clipping, clip_by_global_norm, decay_biases_and_norms
+        )
         self.momentum = momentum
         self.nesterov = nesterov
 

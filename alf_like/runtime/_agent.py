@@ -5,7 +5,6 @@ from __future__ import annotations
 import collections
 import hashlib
 import inspect
-import logging
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -17,15 +16,16 @@ from alf_like.core._configurable import using_defaults
 from alf_like.core._plain import NotPlain, decode, encode
 from alf_like.core.errors import ConfigError
 from alf_like.core.hyperparameter import Hyperparameter
-from alf_like.core.nest import flatten, map_structure
-from alf_like.core.schedulers import Progress, Scheduler
+from alf_like.core.nest import Nest, flatten, map_structure
+from alf_like.core.schedulers import Scheduler
+from alf_like.core.specs import TensorSpec
 from alf_like.core.time_step import Experience
+from alf_like.data.samples import DataFormat
 from alf_like.data.transformers import DataTransformer, _Chain
 from alf_like.environments._spaces import Interface
+from alf_like.optimizers import Optimizer
 from alf_like.optimizers._groups import Declaration
 from alf_like.runtime._python_state import Snapshot
-
-_log = logging.getLogger(__name__)
 
 
 class Agent(nn.Module):
@@ -33,31 +33,32 @@ class Agent(nn.Module):
 
     Args:
         settings: The trainer's own values that may follow a schedule or change while running.
+        optimizers: Those of the run's phases, by name.
     """
 
     def __init__(
         self,
-        interface: Interface,
+        interface: Interface | DataFormat,
         algorithm_ctor: Callable[..., Algorithm],
         transformer_ctors: Sequence[Callable[..., DataTransformer]],
         device: torch.device,
         settings: Mapping[str, float | Scheduler] | None = None,
+        optimizers: Mapping[str, Optimizer] | None = None,
     ) -> None:
         super().__init__()
-        self.interface = interface
+        self.interface: Any = interface
+        self._optimizers = dict(optimizers or {})
+        inputs, outputs, more = _arguments(algorithm_ctor, interface)
         self.device = device
         self.settings = nn.ModuleDict({k: Hyperparameter(v) for k, v in (settings or {}).items()})
         with using_defaults(getattr(algorithm_ctor, "defaults", {})):
-            self.transformers = _Chain(interface.observation_spec, transformer_ctors)
-            self.algorithm = algorithm_ctor(
-                self.transformers.transformed_observation_spec,
-                interface.action_spec,
-                **_reward_argument(algorithm_ctor, interface),
-            )
+            self.transformers = _Chain(inputs, transformer_ctors)
+            inputs = self.transformers.transformed_observation_spec
+            self.algorithm = algorithm_ctor(inputs, outputs, **more)
         if not isinstance(self.algorithm, Algorithm):
             raise ConfigError(
                 f"TrainerConfig.algorithm_ctor built a {type(self.algorithm).__name__}. It must "
-                "build an OnPolicyAlgorithm or an OffPolicyAlgorithm.",
+                "build an OnPolicyAlgorithm, an OffPolicyAlgorithm or a SupervisedAlgorithm.",
                 "TrainerConfig.algorithm_ctor",
             )
         if unregistered := Snapshot(self.algorithm).unregistered:
@@ -115,10 +116,12 @@ class Agent(nn.Module):
         short = {path: path.rpartition(".")[2].lstrip("_") for path in paths}
         counts = collections.Counter(short.values())
         found = {f"values/{s if counts[s] == 1 else p}": paths[p] for p, s in short.items()}
-        for declaration in self.declarations():
-            for name, module in declaration.optimizer.named_modules():
+        own = {declaration.name: declaration.optimizer for declaration in self.declarations()}
+        for owner, optimizer in (*own.items(), *self._optimizers.items()):
+            for name, module in optimizer.named_modules():
                 if isinstance(module, Hyperparameter):
-                    found[f"{name}/{declaration.name}"] = module
+                    tag = f"{name}/{owner}"
+                    found[f"{tag}_phase" if tag in found else tag] = module
         return found
 
     def declared_names(self) -> set[str]:
@@ -153,12 +156,13 @@ class Agent(nn.Module):
                     setattr(algorithm, name, decode(state["attributes"][prefix + name]))
 
 
-def _fields(interface: Interface) -> dict[str, Any]:
+def _fields(interface: Interface | DataFormat) -> dict[str, Any]:
     return {name: getattr(interface, name) for name in interface.__dataclass_fields__}
 
 
-def saved_interface(policy_state: dict[str, Any]) -> Interface:
-    return Interface(**decode(policy_state["interface"]))
+def saved_interface(policy_state: dict[str, Any]) -> Interface | DataFormat:
+    fields = decode(policy_state["interface"])
+    return DataFormat(**fields) if "class_names" in fields else Interface(**fields)
 
 
 def weights_sha256(policy_state: dict[str, Any]) -> str:
@@ -170,52 +174,21 @@ def weights_sha256(policy_state: dict[str, Any]) -> str:
     return digest.hexdigest()
 
 
-def _reward_argument(ctor: Callable[..., Algorithm], interface: Interface) -> dict[str, Any]:
-    if "reward_spec" in inspect.signature(ctor).parameters:
-        return {"reward_spec": interface.reward_spec}
+def _arguments(
+    ctor: Callable[..., Algorithm], interface: Interface | DataFormat
+) -> tuple[Nest, TensorSpec, dict[str, Any]]:
+    """The two specs that an algorithm is built from, and what else its constructor asks for."""
+    parameters = inspect.signature(ctor).parameters
+    if isinstance(interface, DataFormat):
+        more = {"num_samples": interface.num_samples} if "num_samples" in parameters else {}
+        return interface.input_spec, interface.target_spec, more
+    specs = interface.observation_spec, interface.action_spec
+    if "reward_spec" in parameters:
+        return *specs, {"reward_spec": interface.reward_spec}
     if interface.reward_shape:
         raise ConfigError(
             f"the reward has shape {interface.reward_shape}, but the algorithm takes no "
             "`reward_spec`, so it needs a number. Combine the parts in a wrapper.",
             "create_environment.env_name",
         )
-    return {}
-
-
-class Schedules:
-    """Keeps an agent's scheduled values in step with the run."""
-
-    def __init__(self, agent: Agent, progress: Progress) -> None:
-        self.by_tag = agent.hyperparameters()
-        self._progress = progress
-        self.refresh()
-
-    def refresh(self) -> None:
-        """Take note of the values' sources, and write them all."""
-        self._scheduled = [h for h in self.by_tag.values() if isinstance(h.source, Scheduler)]
-        for tag, hyperparameter in self.by_tag.items():
-            source = hyperparameter.source
-            is_percent = isinstance(source, Scheduler) and source.progress_type == "percent"
-            if is_percent and not self._progress.has_budget:
-                raise ConfigError(
-                    f"the schedule of {tag} follows 'percent' of the budget, and there is none. "
-                    "Set TrainerConfig.num_env_steps, num_episodes or num_iterations, or use "
-                    "another progress_type.",
-                    f"{type(source).__name__}.progress_type",
-                )
-            hyperparameter.follow(self._progress)
-
-    def advance(self) -> None:
-        for hyperparameter in self._scheduled:
-            hyperparameter.follow(self._progress)
-
-    def values(self) -> dict[str, float]:
-        return {tag: float(h.value) for tag, h in self.by_tag.items() if h.source is not None}
-
-    def log_jumps(self, before: Progress) -> None:
-        """Name each value that jumps because the budget is no longer that of `before`."""
-        for tag, hyperparameter in self.by_tag.items():
-            source = hyperparameter.source
-            if isinstance(source, Scheduler) and source(before) != source(self._progress):
-                old, new = source(before), source(self._progress)
-                _log.info("With the new budget, %s jumps from %.4g to %.4g.", tag, old, new)
+    return *specs, {}

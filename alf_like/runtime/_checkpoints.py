@@ -65,6 +65,15 @@ class Checkpoint:
     def iteration(self) -> int:
         return self.manifest["progress"]["iteration"]
 
+    @property
+    def is_in_mid_epoch(self) -> bool:
+        """Then its weights are later than those that its iteration was evaluated with."""
+        return bool(self.manifest["progress"].get("epoch_share"))
+
+    @property
+    def moment(self) -> tuple[int, int]:
+        return self.iteration, self.manifest["progress"].get("samples", 0)
+
     def read(self, part: str) -> dict[str, Any]:
         """The `policy` or `training` part, verified. No code is unpickled."""
         path = self.folder / f"{part}.pt"
@@ -109,11 +118,13 @@ class CheckpointStore:
             newest = next(self.readable(), None)
             if newest is None or newest.manifest["best"] is None:
                 raise ConfigError(
-                    f"{self._root} was not evaluated, so no checkpoint is best. Use 'latest'."
+                    f"{self._root} has no evaluation score, so no checkpoint is best. Use 'latest'."
                 )
             which = newest.manifest["best"]["iteration"]
         if which != "latest":
             folders = [entry for entry in folders if str(entry[0]) == str(which)]
+            within = {c.folder for c in self.readable() if c.is_in_mid_epoch}
+            folders.sort(key=lambda entry: entry[2] in within)
         if not folders:
             numbers = ", ".join(str(n) for n in sorted({entry[0] for entry in self.folders()}))
             raise ConfigError(
@@ -171,10 +182,11 @@ class CheckpointStore:
         # The second newest's best matters if the newest turns out to be damaged.
         best = [(c.manifest["best"] or {}).get("iteration") for c in checkpoints[:2]]
         for checkpoint in checkpoints:
-            is_repeat = any(other.iteration == checkpoint.iteration for other in kept)
+            is_repeat = any(other.moment == checkpoint.moment for other in kept)
             is_wanted = checkpoint.manifest["keep"] and (limit is None or len(kept) < limit)
+            is_best = checkpoint.iteration in best and not checkpoint.is_in_mid_epoch
             is_recent = len(kept) < 2
-            if is_recent or (not is_repeat and (is_wanted or checkpoint.iteration in best)):
+            if is_recent or (not is_repeat and (is_wanted or is_best)):
                 kept.append(checkpoint)
             else:
                 # Renamed first, so that a kill cannot leave half a checkpoint behind.

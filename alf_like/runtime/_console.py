@@ -6,6 +6,7 @@ import contextlib
 import logging
 import sys
 import time
+from collections.abc import Mapping
 from typing import Any
 
 from tqdm import tqdm
@@ -16,6 +17,11 @@ _log = logging.getLogger(__name__)
 
 _LINE_SECONDS = 10.0
 _SPEED_SECONDS = 5.0
+_SHOWN = {
+    "Metrics/AverageReturn": "return {:,.1f}",
+    "Metrics/Loss": "loss {:.4g}",
+    "Metrics/Accuracy": "accuracy {:.1f}%",
+}
 
 
 class Console(logging.Handler):
@@ -33,25 +39,26 @@ class Console(logging.Handler):
 
     def start(self, progress: Progress) -> None:
         now = time.monotonic()
-        self._marks = [(now, progress.env_steps, progress.fraction)]
+        self._marks = [(now, progress.env_steps + progress.samples, progress.fraction)]
         self._next_line = now + _LINE_SECONDS
         if sys.stderr.isatty():
             layout = "{percentage:3.0f}%|{bar}| {desc}" if progress.has_budget else "{desc}"
             self._bar = tqdm(total=1.0, bar_format=layout, dynamic_ncols=True, leave=False)
 
-    def show(self, progress: Progress, average_return: float | None, last: bool = False) -> None:
+    def show(self, progress: Progress, metrics: Mapping[str, float], last: bool = False) -> None:
         now = time.monotonic()
-        self._marks.append((now, progress.env_steps, progress.fraction))
+        self._marks.append((now, progress.env_steps + progress.samples, progress.fraction))
         while len(self._marks) > 2 and self._marks[1][0] < now - _SPEED_SECONDS:
             del self._marks[0]
         then, steps, fraction = self._marks[0]
         seconds = max(now - then, 1e-9)
-        parts = [f"{progress.env_steps:,} steps"]
-        if progress.num_episodes:
+        is_supervised = "Metrics/Samples" in metrics
+        unit = "samples" if is_supervised else "steps"
+        parts = [f"{progress.samples if is_supervised else progress.env_steps:,} {unit}"]
+        if progress.num_episodes and not is_supervised:
             parts.append(f"{progress.episodes:,} episodes")
-        if average_return is not None:
-            parts.append(f"return {average_return:,.1f}")
-        parts.append(f"{(progress.env_steps - steps) / seconds:,.0f} steps/s")
+        parts += [layout.format(metrics[tag]) for tag, layout in _SHOWN.items() if tag in metrics]
+        parts.append(f"{(self._marks[-1][1] - steps) / seconds:,.0f} {unit}/s")
         if fraction < progress.fraction < 1:
             left = (1 - progress.fraction) * seconds / (progress.fraction - fraction)
             parts.append(f"{tqdm.format_interval(left)} left")

@@ -5,24 +5,20 @@ from __future__ import annotations
 import dataclasses
 import logging
 import math
-from typing import Any
+from collections.abc import Hashable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from alf_like.algorithms.base import OffPolicyAlgorithm, OnPolicyAlgorithm
+from alf_like.algorithms.base import Algorithm
 from alf_like.core import summary
-from alf_like.core._streams import Stream, isolated_streams
-from alf_like.core.nest import flatten_with_names
+from alf_like.core._streams import Stream
 from alf_like.core.schedulers import Progress
-from alf_like.core.time_step import Experience, LossInfo
-from alf_like.data.unroll import Unroll
-from alf_like.optimizers._groups import assign_parameters
+from alf_like.optimizers._groups import Declaration, Gradient, ParameterGroup, assign_parameters
 from alf_like.runtime._agent import Agent
 from alf_like.runtime._capture import Captured, CaptureMode
 from alf_like.runtime._losses import Reduction, followed_losses, total
-from alf_like.runtime._precision import mixed_precision
-from alf_like.runtime._replay import Replay
 from alf_like.runtime._update_checks import (
     Gradients,
     check_followed,
@@ -40,11 +36,10 @@ class LearnerSettings:
     enable_amp: bool
 
 
-@dataclasses.dataclass(frozen=True)
-class _Variant:
+class _Variant(NamedTuple):
     """What decides an update's control flow. Each value gets a graph of its own."""
 
-    is_unroll: bool
+    kind: Hashable  # What a kind of learner tells apart.
     stepping: tuple[bool, ...]
     is_quiet: bool = False  # Without summaries, a graph drops the losses of resting optimizers.
 
@@ -69,82 +64,95 @@ class _TrainingMode:
             flags["training"] = False
 
 
+class Outcome(NamedTuple):
+    """The losses and gradients of an update, and the batches that they are means over."""
+
+    losses: dict[str, Tensor]
+    gradients: Gradients
+    reductions: list[Reduction]
+
+    def extra(self, name: str) -> Tensor | None:
+        values: Any = [reduction.extra(name) for reduction in self.reductions]
+        if len(values) == 1 or values[0] is None:
+            return values[0]
+        counts = [reduction.count for reduction in self.reductions]
+        return total(map(torch.mul, values, counts)) / total(counts).clamp(min=1)
+
+
 class Learner:
-    """Owns the optimizers' state, and runs each whole update as one `Captured` step."""
+    """Owns the optimizers' state from `begin` to `end`, and runs each update as one `Captured` step.
+
+    A subclass says where an update's batch comes from, and what its losses are.
+    """
+
+    update: Captured
 
     def __init__(
         self,
         agent: Agent,
-        unroll: Unroll,
-        replay: Replay | None,
+        algorithm: Algorithm,
         settings: LearnerSettings,
         progress: Progress,
         stream: Stream,
         mode: CaptureMode,
     ) -> None:
         self._agent = agent
-        self._algorithm = algorithm = agent.algorithm
-        self._unroll = unroll
-        self._replay = replay
-        self._prioritized = replay.prioritized if replay else None
-        self._optional_parts = replay.optional_parts() if replay else {}
+        self._algorithm = algorithm
         self._settings = settings
         self._progress = progress
         self._stream = stream
-        self._declarations = agent.declarations()
-        self.groups = assign_parameters(algorithm, self._declarations)
-        self._training_mode = _TrainingMode(algorithm, agent.resting)
+        self._mode = mode
         self._was_finite = torch.ones((), dtype=torch.bool)
         self._was_finite_array = self._was_finite.numpy()
         self._was_reached: dict[str, bool] = {}
         self._has_finished_an_iteration = False
+        self._has_further_losses = False
         self._warned: set[str] = set()
-        self._prepares = algorithm._overrides("prepare_batch")
-        self._summarizes_rollout = algorithm._overrides("summarize_rollout")
-        self._has_after_train_iter = algorithm._overrides("after_train_iter")
-        self._periods = {group.period for group in self.groups} - {1}
-        self._variants = [_Variant(kind, (True,) * len(self.groups)) for kind in (False, True)]
-        self.update = Captured("the update", self._update, agent, stream, mode)
+        self.end()
 
-    def _variant(self, is_unroll: bool, number: int) -> _Variant:
-        if not self._periods:
-            return self._variants[is_unroll]
-        stepping = tuple(number % group.period == 0 for group in self.groups)
-        gains = len(self._periods) == 1 and not all(stepping)  # More would take too many graphs.
-        return _Variant(is_unroll, stepping, gains and not summary.should_record_summaries())
+    def begin(self, declarations: list[Declaration], resting: Sequence[nn.Module]) -> None:
+        """Give the parameters that are trainable now to fresh optimizers."""
+        self._declarations = declarations
+        self.groups = assign_parameters(self._algorithm, declarations)
+        self._training_mode = _TrainingMode(self._algorithm, [*self._agent.resting, *resting])
+        self._periods = {group.period for group in self.groups} - {1}
+        self._all_stepping = (True,) * len(self.groups)
+
+    def end(self) -> None:
+        """Free the optimizers' state and the graphs."""
+        self.groups: list[ParameterGroup] = []
+        self.update = Captured("the update", self._update, self._agent, self._stream, self._mode)
+
+    # What a kind of learner provides.
 
     def trace(self) -> None:
         """Trace the next update ahead of time, if its batch does not come from eager code."""
-        algorithm = type(self._algorithm)
-        is_usual = algorithm.train_iter in (
-            OnPolicyAlgorithm.train_iter,
-            OffPolicyAlgorithm.train_iter,
-        )
-        if is_usual and (self._replay is None or not self._prepares):
-            self.update.trace(self._variant(self._replay is None, self._progress.updates + 1))
 
-    def train_from_unroll(self, unroll: Unroll | Experience) -> int:
-        if isinstance(unroll, Unroll):
-            self._run(True, None)
-            return unroll.length * unroll._table.shape[1]
-        self._run(True, unroll)
-        return unroll.valid[1:].numel()
+    def _batch(self, kind: Any, given: Any, again: bool = False) -> Any:
+        return given
 
-    def train_from_replay_buffer(self) -> int:
-        assert self._replay is not None
-        num_samples = 0
-        for batch_samples in self._replay.batches():
-            batch = None
-            if self._prepares:
-                with self._stream, torch.no_grad():
-                    batch = self._algorithm.prepare_batch(self._replay.batch())
-            self._run(False, batch)
-            num_samples += batch_samples
-        return num_samples
+    def _reductions(self, kind: Any, batch: Any) -> Iterator[Reduction]:
+        """Call `train_step`. With several calls, the update accumulates their gradients."""
+        raise NotImplementedError
 
-    def _run(self, is_unroll: bool, batch: Experience | None) -> None:
+    def _note(self, kind: Any, batch: Any, outcome: Outcome) -> None:
+        """The last part of an update."""
+
+    def _summarize_batch(self, batch: Any) -> None:
+        raise NotImplementedError
+
+    # The update.
+
+    def _variant(self, kind: Hashable, number: int) -> _Variant:
+        if not self._periods:
+            return _Variant(kind, self._all_stepping)
+        stepping = tuple(number % group.period == 0 for group in self.groups)
+        gains = len(self._periods) == 1 and not all(stepping)  # More would take too many graphs.
+        return _Variant(kind, stepping, gains and not summary.should_record_summaries())
+
+    def _run(self, kind: Hashable, batch: Any) -> None:
         self._progress.updates += 1
-        variant = self._variant(is_unroll, self._progress.updates)
+        variant = self._variant(kind, self._progress.updates)
         if not self.update.is_compiled:
             self._gather_parameters()
         stream_state = self._stream.generator.get_state()
@@ -152,61 +160,46 @@ class Learner:
         if not self._was_finite_array:
             self._stream.generator.set_state(stream_state)
             with self._stream, summary._recording_to(None):
-                batch = self._batch(variant, batch, again=True)
-                with self._training_mode:
-                    losses = self._reduction(variant, batch).losses()
-                gradients = self._gradients(losses, variant.stepping)
+                batch = self._batch(kind, batch, again=True)
+                losses, gradients, _ = self._outcome(variant, batch)
                 raise non_finite(losses, gradients, batch, self._progress)
 
     def _gather_parameters(self) -> None:
         for group in self.groups:
             group.gather_parameters()
 
-    def _update(self, variant: _Variant, given: Experience | None) -> None:
+    def _update(self, variant: _Variant, given: Any) -> None:
         """One whole update. It only writes to tensors and calls `summary`."""
         if variant.is_quiet and summary.should_record_summaries():  # As while it is traced.
             with summary._recording_to(None):
                 return self._update(variant, given)
-        batch = self._batch(variant, given)
-        with self._training_mode, torch.enable_grad():
-            reduction = self._reduction(variant, batch)
-            losses = reduction.losses()
-            self._check_followed(losses)
-            gradients = self._gradients(losses, variant.stepping)
+        batch = self._batch(variant.kind, given)
+        outcome = self._outcome(variant, batch)
         with torch.no_grad():
-            self._apply(self._in_use(losses, variant.stepping), gradients)
+            self._apply(self._in_use(outcome.losses, variant.stepping), outcome.gradients)
             self._algorithm.after_update()
-            if self._prioritized is not None and not variant.is_unroll:
-                self._prioritized.note(reduction)
+            self._note(variant.kind, batch, outcome)
             if summary.should_record_summaries():
-                summary.scalar("loss", total(losses.values()))
-                self._summarize(reduction, losses, gradients)
+                summary.scalar("loss", total(outcome.losses.values()))
+                self._summarize(outcome)
                 if self._settings.debug_summaries:
-                    _summarize_batch(batch)
+                    self._summarize_batch(batch)
 
-    def _batch(
-        self, variant: _Variant, given: Experience | None, again: bool = False
-    ) -> Experience:
-        with torch.no_grad():
-            if variant.is_unroll:
-                unroll = self._agent.with_state(given or self._unroll.experience())
-                return self._algorithm.preprocess_experience(unroll)
-            assert self._replay is not None
-            return given or self._replay.batch(again)
-
-    def _reduction(self, variant: _Variant, batch: Experience) -> Reduction:
-        with mixed_precision(self._agent.device, self._settings.enable_amp):
-            info = self._algorithm.train_step(batch)
-        if variant.is_unroll or self._replay is None:
-            return Reduction(info, batch.valid, 0, len(batch.valid) - 1)
-        window, prioritized = self._replay.buffer.window, self._prioritized
-        importance = None if prioritized is None else prioritized.importance.to(self._agent.device)
-        return Reduction(info, batch.valid, window.burn_in, window.num_trained, importance)
+    def _outcome(self, variant: _Variant, batch: Any) -> Outcome:
+        so_far = None
+        with self._training_mode, torch.enable_grad():
+            for reduction in self._reductions(variant.kind, batch):
+                losses = reduction.losses()
+                self._check_followed(losses)
+                outcome = Outcome(losses, self._gradients(losses, variant.stepping), [reduction])
+                so_far = outcome if so_far is None else _accumulated(so_far, outcome)
+        assert so_far is not None
+        return so_far
 
     def _check_followed(self, losses: dict[str, Tensor]) -> None:
         followed = followed_losses(self.groups, self._declarations, losses)
         # `warn_of_unmoved_parameters` covers an algorithm that has further losses.
-        for group, names in () if self._has_after_train_iter else zip(self.groups, followed):
+        for group, names in () if self._has_further_losses else zip(self.groups, followed):
             check_followed(group, names, losses)
 
     def _in_use(self, losses: dict[str, Tensor], stepping: tuple[bool, ...]) -> dict[str, Tensor]:
@@ -252,52 +245,23 @@ class Learner:
             for group, gradient in gradients:
                 group.apply(gradient, gate)
 
-    def _summarize(
-        self, reduction: Reduction, losses: dict[str, Tensor], gradients: Gradients
-    ) -> None:
-        for name, loss in losses.items():
+    def _summarize(self, outcome: Outcome) -> None:
+        for name, loss in outcome.losses.items():
             summary.scalar(f"loss/{name}", loss)
-        for name, value in reduction.extras().items():
-            summary.scalar(f"values/{name}", value)
-        for group, gradient in gradients:
+        for name in outcome.reductions[0].extra_names:
+            summary.scalar(f"values/{name}", outcome.extra(name))
+        for group, gradient in outcome.gradients:
             summary.scalar(f"grad_norm/{group.name}", gradient.norm)
             if self._settings.summarize_grads_and_vars:
                 for name, part in group.split(gradient.flat).items():
                     summary.histogram(f"summarize_grads/{name}", part)
                     summary.histogram(f"summarize_vars/{name}", group.parameters[name])
 
-    def finish_iteration(self, unroll: Unroll) -> None:
-        self._has_finished_an_iteration = True
-        if self._summarizes_rollout and summary.should_record_summaries():
-            with isolated_streams(), torch.no_grad():
-                self._algorithm.summarize_rollout(self._agent.with_state(unroll.experience()))
-        if self._has_after_train_iter:
-            experience = self._agent.with_state(unroll.experience())
-            rollout_info, unroll.rollout_info = unroll.rollout_info, None
-            with self._stream, self._training_mode, torch.enable_grad():
-                info = self._algorithm.after_train_iter(experience, rollout_info)
-                if info is not None:
-                    self._train_auxiliary(info, experience)
-
-    def _train_auxiliary(self, info: LossInfo, experience: Experience) -> None:
-        self._gather_parameters()
-        reduction = Reduction(info, experience.valid, 0, len(experience.valid) - 1)
-        losses = reduction.losses()
-        iteration = self._progress.iteration + 1
-        gradients = self._gradients(losses, self._variant(True, iteration).stepping)
-        with torch.no_grad():
-            self._apply(losses, gradients)
-            if not self._was_finite_array:
-                raise non_finite(losses, gradients, experience, self._progress)
-            if summary.should_record_summaries():
-                self._summarize(reduction, losses, gradients)
-
     def state_dict(self) -> dict[str, Any]:
         return {
             "optimizers": {group.name: group.state_dict() for group in self.groups},
             "trainable": {n: p.requires_grad for n, p in self._algorithm.named_parameters()},
             "update": self.update.state_dict(),
-            **{name: part.state_dict() for name, part in self._optional_parts.items()},
             "stream": self._stream.state_dict(),
         }
 
@@ -307,13 +271,20 @@ class Learner:
         for name, parameter in self._algorithm.named_parameters():
             parameter.requires_grad_(state["trainable"][name])
         self.update.load_state_dict(state["update"])
-        for name in self._optional_parts.keys() & state.keys():
-            self._optional_parts[name].load_state_dict(state[name])
         self._stream.load_state_dict(state["stream"])
 
 
-def _summarize_batch(batch: Experience) -> None:
-    named = {"reward": batch.reward, "action": batch.action, "rollout_info": batch.rollout_info}
-    for name, leaf in flatten_with_names(named):
-        summary.histogram(f"batch/{name}", leaf)
-    summary.scalar("batch/valid_share", batch.valid)
+@torch.no_grad()
+def _accumulated(so_far: Outcome, new: Outcome) -> Outcome:
+    """The means over the valid samples of both, as one large batch would have them."""
+    reductions = so_far.reductions + new.reductions
+    share = new.reductions[0].count / total(r.count for r in reductions).clamp(min=1)
+    losses = {name: loss.lerp(new.losses[name], share) for name, loss in so_far.losses.items()}
+    gradients = []
+    for (group, old), (_, added) in zip(so_far.gradients, new.gradients, strict=True):
+        flat = old.flat.lerp_(added.flat, share)
+        reached = (
+            None if old.reached is None or added.reached is None else old.reached | added.reached
+        )
+        gradients.append((group, Gradient(flat, flat.dot(flat).sqrt(), reached)))
+    return Outcome(losses, gradients, reductions)

@@ -45,7 +45,8 @@ class Reduction:
             rows = self._rows("mask", info.mask)
             self._valid = torch.zeros_like(valid)
             self._valid[rows] = valid[rows] & info.mask.bool()
-        self._count = self._valid.sum().clamp(min=1)
+        self.count = self._valid.sum()
+        self._count = self.count.clamp(min=1)
 
     def _fits(self, value: Tensor) -> bool:
         steps, batch = self._valid.shape
@@ -113,12 +114,15 @@ class Reduction:
         sums = (self._masked(name, v.detach().float()).sum(0) for name, v in named if v.ndim)
         return sum(sums, torch.zeros_like(counts)), counts
 
-    def extras(self) -> dict[str, Tensor]:
-        values = {name: torch.as_tensor(v).detach() for name, v in (self._info.extra or {}).items()}
-        return {
-            name: self._mean(name, value.float()) if self._fits(value) else value.float().mean()
-            for name, value in values.items()
-        }
+    @property
+    def extra_names(self) -> Collection[str]:
+        return self._info.extra or ()
+
+    def extra(self, name: str) -> Tensor | None:
+        if not self._info.extra or name not in self._info.extra:
+            return None
+        value = torch.as_tensor(self._info.extra[name]).detach().float()
+        return self._mean(name, value) if self._fits(value) else value.mean()
 
 
 def followed_losses(

@@ -22,7 +22,7 @@ from alf_like.runtime._outside_reads import is_trusted
 
 _TORCH_INTERNALS = set(vars(nn.Module())) - {"_parameters", "_buffers", "_modules"}
 _MODULE_TABLES = ("_parameters", "_buffers", "_modules")
-_PLATFORM_ATTRIBUTES = {"_attachments", "_declarations"}
+_PLATFORM_ATTRIBUTES = {"_attachments", "_supervision", "_declarations"}
 _NUMBERS = (bool, int, float, str, np.generic)
 _MISSING = object()
 

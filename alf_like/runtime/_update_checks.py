@@ -7,9 +7,8 @@ from collections.abc import Mapping, Sequence
 from torch import Tensor, nn
 
 from alf_like.core.errors import ConfigError, TrainingError
-from alf_like.core.nest import flatten_with_names
+from alf_like.core.nest import Nest, flatten_with_names
 from alf_like.core.schedulers import Progress
-from alf_like.core.time_step import Experience
 from alf_like.optimizers._groups import Gradient, ParameterGroup
 
 Gradients = list[tuple[ParameterGroup, Gradient]]
@@ -24,7 +23,7 @@ class NonFiniteUpdate(TrainingError):
 
 
 def non_finite(
-    losses: dict[str, Tensor], gradients: Gradients, batch: Experience, progress: Progress
+    losses: dict[str, Tensor], gradients: Gradients, batch: Nest, progress: Progress
 ) -> NonFiniteUpdate:
     culprits = [f"the loss '{n}' is {v.item()}" for n, v in losses.items() if not v.isfinite()]
     culprits = culprits or [

@@ -1,9 +1,20 @@
-"""`TrainerConfig`, the one training loop, and what it takes to run RL in it."""
+"""`TrainerConfig`, the one training loop, and what it takes to run RL and supervised learning."""
 
 from alf_like.trainers.callbacks import Callback
 from alf_like.trainers.config import TrainerConfig
 from alf_like.trainers.initial_weights import InitialWeights
+from alf_like.trainers.phase import Phase
 from alf_like.trainers.rl_trainer import RLTrainer
+from alf_like.trainers.sl_trainer import SLTrainer
 from alf_like.trainers.trainer import Run, Trainer
 
-__all__ = ["Callback", "InitialWeights", "RLTrainer", "Run", "Trainer", "TrainerConfig"]
+__all__ = [
+    "Callback",
+    "InitialWeights",
+    "Phase",
+    "RLTrainer",
+    "Run",
+    "SLTrainer",
+    "Trainer",
+    "TrainerConfig",
+]

@@ -7,9 +7,9 @@ from pathlib import Path
 
 from alf_like.core.errors import TrainingError
 from alf_like.core.schedulers import Progress
-from alf_like.runtime._learner import Learner
 from alf_like.runtime._run_folder import Status
 from alf_like.trainers._launch import Launch
+from alf_like.trainers._parts import Parts
 from alf_like.trainers.config import TrainerConfig
 
 _log = logging.getLogger(__name__)
@@ -25,11 +25,11 @@ class Checkpointer:
         config: TrainerConfig,
         progress: Progress,
         launch: Launch,
-        learner: Learner,
+        parts: Parts,
         status: Status,
     ) -> None:
         self._root, self._config, self._progress = root, config, progress
-        self._launch, self._learner, self._status = launch, learner, status
+        self._launch, self._parts, self._status = launch, parts, status
         self._saved_at = progress.state_dict() if launch.resumed_from else None
         self._saved_time = time.monotonic()
         self._retry_time: float | None = None
@@ -49,8 +49,8 @@ class Checkpointer:
         """Save. A failed write is tried again later or, if there is no later, fails the run."""
         launch, fields = self._launch, self._status.fields
         timetable = launch.timetable
-        self._learner.warn_of_unmoved_parameters()
-        fields["compiled"] = self._learner.update.is_compiled
+        self._parts.learner.warn_of_unmoved_parameters()
+        fields["compiled"] = self._parts.learner.update.is_compiled
         self._next_is_kept |= keep or timetable.checkpoint_is_due  # It outlasts a failed write.
         timetable.checkpoint_is_due = False
         manifest = {

@@ -106,7 +106,8 @@ class Ending:
     def _metrics(self, source: str) -> Mapping[str, float]:
         """Those that describe the policy as it is now, which an earlier evaluation does not."""
         if source == "eval":
-            return self._timetable.latest if self._timetable.is_evaluated else {}
+            latest = self._timetable.latest if self._timetable.is_evaluated else {}
+            return {tag.removeprefix("eval/"): value for tag, value in latest.items()}
         return self._parts.settled_metrics() if self._progress.iteration else {}
 
     def _passed(self) -> str | None:

@@ -18,7 +18,7 @@ from alf_like.trainers._record import Change
 
 @dataclasses.dataclass(frozen=True)
 class Entry:
-    """A change that was made when the run's counters stood at `iteration` and `env_steps`.
+    """A change made when the run's counters stood at `iteration`, `env_steps`, `samples`.
 
     Attributes:
         source: `live.gin` or `resume`.
@@ -33,9 +33,11 @@ class Entry:
     changes: list[str]
     bindings: list[str] = dataclasses.field(default_factory=list)
     released: list[str] = dataclasses.field(default_factory=list)
+    samples: int = 0
 
     def is_due(self, progress: Progress) -> bool:
-        return (self.iteration, self.env_steps) <= (progress.iteration, progress.env_steps)
+        made_at = (self.iteration, self.env_steps, self.samples)
+        return made_at <= (progress.iteration, progress.env_steps, progress.samples)
 
 
 def _key(line: str) -> str:
@@ -106,6 +108,7 @@ class Journal:
             described,
             [*bindings],
             [] if bindings else keys,
+            progress.samples,
         )
         ahead = [
             dataclasses.replace(e, bindings=[line for line in e.bindings if _key(line) not in keys])

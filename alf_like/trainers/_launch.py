@@ -10,9 +10,9 @@ from pathlib import Path
 
 from alf_like.core.errors import TrainingError
 from alf_like.core.schedulers import Progress
-from alf_like.runtime._agent import Schedules
 from alf_like.runtime._checkpoints import Checkpoint
 from alf_like.runtime._run_folder import RunLog, Status
+from alf_like.runtime._schedules import Schedules
 from alf_like.trainers._bindings import check_bindings
 from alf_like.trainers._ending import Ending
 from alf_like.trainers._live import LiveChanges
@@ -57,12 +57,20 @@ class Launch:
                 root, start.stored, self.record, parts.environment_selectors
             )
         shared: dict[str, Stateful] = {
-            "learner": parts.learner,
+            "learner": parts.phases,
             "timetable": self.timetable,
             "callbacks": self.callbacks,
         }
-        self.saver = Saver(root, parts.agent, progress, shared, parts.per_rank_state, parts.buffer)
-        self.schedules = Schedules(parts.agent, progress)
+        self.saver = Saver(
+            root,
+            parts.agent,
+            progress,
+            shared,
+            parts.per_rank_state,
+            parts.buffer,
+            lambda saved: parts.phases.go_to(saved["learner"]),
+        )
+        self.schedules = Schedules(parts.agent, progress, parts.phases.local)
         self.live = LiveChanges(
             root, config, self.record, parts, self.schedules, progress, self._note_change
         )
@@ -81,6 +89,8 @@ class Launch:
         status.note_checkpoint(checkpoint.manifest)
         status.fields.update(checkpoint.manifest["status"])
         reasons = after_restore(self.saver.lost_replay)
+        if self._parts.dataset is not None:
+            reasons += self._parts.dataset.check_resume(self._changes)
         if self._stored is not None and self._stored.compile != self._parts.compiles:
             for captured in self._parts.captured:
                 captured.start_afresh()
@@ -110,6 +120,8 @@ class Launch:
         if self.resumed_from is None:
             name, seed = type(self._parts.agent.algorithm).__name__, self.record.seed
             _log.info("Training %s in %s with seed %d (pid %d).", name, root, seed, os.getpid())
+            if self._parts.dataset is not None:
+                _log.info("%s", self._parts.dataset.description)
         if self._changes:
             self._note_change(list(map(str, self._changes)))
 

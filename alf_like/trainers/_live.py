@@ -32,7 +32,7 @@ from alf_like.core._streams import isolated_streams
 from alf_like.core.errors import ConfigError
 from alf_like.core.hyperparameter import Hyperparameter
 from alf_like.core.schedulers import _LIMITS, Progress, Scheduler
-from alf_like.runtime._agent import Agent, Schedules
+from alf_like.runtime._schedules import Schedules
 from alf_like.trainers._ending import THRESHOLD_SETTINGS, Threshold
 from alf_like.trainers._journal import Journal
 from alf_like.trainers._parts import Parts
@@ -248,17 +248,11 @@ class LiveChanges:
             bound = {binding.key for binding in whole.bindings}
             unnamed = {
                 name: getattr(given, name)
-                for name in ("algorithm_ctor", "data_transformer_ctor", "demonstrations")
+                for name in ("algorithm_ctor", "data_transformer_ctor", "demonstrations", "phases")
                 if f"TrainerConfig.{name}" not in bound
             }
             config = TrainerConfig(**unnamed)
-            twin = Agent(
-                self._agent.interface,
-                config.algorithm_ctor,
-                config._transformer_ctors,
-                self._agent.device,
-                config._scheduled_settings,
-            )
+            twin = config._agent(self._agent.interface, self._agent.device)
             sources = {
                 tag: h.source for tag, h in Schedules(twin, budget_of(config)).by_tag.items()
             }

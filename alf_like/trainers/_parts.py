@@ -1,13 +1,15 @@
 """What a kind of trainer builds for the loop."""
 
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Sequence, Set
 
 from alf_like.core._memory import describe_bytes
 from alf_like.data.replay_buffer import ReplayBuffer
 from alf_like.runtime._agent import Agent
 from alf_like.runtime._capture import Captured
 from alf_like.runtime._learner import Learner
+from alf_like.trainers._dataset import Dataset
+from alf_like.trainers._phases import Phases
 from alf_like.trainers._saver import Stateful
 
 
@@ -18,18 +20,30 @@ class Parts:
         metric_tags: All that `stop_metric` may name, each beginning with `train/` or `eval/`.
         settled_metrics: Gives the training metrics, with NaN for an average that rests on too
             little so far. It follows the state tree alone, and is called in every iteration.
+        collecting: The steps of RL other than the update.
+        environment_selectors: The user's configurables that the environment is built from.
     """
 
     agent: Agent
-    learner: Learner
+    phases: Phases
     per_rank_state: dict[str, Stateful]
-    buffer: ReplayBuffer | None
-    captured: Sequence[Captured]
     compiles: bool
     steps_per_iteration: int
-    environment_selectors: set[str]  # The user's configurables that the environment is built from.
-    metric_tags: Sequence[str] = ()
-    settled_metrics: Callable[[], dict[str, float]] = dict
+    metric_tags: Sequence[str]
+    settled_metrics: Callable[[], dict[str, float]]
+    dataset: Dataset | None = None
+    buffer: ReplayBuffer | None = None
+    collecting: Sequence[Captured] = ()
+    environment_selectors: Set[str] = frozenset()
+
+    @property
+    def learner(self) -> Learner:
+        return self.phases.current.learner
+
+    @property
+    def captured(self) -> list[Captured]:
+        """The steps of the current phase."""
+        return [*(() if self.phases.current.supervision else self.collecting), self.learner.update]
 
     def trace(self) -> None:
         """Find out now, before anything is written, what cannot be compiled."""
@@ -51,7 +65,7 @@ class Parts:
 
     def describe(self) -> str:
         trainable = sum(p.numel() for p in self.agent.parameters() if p.requires_grad)
-        replay = "There is no replay buffer."
+        replay = "There is no replay buffer." if self.dataset is None else self.dataset.description
         if self.buffer is not None:
             rows = self.buffer._table.bytes
             replay = (

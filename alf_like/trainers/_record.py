@@ -21,7 +21,7 @@ from alf_like.trainers.config import TrainerConfig
 from alf_like.trainers.initial_weights import InitialWeights
 
 _SEED = "TrainerConfig.random_seed"
-_IDENTITY = {_SEED, "TrainerConfig.algorithm_ctor"} | {
+_IDENTITY = {_SEED, "TrainerConfig.algorithm_ctor", "TrainerConfig.data_ctor"} | {
     f"create_environment.{name}"
     for name in ("env_name", "env_kwargs", "gym_env_wrappers", "max_episode_steps")
 }
@@ -33,6 +33,7 @@ _STRUCTURE = {
     "create_environment.info_keys",
     "FrameStacker.stack_size",
     "TrainerConfig.initial_weights",
+    "TrainerConfig.phases",
 }
 _PER_COMMAND = {"TrainerConfig.max_wall_time", "TrainerConfig.unused_bindings"}
 _UNSET = "unset"
@@ -66,9 +67,10 @@ class Change:
 
     @property
     def is_structural(self) -> bool:
-        chooses_network = self.key.endswith(("_network_ctor", "_network_cls"))
+        chooses_network = self.key.endswith(("_network_ctor", "_network_cls", ".model_ctor"))
+        is_phase = self.key.endswith(("Phase.frozen", "Phase.algorithm"))
         is_network = self._configures(Network, NormalProjectionNetwork, InitialWeights)
-        return self.key in _STRUCTURE or chooses_network or is_network
+        return self.key in _STRUCTURE or chooses_network or is_phase or is_network
 
 
 def refuse(changes: Sequence[Change], reason: str) -> ConfigError:

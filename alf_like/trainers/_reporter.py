@@ -42,7 +42,9 @@ class Reporter:
         self._by_updates = by_updates
         self._ahead = 0
         # Points up to the checkpoint stay. Later ones come from work that is about to be redone.
-        self._first_step = self._step + 1 if is_resumed and progress.iteration else 0
+        self._first_step = (
+            self._step + 1 if is_resumed and (progress.iteration or progress.updates) else 0
+        )
         first_env_step = progress.env_steps + 1 if is_resumed else 0
         self._train = EventWriter(root / "train", self._first_step, first_env_step)
         self._eval = EventWriter(root / "eval", self._first_step, first_env_step)
@@ -55,7 +57,11 @@ class Reporter:
 
     def restart_clock(self) -> None:
         timing._take_means()
-        self._since = time.perf_counter(), self._progress.env_steps
+        self._since = time.perf_counter(), self._progress.env_steps + self._progress.samples
+
+    def recording_evaluation(self) -> contextlib.AbstractContextManager[None]:
+        self._ahead = 0
+        return summary._recording_to(lambda item: self._eval.add(item, self._step))
 
     def recording(self, in_iteration: bool = False) -> contextlib.AbstractContextManager[None]:
         """Accept `alf_like.summary` calls. Those of a running iteration belong to its number."""
@@ -83,11 +89,12 @@ class Reporter:
         """Add an iteration's metrics, with the timings, speed and memory since the last time."""
         self._ahead = 0
         now, env_steps = time.perf_counter(), self._progress.env_steps
+        done = env_steps + self._progress.samples
         measured = timing._take_means() | {
-            "throughput": (env_steps - self._since[1]) / (now - self._since[0]),
+            "throughput": (done - self._since[1]) / (now - self._since[0]),
             "memory/cpu": psutil.Process().memory_info().rss / 2**20,
         }
-        self._since = now, env_steps
+        self._since = now, done
         self._train.add_metrics(values | measured, self._step, env_steps)
 
     def write_evaluation(self, results: dict[str, float]) -> None:

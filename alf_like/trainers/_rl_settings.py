@@ -1,39 +1,17 @@
 """What an RL run's `TrainerConfig` comes to, once its algorithm and environments are known."""
 
 import dataclasses
-import logging
 from typing import Any
-
-import torch
 
 from alf_like.core.errors import ConfigError
 from alf_like.core.time_step import Window
 from alf_like.environments import BatchedEnvironment
-from alf_like.runtime import _compiler
 from alf_like.runtime._agent import Agent
 from alf_like.runtime._prioritized import PrioritySettings
 from alf_like.runtime._replay import ReplaySettings
 
-_log = logging.getLogger(__name__)
-
-# `compile='auto'` compiles a run that has at least this many updates, an acting step counting as
-# a tenth of one. Below that, compiling small networks takes longer than it saves.
-_WORTH_COMPILING = 1000
-_STEPS_PER_EPISODE = 100  # What that estimate assumes where there is no time limit.
+_STEPS_PER_EPISODE = 100  # What `planned_work` assumes where there is no time limit.
 _DEFAULT_REPLAY_STEPS = 100_000
-
-
-def checked_device(name: str) -> torch.device:
-    kind, colon, index = name.partition(":")
-    if name == "cpu":
-        return torch.device(name)
-    if kind != "cuda" or (colon and not index.isdecimal()):
-        problem = f"must be 'cpu', 'cuda' or 'cuda:N', not {name!r}."
-    elif int(index or 0) >= torch.cuda.device_count():
-        problem = f"is {name!r}, but torch finds no such GPU here. Use 'cpu'."
-    else:
-        return torch.device(name)
-    raise ConfigError(f"TrainerConfig.device {problem}", "TrainerConfig.device")
 
 
 def replay_settings(config: Any, agent: Agent, num_environments: int) -> ReplaySettings:
@@ -95,32 +73,10 @@ def _replay_length(config: Any, window: Window, num_environments: int) -> int:
     return length
 
 
-def compiles(
-    config: Any,
-    device: torch.device,
-    environment: BatchedEnvironment,
-    replay: ReplaySettings | None,
-    earlier_choice: bool | None,
-) -> bool:
-    """What `TrainerConfig.compile` comes to. It never depends on a timing."""
-    if config.compile is False:
-        return False
-    wanted = config.compile is True or earlier_choice
-    if config.compile == "auto" and earlier_choice is None:
-        wanted = _planned_work(config, environment, replay) >= _WORTH_COMPILING
-    obstacle = None
-    if device.type == "cpu" and not _compiler.has_compiler():
-        obstacle = "there is no C++ compiler (install g++, or set CXX)"
-    if obstacle and config.compile is True:
-        raise ConfigError(f"compile is True, but {obstacle}.", "TrainerConfig.compile")
-    if obstacle and wanted:
-        _log.warning("Running eagerly, which is slower: %s.", obstacle)
-    return bool(wanted) and not obstacle
-
-
-def _planned_work(
+def planned_work(
     config: Any, environment: BatchedEnvironment, replay: ReplaySettings | None
 ) -> float:
+    """The number of updates, an acting step counting as a tenth of one."""
     num_environments = environment.batch_size
     steps = config.unroll_length * num_environments
     episode_length = environment._interface.max_episode_steps or _STEPS_PER_EPISODE

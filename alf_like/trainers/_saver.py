@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -45,7 +45,7 @@ def _fixed_shapes(policy: dict[str, Any], training: dict[str, Any]) -> dict[str,
         "weights": policy["weights"],
         "transformers": policy["transformers"],
         "optimizers": training["shared"]["learner"]["optimizers"],
-        "actor": rank["collector"]["actor"],
+        "actor": rank.get("collector", {}).get("actor"),
         "replay": {"newest": rank.get("replay", {}).get("newest")},
     }
     return dict(_shapes(fixed, ""))
@@ -64,6 +64,7 @@ class Saver:
     Args:
         shared: The parts of the state tree that all ranks of a run have in common.
         per_rank: The parts that each has for itself.
+        before_loading: Gets a checkpoint's shared part, and gives the tree the shape that it had.
 
     Attributes:
         lost_replay: After `restore`, why the replay buffer is empty, if it should not be.
@@ -77,7 +78,9 @@ class Saver:
         shared: dict[str, Stateful],
         per_rank: dict[str, Stateful],
         buffer: ReplayBuffer | None,
+        before_loading: Callable[[dict[str, Any]], None],
     ) -> None:
+        self._before_loading = before_loading
         self._store = CheckpointStore(root)
         self._agent = agent
         self._progress = progress
@@ -87,9 +90,12 @@ class Saver:
         self._unusable: list[Path] = []
         self._watch_attributes()
         # Taking the state now also finds what cannot be saved, before any work depends on it.
-        self._shapes = _fixed_shapes(agent.policy_state(), self._training_state())
+        self._present_shapes()
         self._warned = agent.declared_names()
         self.lost_replay: str | None = None
+
+    def _present_shapes(self) -> dict[str, tuple[int, ...]]:
+        return _fixed_shapes(self._agent.policy_state(), self._training_state())
 
     def _training_state(self) -> dict[str, Any]:
         rank = {name: part.state_dict() for name, part in self._per_rank.items()}
@@ -157,7 +163,8 @@ class Saver:
             except Damaged as problem:
                 _log.warning("Skipping a checkpoint: %s.", problem)
                 continue
-            self._check_fit(self._shapes, _fixed_shapes(policy, training), changes)
+            self._before_loading(training["shared"])
+            self._check_fit(self._present_shapes(), _fixed_shapes(policy, training), changes)
             problem_with_replay = self._load_replay(checkpoint, training)
             if problem_with_replay is None:
                 self.lost_replay = None

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import secrets
+from collections.abc import Set
 from pathlib import Path
 
 from alf_like.core.schedulers import _LIMITS, Progress
@@ -75,6 +76,8 @@ def _still_finished(
 ) -> Finished | None:
     # A limit that the command leaves as it was keeps the value that live.gin may have given it.
     changed = {change.key.removeprefix("TrainerConfig.") for change in changes}
+    if any(key.endswith("Phase.num_epochs") for key in changed):  # Their sum may be the budget.
+        changed.add("num_iterations")
     budget = {name: getattr(config, name) or 0 for name in _LIMITS if name in changed}
     bounds = {name: getattr(config, name) for name in THRESHOLD_SETTINGS if name in changed}
     threshold = Threshold.of(last.manifest.get("threshold", {}) | bounds)
@@ -99,7 +102,7 @@ def _last_checkpoint_if_finished(root: Path) -> tuple[Checkpoint, Progress] | No
 
 
 def check_changes(
-    root: Path, stored: RunRecord, wanted: RunRecord, environment_selectors: set[str]
+    root: Path, stored: RunRecord, wanted: RunRecord, environment_selectors: Set[str]
 ) -> list[Change]:
     """The changes to a run that is about to resume. Refuses those that cannot be applied."""
     changes = stored.changes_in(wanted)

@@ -84,14 +84,14 @@ class Timetable:
             is_due, self._evaluation_marks = marks > self._evaluation_marks, marks
         self.evaluation_is_due = is_due and self._evaluates
 
-    def ask_for_final_evaluation(self) -> None:
+    def ask_for_evaluation(self) -> None:
         self.evaluation_is_due = self._evaluates and not self.is_evaluated
 
-    def note_evaluation(self, results: dict[str, float], score: float) -> bool:
+    def note_evaluation(self, results: dict[str, float], score: float | None) -> bool:
         """Returns whether it is the best so far. Of equal scores, the later is."""
         self.evaluation_is_due = False
         self.latest, self._evaluated_at = results, self._progress.iteration
-        is_best = self.best is None or score >= self.best["score"]
+        is_best = score is not None and (self.best is None or score >= self.best["score"])
         if is_best:
             self.best = {"iteration": self._progress.iteration, "score": score}
         return is_best

@@ -6,15 +6,20 @@ import os
 from collections.abc import Callable, Sequence
 from typing import Annotated, Any, Literal
 
+import torch
+
 from alf_like.algorithms.base import Algorithm
+from alf_like.algorithms.supervised import SupervisedAlgorithm
 from alf_like.core import _gin_names
 from alf_like.core._checks import Count, Fraction, NonNegative, Positive, PositiveCount, Range
 from alf_like.core._configurable import configurable
 from alf_like.core.errors import ConfigError, _suggest
 from alf_like.core.hyperparameter import ScheduledFraction
 from alf_like.data.transformers import DataTransformer
+from alf_like.runtime._agent import Agent
 from alf_like.trainers.callbacks import Callback
 from alf_like.trainers.initial_weights import InitialWeights
+from alf_like.trainers.phase import Phase
 
 _TransformerCtor = Callable[..., DataTransformer]
 _Demonstrations = str | Callable[[], Any]
@@ -32,6 +37,7 @@ _TRAINING_SETTINGS: dict[str, Any] = {
     "mini_batch_length": None,
     "clear_replay_buffer": None,
     "replay_buffer_length": None,
+    "keep_checkpoints": None,
 }
 
 
@@ -60,7 +66,7 @@ class TrainerConfig:
 
     algorithm_ctor: Callable[..., Algorithm]
     root_dir: str | os.PathLike[str] = "runs/run"
-    ml_type: Literal["rl"] | None = None
+    ml_type: Literal["rl", "sl"] | None = None
     random_seed: Annotated[int, Range(0, 2**63)] | None = None
     num_iterations: Count | None = None
     num_env_steps: Count | None = None
@@ -97,6 +103,12 @@ class TrainerConfig:
     demonstrations: _Demonstrations | Sequence[_Demonstrations] = ()
     demonstration_ratio: ScheduledFraction = 0.25
 
+    data_ctor: Callable[[], Any] | None = None
+    phases: Sequence[Phase] = ()
+    gradient_accumulation_steps: Annotated[int, Range(1, 10_000)] = 1
+    unlabeled_batch_size: Annotated[int, Range(1, 10_000_000)] | None = None
+    num_loader_workers: Annotated[int, Range(0, 1024)] = 0
+
     num_checkpoints: PositiveCount = 10
     checkpoint_interval_seconds: Positive | None = 900.0
     keep_checkpoints: Annotated[int, Range(2)] | None = None
@@ -121,6 +133,22 @@ class TrainerConfig:
         self._unset = [name for name in _TRAINING_SETTINGS if getattr(self, name) is None]
         ctor = getattr(self.algorithm_ctor, "func", self.algorithm_ctor)
         self._take_defaults(getattr(ctor, "defaults", {}))
+        self._is_supervised = self.ml_type == "sl"
+        if self.ml_type is None and inspect.isclass(ctor):
+            self._is_supervised = issubclass(ctor, SupervisedAlgorithm)
+        elif self.ml_type is None:
+            self._is_supervised = bool(self.data_ctor) and not any(p.algorithm for p in self.phases)
+        for number, phase in enumerate(self.phases, 1):
+            is_taken = phase.name in ("", *(other.name for other in self.phases[: number - 1]))
+            phase.name = f"{phase.name or 'phase'}_{number}" if is_taken else phase.name
+        lengths = [phase.num_epochs or 0 for phase in self.phases]
+        if self._is_supervised and self.num_iterations is None and lengths and all(lengths):
+            self.num_iterations = sum(lengths)
+
+    def _agent(self, interface: Any, device: torch.device) -> Agent:
+        optimizers = {phase.name: phase.optimizer for phase in self.phases if phase.optimizer}
+        ctors, settings = self._transformer_ctors, self._scheduled_settings
+        return Agent(interface, self.algorithm_ctor, ctors, device, settings, optimizers)
 
     def _take_defaults(self, defaults: dict[str, Any]) -> None:
         """Fill the unset training settings. Done again once the algorithm's class is known."""

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import logging
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from alf_like.algorithms._protocols import Attachments
 from alf_like.algorithms.base import OffPolicyAlgorithm
+from alf_like.algorithms.supervised import SupervisedAlgorithm
 from alf_like.core import _gin_session
 from alf_like.core._configurable import using_defaults
 from alf_like.core._streams import Stream, derive_seed, isolated_streams
@@ -17,35 +18,23 @@ from alf_like.core.nest import flatten_with_names
 from alf_like.environments import BatchedEnvironment, create_environment
 from alf_like.environments._spaces import Interface
 from alf_like.runtime._agent import Agent
-from alf_like.runtime._capture import CaptureMode
 from alf_like.runtime._collector import Collector, CollectorSettings, episode_tags
 from alf_like.runtime._demonstration_steps import demonstration_steps
-from alf_like.runtime._learner import Learner, LearnerSettings
-from alf_like.runtime._precision import check_bfloat16
 from alf_like.runtime._replay import Replay
-from alf_like.trainers import _rl_settings
+from alf_like.runtime._rl_learner import RLLearner
+from alf_like.trainers import _rl_settings, _settings
 from alf_like.trainers._evaluation import Evaluator
 from alf_like.trainers._parts import Parts
+from alf_like.trainers._phases import Phases, Stage
 from alf_like.trainers._start import Start
 from alf_like.trainers.config import TrainerConfig
-from alf_like.trainers.initial_weights import InitialWeights
+from alf_like.trainers.phase import Phase
 from alf_like.trainers.trainer import Trainer
 
 _log = logging.getLogger(__name__)
 
 _EVAL_BATCH_SIZE = 10
 _EVALUATION_SETTINGS = {"eval_interval", "num_eval_episodes"}
-_REPLAY_SETTINGS = {
-    "initial_collect_steps",
-    "num_updates_per_train_iter",
-    "mini_batch_size",
-    "mini_batch_length",
-    "whole_replay_buffer_training",
-    "clear_replay_buffer",
-    "replay_buffer_length",
-    "priority_replay",
-    "demonstrations",
-}
 
 
 class RLTrainer(Trainer):
@@ -54,8 +43,6 @@ class RLTrainer(Trainer):
     Args:
         environment_ctor: Without gin, `functools.partial(create_environment, "CartPole-v1")`.
     """
-
-    _score_tag = "Metrics/AverageReturn"
 
     def __init__(
         self,
@@ -67,36 +54,24 @@ class RLTrainer(Trainer):
 
     def _build(self, start: Start) -> Parts:
         config: Any = self.config  # Its training settings are no longer None.
-        device = _rl_settings.checked_device(config.device)
-        if config.enable_amp:
-            check_bfloat16(device)
         seed = self._seed = start.seed
         earlier_calls = _gin_session.calls()
         environment = self._environment_ctor(seed=derive_seed(seed, "training"))
         shapes_environment = {s for _, s in _gin_session.calls().keys() - earlier_calls.keys()}
         self._cleanup.enter_context(environment)
-        with isolated_streams(derive_seed(seed, "weights")):
-            agent = Agent(
-                environment._interface,
-                config.algorithm_ctor,
-                config._transformer_ctors,
-                device,
-                config._scheduled_settings,
+        agent = self._build_agent(environment._interface, start)
+        if isinstance(agent.algorithm, SupervisedAlgorithm):
+            raise ConfigError(
+                f"{type(agent.algorithm).__name__} is supervised. Set TrainerConfig.ml_type = 'sl'.",
+                "TrainerConfig.ml_type",
             )
-        config._take_defaults(type(agent.algorithm).defaults)
-        sources = config.initial_weights
-        for source in [sources] if isinstance(sources, InitialWeights) else sources:
-            source._apply(agent, is_new_run=not start.has_checkpoint)
         is_off_policy = isinstance(agent.algorithm, OffPolicyAlgorithm)
         size = environment.batch_size
         replay_settings = (
             _rl_settings.replay_settings(config, agent, size) if is_off_policy else None
         )
-        earlier_choice = start.stored.compile if start.stored else None
-        compiles = _rl_settings.compiles(
-            config, device, environment, replay_settings, earlier_choice
-        )
-        mode = CaptureMode(compiles, required=config.compile is True)
+        work = _rl_settings.planned_work(config, environment, replay_settings)
+        mode = _settings.capture_mode(config, agent.device, start, work)
         settings = CollectorSettings(
             config.unroll_length,
             config.initial_collect_steps if replay_settings and replay_settings.length else 0,
@@ -112,10 +87,9 @@ class RLTrainer(Trainer):
             shown = _demonstrated(config, agent, seed)
             replay = Replay(agent, collector.latest, replay_settings, learning, mode, shown)
         self._demonstrations = replay.demonstrations if replay else None
-        logs = LearnerSettings(
-            config.summarize_grads_and_vars, config.debug_summaries, config.enable_amp
+        learner = RLLearner(
+            agent, collector.latest, replay, self._learner_settings(), self.progress, learning, mode
         )
-        learner = Learner(agent, collector.latest, replay, logs, self.progress, learning, mode)
         agent.algorithm._attachments = Attachments(collector, replay, learner, self._safe_point)
         if config.evaluate:
             self._evaluator = self._build_evaluator(agent)
@@ -124,17 +98,25 @@ class RLTrainer(Trainer):
         self._average_tags = averages = episode_tags(agent.interface.info_keys)
         tags = [f"eval/{tag}" for tag in (*averages, "Metrics/InitialValue") if config.evaluate]
         tags += [f"train/{tag}" for tag in (*averages, *self._counts())]
+        earlier, last = _split_phases(config)
+        dataset = self._open_dataset(start) if earlier else None
+        stages = [
+            self._supervised_stage(agent, _child(agent, phase), dataset, phase, mode)
+            for phase in earlier
+            if dataset is not None
+        ]
         return Parts(
             agent,
-            learner,
-            {"collector": collector},
-            self._buffer,
-            [collector.acting, *preprocessing, learner.update],
-            compiles,
+            Phases(agent, [*stages, Stage(last, agent.algorithm, learner)], self.progress),
+            {"collector": collector, **({"dataset": dataset} if dataset else {})},
+            mode.enabled,
             config.unroll_length * size,
-            {selector for selector in shapes_environment if not selector.startswith("alf_like.")},
             tags,
             self._settled_metrics,
+            dataset,
+            self._buffer,
+            [collector.acting, *preprocessing],
+            {selector for selector in shapes_environment if not selector.startswith("alf_like.")},
         )
 
     def _build_evaluator(self, agent: Agent) -> Evaluator:
@@ -154,8 +136,7 @@ class RLTrainer(Trainer):
         config.unroll_length = config.replay_buffer_length = max(4, needed)
         config.mini_batch_size = min(config.mini_batch_size, 16)
         config.initial_collect_steps, config.num_updates_per_train_iter = 0, 1
-        config.compile = config.evaluate = False
-        config._unset = []
+        super()._shrink_config()
 
     def _switched_off(self, key: str) -> str | None:
         name, setting = key.rpartition("/")[2].rpartition(".")[::2]
@@ -163,7 +144,13 @@ class RLTrainer(Trainer):
         is_for_evaluation = key.startswith("eval/") or setting in _EVALUATION_SETTINGS
         if is_for_evaluation and not self.config.evaluate:
             return "evaluation is off"
-        if (name == "ReplayBuffer" or setting in _REPLAY_SETTINGS) and self._parts.buffer is None:
+        has_samples = self._parts.dataset is not None
+        if setting in _settings.FOR_SAMPLES and not has_samples:
+            return "no phase is supervised"
+        is_for_replay = setting in _settings.FOR_REPLAY or (
+            setting == "mini_batch_size" and not has_samples
+        )
+        if (name == "ReplayBuffer" or is_for_replay) and self._parts.buffer is None:
             return "an on-policy algorithm has no replay buffer"
         if setting.startswith("priority_replay_") and not self.config._scheduled_settings:
             return "priority_replay is off"
@@ -211,6 +198,31 @@ class RLTrainer(Trainer):
                 self._evaluator.num_cut_off,
             )
         return results
+
+
+def _split_phases(config: TrainerConfig) -> tuple[Sequence[Phase], Phase]:
+    """The supervised phases, and the one of RL."""
+    phases = list(config.phases)
+    last = phases.pop() if phases and not phases[-1].algorithm else Phase(name="rl")
+    if last.num_epochs or last.mini_batch_size or not all(phase.algorithm for phase in phases):
+        raise ConfigError(
+            "in an RL run each phase needs a Phase.algorithm to train by epochs. Only the last may "
+            "be RL, with the budget and the batch size of TrainerConfig.",
+            "TrainerConfig.phases",
+        )
+    return phases, last
+
+
+def _child(agent: Agent, phase: Phase) -> SupervisedAlgorithm:
+    modules = agent.algorithm.named_modules()
+    found = {name: module for name, module in modules if isinstance(module, SupervisedAlgorithm)}
+    if phase.algorithm not in found:
+        raise ConfigError(
+            f"{type(agent.algorithm).__name__} has no SupervisedAlgorithm '{phase.algorithm}'. It "
+            f"has: {', '.join(found) or 'none'}.",
+            "Phase.algorithm",
+        )
+    return found[phase.algorithm]
 
 
 def _demonstrated(config: TrainerConfig, agent: Agent, seed: int) -> Any:

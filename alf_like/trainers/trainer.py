@@ -16,24 +16,36 @@ from typing import Any
 import torch
 
 from alf_like.algorithms.base import Algorithm
-from alf_like.core import _memory
+from alf_like.algorithms.supervised import SupervisedAlgorithm
+from alf_like.core import _memory, summary
 from alf_like.core._configurable import using_defaults
 from alf_like.core._signals import Requests, handling_signals
-from alf_like.core._streams import isolated_streams
+from alf_like.core._streams import Stream, derive_seed, isolated_streams
 from alf_like.core.errors import ConfigError, TrainingError
 from alf_like.core.timing import record_time
+from alf_like.runtime._agent import Agent
+from alf_like.runtime._capture import CaptureMode
 from alf_like.runtime._console import Console
+from alf_like.runtime._learner import LearnerSettings
+from alf_like.runtime._precision import check_bfloat16
 from alf_like.runtime._profiler import Profiler
+from alf_like.runtime._python_state import leaving_no_trace
 from alf_like.runtime._run_folder import RunLog, Status, locked, read_status
+from alf_like.runtime._supervised_learner import SupervisedLearner
 from alf_like.runtime._update_checks import NonFiniteUpdate
-from alf_like.trainers import _debugger
+from alf_like.trainers import _debugger, _settings
 from alf_like.trainers._bindings import warn_of_bindings_never_used
 from alf_like.trainers._checkpointer import Checkpointer
+from alf_like.trainers._dataset import Dataset
 from alf_like.trainers._launch import Launch
 from alf_like.trainers._parts import Parts
+from alf_like.trainers._phases import Stage
 from alf_like.trainers._record import RunRecord
 from alf_like.trainers._start import Finished, Start, budget_of, plan_start
+from alf_like.trainers._supervision import Supervision
 from alf_like.trainers.config import TrainerConfig
+from alf_like.trainers.initial_weights import InitialWeights
+from alf_like.trainers.phase import Phase
 
 _log = logging.getLogger(__name__)
 
@@ -64,7 +76,7 @@ class _Stop(BaseException):
 
 
 class Trainer:
-    """Runs an algorithm under a `TrainerConfig`. Use a subclass, such as `RLTrainer`.
+    """Runs an algorithm under a `TrainerConfig`. Use a subclass, `RLTrainer` or `SLTrainer`.
 
     Attributes:
         config: The run's settings, as they are now.
@@ -74,7 +86,6 @@ class Trainer:
 
     algorithm: Algorithm
     _parts: Parts
-    _score_tag: str
 
     def __init__(self, config: TrainerConfig) -> None:
         self.config = self._given_config = config
@@ -117,7 +128,14 @@ class Trainer:
         with self._session():
             self._shrink_config()
             self._parts = self._build_with_defaults(Start(start.seed))
-            self._parts.agent.algorithm.train_iter()
+            phases = self._parts.phases
+            for stage in phases.stages:
+                if stage is not phases.current:
+                    phases.enter_next()
+                if stage.supervision is None:
+                    stage.algorithm.train_iter()
+                else:
+                    stage.supervision.try_one_batch()
         return description
 
     def request_checkpoint(self) -> None:
@@ -131,7 +149,8 @@ class Trainer:
 
     def _shrink_config(self) -> None:
         """Change `config` so that one quick iteration still makes an update."""
-        raise NotImplementedError
+        self.config.compile = self.config.evaluate = False
+        self.config._unset = []
 
     def _switched_off(self, key: str) -> str | None:
         """Why the feature that a binding's key belongs to is not in use, if it is not."""
@@ -139,13 +158,55 @@ class Trainer:
 
     def _after_restore(self, lost_replay: str | None) -> list[str]:
         """Returns the reasons, if any, why the resume is not exact."""
-        raise NotImplementedError
+        return []
 
     def _training_metrics(self) -> dict[str, float]:
+        """In a phase that is not supervised, as is `_evaluate`."""
         raise NotImplementedError
 
     def _evaluate(self) -> dict[str, float]:
         raise NotImplementedError
+
+    # What they build with.
+
+    def _build_agent(self, interface: Any, start: Start) -> Agent:
+        config, device = self.config, _settings.checked_device(self.config.device)
+        if config.enable_amp:
+            check_bfloat16(device)
+        with isolated_streams(derive_seed(start.seed, "weights")):
+            agent = config._agent(interface, device)
+        config._take_defaults(type(agent.algorithm).defaults)
+        sources = config.initial_weights
+        for source in [sources] if isinstance(sources, InitialWeights) else sources:
+            source._apply(agent, is_new_run=not start.has_checkpoint)
+        return agent
+
+    def _learner_settings(self) -> LearnerSettings:
+        config = self.config
+        return LearnerSettings(
+            config.summarize_grads_and_vars, config.debug_summaries, config.enable_amp
+        )
+
+    def _open_dataset(self, start: Start) -> Dataset:
+        dataset = Dataset(self.config, self.progress, start.seed)
+        self._cleanup.callback(dataset.fetcher.close)
+        return dataset
+
+    def _supervised_stage(
+        self,
+        agent: Agent,
+        algorithm: SupervisedAlgorithm,
+        dataset: Dataset,
+        phase: Phase,
+        mode: CaptureMode,
+    ) -> Stage:
+        stream = Stream(derive_seed(dataset.seed, "learning", phase.name))
+        settings, progress = self._learner_settings(), self.progress
+        learner = SupervisedLearner(agent, algorithm, settings, progress, stream, mode)
+        size: Any = phase.mini_batch_size or self.config.mini_batch_size
+        hooks = self._between_batches, self._stop_if_signalled
+        supervision = Supervision(agent, algorithm, dataset, learner, size, progress, *hooks)
+        return Stage(phase, algorithm, learner, supervision)
 
     # Starting and ending.
 
@@ -215,7 +276,7 @@ class Trainer:
             self.config,
             self.progress,
             self._launch,
-            self._parts.learner,
+            self._parts,
             self._status,
         )
         self._next_tick = 0.0
@@ -264,7 +325,7 @@ class Trainer:
         for captured in self._parts.captured:
             self._stop_if_signalled()
             captured.compile()
-        profiler = self._profiler()
+        profiler = self._profiler = self._new_profiler()
         self._call_callbacks("on_start")
         self._console.start(self.progress)
         self._launch.reporter.restart_clock()
@@ -282,28 +343,34 @@ class Trainer:
                 profiler.before_iteration()
             self._iterate()
         if self._lacks_summary:  # An evaluation or a live change has ended the run.
-            self._launch.reporter.add_training(self._training_metrics())
+            self._launch.reporter.add_training(self._metrics())
             self._launch.reporter.write()
         self._show_progress(last=True)
         self._console.stop()
-        timetable.ask_for_final_evaluation()
+        timetable.ask_for_evaluation()
         self._evaluate_and_save(is_last=True)
 
     def _iterate(self) -> None:
         launch = self._launch
-        reporter = launch.reporter
+        reporter, phases = launch.reporter, self._parts.phases
+        if phases.advance():
+            launch.schedules.advance()
+            self._parts.trace()
+        stage = phases.current
+        # The timetable of an RL run counts iterations that are far shorter than epochs.
+        precedes_rl = stage.algorithm is not self.algorithm
         self._is_iterating = self._lacks_summary = True
         try:
-            if launch.timetable.next_is_summarized():
+            if precedes_rl or launch.timetable.next_is_summarized():
                 self._start_summary()
             with record_time("time/train_iter"):
-                self.algorithm.train_iter()
+                stage.algorithm.train_iter()
         finally:
             self._is_iterating = False
             self._recording.close()
         self.progress.iteration += 1
         if not self._lacks_summary:
-            reporter.add_training(self._training_metrics() | launch.schedules.values())
+            reporter.add_training(self._metrics() | self._scheduled_values())
         for callback in launch.callbacks:
             if self.progress.iteration % callback.interval == 0:
                 with reporter.recording():
@@ -311,6 +378,15 @@ class Trainer:
         reporter.write()
         launch.schedules.advance()
         launch.timetable.end_iteration()
+        if precedes_rl:
+            launch.timetable.ask_for_evaluation()
+
+    def _metrics(self) -> dict[str, float]:
+        supervision = self._parts.phases.current.supervision
+        return self._training_metrics() if supervision is None else supervision.metrics()
+
+    def _scheduled_values(self) -> dict[str, float]:
+        return self._launch.schedules.values(g.optimizer for g in self._parts.learner.groups)
 
     def _start_summary(self) -> None:
         self._recording.enter_context(self._launch.reporter.recording(in_iteration=True))
@@ -320,6 +396,15 @@ class Trainer:
         """Inside an iteration: record the rest of it, if what it has done so far ends the run."""
         if self._is_iterating and self._lacks_summary and self._launch.ending.is_reached:
             self._start_summary()
+
+    def _between_batches(self) -> None:
+        if self.config.update_counter_every_mini_batch and summary.should_record_summaries():
+            for tag, value in self._scheduled_values().items():
+                summary.scalar(tag, value)
+            self._launch.reporter.write()
+        if self._profiler is not None:
+            self._profiler.before_iteration()
+        self._safe_point()
 
     def _safe_point(self) -> None:
         """A moment inside a long iteration at which the state tree is consistent."""
@@ -372,19 +457,32 @@ class Trainer:
         timetable, is_best = self._launch.timetable, False
         if timetable.evaluation_is_due:
             start = time.perf_counter()
-            results = self._evaluate()
-            is_best = timetable.note_evaluation(results, results[self._score_tag])
+            results, score = self._scored_evaluation()
+            is_best = timetable.note_evaluation(results, score)
             timed = results | {"time/test": time.perf_counter() - start}
             self._launch.reporter.write_evaluation(timed)
             self._status.fields["eval"] = timed
             shown = ", ".join(f"{tag.rpartition('/')[2]} {v:.4g}" for tag, v in results.items())
-            _log.info("Evaluation at %s steps: %s", f"{self.progress.env_steps:,}", shown)
+            moment = f"at {self.progress.env_steps:,} steps"
+            if self._parts.phases.current.supervision is not None:
+                moment = f"after epoch {self.progress.iteration:,}"
+            _log.info("Evaluation %s: %s", moment, shown or "there are no held-out samples")
             self._call_callbacks("on_evaluation", dict(results))
             may_change = self._launch.live.journal.has_entries_ahead
             if not is_last and not may_change and self._launch.ending.is_reached:
                 return  # The last save follows at once.
         if timetable.checkpoint_is_due or is_best or is_last:
             self._checkpointer.save(keep=is_last, is_last=is_last, finished=is_last)
+
+    def _scored_evaluation(self) -> tuple[dict[str, float], float | None]:
+        """The results, and what the best checkpoint is chosen by, if this one may be it."""
+        algorithm = self._parts.phases.current.algorithm
+        if not isinstance(algorithm, SupervisedAlgorithm):
+            results = self._evaluate()
+            return results, results["Metrics/AverageReturn"]
+        with self._launch.reporter.recording_evaluation(), leaving_no_trace(self._parts.agent):
+            results = {tag: float(value) for tag, value in algorithm.evaluate().items()}
+        return results, Supervision.score(results) if algorithm is self.algorithm else None
 
     def _call_callbacks(self, method: str, *arguments: Any) -> None:
         # How often these run depends on stops and evaluations, which must not change training.
@@ -394,9 +492,9 @@ class Trainer:
         self._launch.reporter.write()
 
     def _show_progress(self, last: bool = False) -> None:
-        self._console.show(self.progress, self._training_metrics().get(self._score_tag), last)
+        self._console.show(self.progress, self._metrics(), last)
 
-    def _profiler(self) -> Profiler | None:
+    def _new_profiler(self) -> Profiler | None:
         if not self.config.profiling:
             return None
         profiler = Profiler(self.root_dir, self._launch.timetable.iterations_left())

@@ -14,6 +14,7 @@ from alf_like.core.schedulers import Progress
 from alf_like.runtime._run_folder import read_status
 
 _HEADER = ("run", "state", "progress", "iteration", "env steps", "score", "best", "checkpoints")
+_SCORES = ("Metrics/AverageReturn", "eval/validation_acc")
 # A live run writes its status every 2 s. The rest allows for clocks and network file systems.
 _SILENT_SECONDS = 60
 
@@ -44,8 +45,9 @@ def _progress(status: dict[str, Any]) -> Progress:
 
 def _row(name: str, run: Path, status: dict[str, Any]) -> tuple[str, ...]:
     progress = _progress(status)
+    latest = status.get("eval", {})
     scores = (
-        status.get("eval", {}).get("Metrics/AverageReturn"),
+        next((latest[tag] for tag in _SCORES if tag in latest), None),
         (status.get("best") or {}).get("score"),
     )
     count = len(list(run.glob("checkpoints/ckpt-*")))

@@ -19,8 +19,9 @@ from alf_like.core.errors import ConfigError, TrainingError
 from alf_like.core.schedulers import Progress
 from alf_like.core.time_step import StepType
 from alf_like.runtime._actor import Actor
-from alf_like.runtime._agent import Agent, Schedules, saved_interface
+from alf_like.runtime._agent import Agent, saved_interface
 from alf_like.runtime._checkpoints import CheckpointStore
+from alf_like.runtime._schedules import Schedules
 from alf_like.trainers import TrainerConfig
 from alf_like.trainers._record import RunRecord
 
@@ -49,10 +50,7 @@ def _loaded(root_dir: str | os.PathLike[str], which: str | int) -> Iterator[_Loa
     with _gin_session.activated(configuration):
         config = TrainerConfig()  # type: ignore[call-arg]
         with isolated_streams(seed=0):
-            cpu = torch.device("cpu")
-            agent = Agent(
-                saved_interface(state), config.algorithm_ctor, config._transformer_ctors, cpu
-            )
+            agent = config._agent(saved_interface(state), torch.device("cpu"))
         try:
             agent.load_policy_state(state)
         except RuntimeError as error:

@@ -8,7 +8,7 @@ from alf_like.core import _gin_session
 from alf_like.core._gin_file import Configuration, read_configuration
 from alf_like.core._signals import handling_signals
 from alf_like.core.errors import ConfigError
-from alf_like.trainers import RLTrainer, Run, TrainerConfig
+from alf_like.trainers import RLTrainer, Run, SLTrainer, Trainer, TrainerConfig
 from alf_like.trainers._record import RunRecord
 
 _Path = str | os.PathLike[str]
@@ -34,14 +34,19 @@ def train(
     with handling_signals():
         configuration, root = _resolve(gin_file, gin_params, root_dir)
         with _gin_session.activated(configuration):
-            return RLTrainer(TrainerConfig(root_dir=root)).train()  # type: ignore[call-arg]
+            return _trainer(root).train()
 
 
 def _check(gin_files: Sequence[str], gin_params: Sequence[str], root_dir: str | None) -> str:
     """The work of `train --check`."""
     configuration, root = _resolve(gin_files, gin_params, root_dir)
     with _gin_session.activated(configuration):
-        return RLTrainer(TrainerConfig(root_dir=root)).check()  # type: ignore[call-arg]
+        return _trainer(root).check()
+
+
+def _trainer(root: Path) -> Trainer:
+    config = TrainerConfig(root_dir=root)  # type: ignore[call-arg]
+    return SLTrainer(config) if config._is_supervised else RLTrainer(config)
 
 
 def _resolve(

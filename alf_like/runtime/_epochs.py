@@ -1,0 +1,92 @@
+"""Walks through the training samples, epoch by epoch, from any point that a run was saved at."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Generator, Iterator
+from typing import Any
+
+import numpy as np
+
+from alf_like.core._streams import derive_seed
+from alf_like.core.batch import Batch
+from alf_like.core.schedulers import Progress
+from alf_like.data.samples import Data
+from alf_like.runtime._fetcher import Fetcher, Job
+
+
+class Epochs:
+    """An epoch's order follows from the seed and its number, so a position is all the state.
+
+    Attributes:
+        position: How many samples of this epoch have been trained on.
+    """
+
+    def __init__(
+        self,
+        data: Data,
+        fetcher: Fetcher,
+        progress: Progress,
+        seed: int,
+        batches_per_update: int,
+        unlabeled_batch_size: int | None,
+    ) -> None:
+        self._data, self._fetcher, self._progress, self._seed = data, fetcher, progress, seed
+        self._batches_per_update = batches_per_update
+        self._unlabeled_batch_size = unlabeled_batch_size
+        self.batch_size = 1
+        self.uses_unlabeled = False
+        self.position = 0
+
+    def _bounds(self, first: int) -> list[int]:
+        count = len(self._data.train)
+        starts = list(range(first, count, self.batch_size))
+        if self.batch_size > 1 and len(starts) > 1 and starts[-1] == count - 1:
+            starts.pop()  # Batch norm cannot train on one sample, so it joins the batch before.
+        return [*starts, count]
+
+    def num_updates(self, first: int = 0) -> int:
+        """From a position to the end of the epoch."""
+        return -(-(len(self._bounds(first)) - 1) // self._batches_per_update)
+
+    def _jobs(self, bounds: list[int], epoch: int) -> Iterator[Job]:
+        data, seed = self._data, derive_seed(self._seed, "epoch", epoch)
+        order = np.random.default_rng(seed).permutation(len(data.train))
+        for start, stop in itertools.pairwise(bounds):
+            own_seed = (seed << 32) + 2 * start
+            yield Job("train", order[start:stop], own_seed)
+            if self.uses_unlabeled and data.unlabeled:
+                count = min(self._unlabeled_batch_size or self.batch_size, len(data.unlabeled))
+                chosen = np.random.default_rng(own_seed).choice(len(data.unlabeled), count, False)
+                yield Job("unlabeled", chosen, own_seed + 1)
+
+    def updates(self) -> Generator[list[Batch]]:
+        """The batches of each update that is left of the epoch. Call `note_update` after each."""
+        bounds = self._bounds(self.position)
+        self._left, self._total = self.num_updates(self.position), self.num_updates()
+        fetched: Any = self._fetcher.fetch(self._jobs(bounds, self._progress.iteration))
+        has_unlabeled = self.uses_unlabeled and bool(self._data.unlabeled)
+        batches = (Batch(*pair, next(fetched)[0] if has_unlabeled else None) for pair in fetched)
+        try:
+            while group := list(itertools.islice(batches, self._batches_per_update)):
+                yield group
+        finally:
+            fetched.close()
+
+    def note_update(self, num_samples: int) -> None:
+        self._left -= 1
+        self.position = self.position + num_samples if self._left else 0
+        self._progress.samples += num_samples
+        self._progress.epoch_share = self._share(self._left, self._total)
+
+    def _share(self, left: int, total: int) -> float:
+        return max(1, total - left) / total if self.position else 0.0
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"position": self.position}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.position = min(state["position"], len(self._data.train) - 1)
+        self._progress.epoch_share = self._share(
+            self.num_updates(self.position), self.num_updates()
+        )

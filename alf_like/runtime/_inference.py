@@ -1,0 +1,41 @@
+"""Takes raw inputs to a supervised algorithm, for training, evaluation and loaded models alike."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from alf_like.algorithms.supervised import SupervisedAlgorithm
+from alf_like.core.batch import Prediction
+from alf_like.core.errors import ConfigError
+from alf_like.core.nest import Nest, flatten, map_structure
+
+
+def prepared(algorithm: SupervisedAlgorithm, inputs: Any, device: torch.device) -> Nest:
+    if inputs is None:
+        return None
+    tensors = algorithm.prepare_inputs(inputs)
+    for leaf in (leaf for leaf in flatten(tensors) if not isinstance(leaf, Tensor)):
+        raise ConfigError(
+            f"{type(algorithm).__name__} needs tensors, and its inputs hold a "
+            f"{type(leaf).__name__}. For text, use a model that has `tokenize`, such as "
+            "TransformerClassifier, or define prepare_inputs."
+        )
+    return tensors if device.type == "cpu" else map_structure(lambda x: x.to(device), tensors)
+
+
+def predicted(
+    algorithm: SupervisedAlgorithm, inputs: Any, device: torch.device, seed: int, **options: Any
+) -> Prediction:
+    """On the CPU. It seeds torch's stream, so that every batch meets one and the same ensemble."""
+    torch.manual_seed(seed)
+    with torch.no_grad():
+        prediction = algorithm.predict(prepared(algorithm, inputs, device), **options)
+    spec = algorithm.target_spec
+    shape = spec.num_categories if spec.is_discrete else spec.shape
+    if not isinstance(prediction, Prediction) or prediction.output.shape[1:] != shape:
+        raise ConfigError(
+            f"{type(algorithm).__name__}.predict must return a Prediction whose output has the "
+            f"shape {shape} for each sample."
+        )
+    return map_structure(Tensor.cpu, prediction)

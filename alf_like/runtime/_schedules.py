@@ -1,0 +1,62 @@
+"""Keeps an agent's scheduled values in step with the run."""
+
+import logging
+from collections.abc import Callable, Iterable
+
+from torch import nn
+
+from alf_like.core.errors import ConfigError
+from alf_like.core.schedulers import Progress, Scheduler
+from alf_like.runtime._agent import Agent
+
+_log = logging.getLogger(__name__)
+
+
+class Schedules:
+    """`local` takes a run's progress to that of its current phase, which schedules follow."""
+
+    def __init__(
+        self, agent: Agent, progress: Progress, local: Callable[[Progress], Progress] = lambda p: p
+    ) -> None:
+        self._local = local
+        self.by_tag = agent.hyperparameters()
+        self._progress = progress
+        self.refresh()
+
+    def refresh(self) -> None:
+        """Take note of the values' sources, and write them all."""
+        progress = self._local(self._progress)
+        self._scheduled = [h for h in self.by_tag.values() if isinstance(h.source, Scheduler)]
+        for tag, hyperparameter in self.by_tag.items():
+            source = hyperparameter.source
+            is_percent = isinstance(source, Scheduler) and source.progress_type == "percent"
+            if is_percent and not progress.has_budget:
+                raise ConfigError(
+                    f"the schedule of {tag} follows 'percent' of the budget, and there is none. "
+                    "Set TrainerConfig.num_env_steps, num_episodes or num_iterations, or use "
+                    "another progress_type.",
+                    f"{type(source).__name__}.progress_type",
+                )
+            hyperparameter.follow(progress)
+
+    def advance(self) -> None:
+        for hyperparameter in self._scheduled:
+            hyperparameter.follow(self._local(self._progress))
+
+    def values(self, optimizers: Iterable[nn.Module]) -> dict[str, float]:
+        """Those that are set, without the settings of any optimizer but these."""
+        in_use = {module for optimizer in optimizers for module in optimizer.modules()}
+        return {
+            tag: float(h.value)
+            for tag, h in self.by_tag.items()
+            if h.source is not None and (tag.startswith("values/") or h in in_use)
+        }
+
+    def log_jumps(self, before: Progress) -> None:
+        """Name each value that jumps because the budget is no longer that of `before`."""
+        before, now = self._local(before), self._local(self._progress)
+        for tag, hyperparameter in self.by_tag.items():
+            source = hyperparameter.source
+            if isinstance(source, Scheduler) and source(before) != source(now):
+                old, new = source(before), source(now)
+                _log.info("With the new budget, %s jumps from %.4g to %.4g.", tag, old, new)

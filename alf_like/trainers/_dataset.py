@@ -1,0 +1,80 @@
+"""A run's supervised data: read, split, and checked against what a checkpoint was trained on."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+from alf_like.core import _gin_session
+from alf_like.core._plain import decode, encode
+from alf_like.core._streams import derive_seed, isolated_streams
+from alf_like.core.errors import ConfigError
+from alf_like.core.schedulers import Progress
+from alf_like.data.sources.datasets import as_data
+from alf_like.data.splits import fingerprint, split_data
+from alf_like.runtime._epochs import Epochs
+from alf_like.runtime._fetcher import Fetcher
+from alf_like.trainers._record import Change, refuse
+from alf_like.trainers.config import TrainerConfig
+
+_SPLITS = ("train", "validation", "test", "unlabeled")
+
+
+class Dataset:
+    def __init__(self, config: TrainerConfig, progress: Progress, seed: int) -> None:
+        if config.data_ctor is None:
+            raise ConfigError(
+                "supervised training needs data. Set TrainerConfig.data_ctor, for example to "
+                "@image_folder or @text_table.",
+                "TrainerConfig.data_ctor",
+            )
+        earlier_calls = _gin_session.calls()
+        with isolated_streams(seed=0):  # Every seed of a run gets the same data.
+            self.data = data = split_data(as_data(config.data_ctor()))
+        self.format = dataclasses.replace(data.format, num_samples=len(data.train))
+        self._selectors = {name for _, name in _gin_session.calls().keys() - earlier_calls.keys()}
+        self.seed = seed
+        sources = {name: getattr(data, name) for name in _SPLITS if getattr(data, name)}
+        self.fetcher = Fetcher(sources, config.num_loader_workers)
+        self.epochs = Epochs(
+            data,
+            self.fetcher,
+            progress,
+            derive_seed(seed, "data"),
+            config.gradient_accumulation_steps,
+            config.unlabeled_batch_size,
+        )
+        self._identity = {"fingerprint": fingerprint(data), "format": vars(data.format)}
+        self._saved_identity = self._identity
+        sizes = ", ".join(f"{len(samples):,} {name}" for name, samples in sources.items())
+        classes = data.format.class_names
+        self.description = f"Samples: {sizes}" + (
+            f"; {len(classes):,} classes." if classes else "."
+        )
+
+    def check_resume(self, changes: Sequence[Change]) -> list[str]:
+        """Refuses other data. Returns why the resume is not exact, if samples came or went."""
+        saved, now = self._saved_identity, self._identity
+        if saved == now:
+            return []
+        advice = "Use a new --root_dir, with InitialWeights to start from this run's weights"
+        if mine := [
+            c for c in changes if getattr(c.configurable, "selector", 0) in self._selectors
+        ]:
+            raise refuse(mine, f"the run was trained on other data. {advice}:")
+        for name in (
+            name for name in now["format"] if saved["format"][name] != now["format"][name]
+        ):
+            raise ConfigError(
+                f"the data's {name} were {saved['format'][name]} when the run was saved, and are "
+                f"{now['format'][name]} now. {advice}, or restore the data."
+            )
+        return ["samples have been added, removed or relabelled"]
+
+    def state_dict(self) -> dict[str, Any]:
+        return self.epochs.state_dict() | {"identity": encode(self._identity)}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.epochs.load_state_dict(state)
+        self._saved_identity = decode(state["identity"])

@@ -1,0 +1,149 @@
+"""Which phase a run is in, and what changes when the next begins."""
+
+from __future__ import annotations
+
+import dataclasses
+import logging
+from collections.abc import Sequence
+from typing import Any
+
+from torch import nn
+
+from alf_like.algorithms.base import Algorithm
+from alf_like.algorithms.supervised import SupervisedAlgorithm
+from alf_like.core.errors import ConfigError, _suggest
+from alf_like.core.schedulers import Progress
+from alf_like.optimizers._groups import Declaration
+from alf_like.runtime._agent import Agent
+from alf_like.runtime._learner import Learner
+from alf_like.trainers._supervision import Supervision
+from alf_like.trainers.phase import Phase
+
+_log = logging.getLogger(__name__)
+
+
+@dataclasses.dataclass(frozen=True)
+class Stage:
+    """A phase with what it trains. Without `supervision` that is RL."""
+
+    phase: Phase
+    algorithm: Algorithm
+    learner: Learner
+    supervision: Supervision | None = None
+
+
+class Phases:
+    """Only the current phase has optimizer state, and this saves it. A plain run has one phase."""
+
+    def __init__(self, agent: Agent, stages: Sequence[Stage], progress: Progress) -> None:
+        self._agent, self.stages, self._progress = agent, stages, progress
+        self._trainable = [p for p in agent.algorithm.parameters() if p.requires_grad]
+        self._first_iteration = self._first_update = 0
+        for stage in stages[:-1]:
+            if stage.phase.num_epochs is None:
+                raise ConfigError(
+                    f"phase '{stage.phase.name}' is not the last, so it needs Phase.num_epochs.",
+                    "TrainerConfig.phases",
+                )
+        self.current = stages[-1]
+        for index in reversed(range(len(stages))):  # Any mistake in a later one shows now.
+            self._enter(index)
+
+    def _enter(self, index: int) -> None:
+        self.current.learner.end()
+        self._index, self.current = index, self.stages[index]
+        stage, frozen = self.current, self._frozen()
+        resting = [m for part in frozen if isinstance(part, nn.Module) for m in part.modules()]
+        kept = {id(p) for module in resting for p in module.parameters()} | set(map(id, frozen))
+        own = {id(p) for p in _own_parameters(stage.algorithm)} - kept
+        for parameter in self._trainable:
+            parameter.requires_grad_(id(parameter) in own)
+        if self._trainable and frozen and not any(p.requires_grad for p in self._trainable):
+            raise ConfigError(
+                f"phase '{stage.phase.name}' freezes every weight. Leave some to train.",
+                "Phase.frozen",
+            )
+        stage.learner.begin(self._declarations(), resting)
+        if stage.supervision is not None:
+            stage.supervision.begin()
+
+    def _frozen(self) -> list[Any]:
+        root, names = self._agent.algorithm, self.current.phase.frozen
+        parts: dict[str, Any] = dict(root.named_modules(remove_duplicate=False))
+        parts |= dict(root.named_parameters(remove_duplicate=False))
+        for name in (name for name in names if name not in parts):
+            top = ", ".join(name for name in parts if name and name.count(".") < 2)
+            raise ConfigError(
+                f"{type(root).__name__} has no '{name}' to freeze."
+                + (_suggest(name, parts) or f" It has: {top}."),
+                f"{self.current.phase.name}/Phase.frozen",
+            )
+        return [parts[name] for name in names]
+
+    def _declarations(self) -> list[Declaration]:
+        stage, own = self.current, set(_own_modules(self.current.algorithm))
+        return [
+            dataclasses.replace(d, optimizer=stage.phase.optimizer or d.optimizer)
+            for d in self._agent.declarations()
+            if d.owner in own
+        ]
+
+    def advance(self) -> bool:
+        """Begin the next phase, if the current one has had its epochs."""
+        if self.current is self.stages[-1] or self._progress.epoch_share:
+            return False
+        if self._progress.iteration - self._first_iteration < (self.current.phase.num_epochs or 0):
+            return False
+        self.enter_next()
+        _log.info("Phase '%s' begins.", self.current.phase.name)
+        return True
+
+    def enter_next(self) -> None:
+        self._first_iteration, self._first_update = self._progress.iteration, self._progress.updates
+        self._enter(self._index + 1)
+
+    def local(self, progress: Progress) -> Progress:
+        """The counters and the budget of the current phase, which its schedules follow."""
+        if len(self.stages) == 1:
+            return progress
+        local = dataclasses.replace(
+            progress,
+            iteration=progress.iteration - self._first_iteration,
+            updates=progress.updates - self._first_update,
+        )
+        if self.current is not self.stages[-1]:
+            local.num_iterations = self.current.phase.num_epochs or 0
+        elif progress.num_iterations:
+            local.num_iterations = max(1, progress.num_iterations - self._first_iteration)
+        return local
+
+    def go_to(self, state: dict[str, Any]) -> None:
+        """Enter the phase of a state that is about to be loaded."""
+        index, self._first_iteration, self._first_update = state.get("phase", (0, 0, 0))
+        if index != self._index and index < len(self.stages):
+            self._enter(index)
+
+    def state_dict(self) -> dict[str, Any]:
+        phase = (self._index, self._first_iteration, self._first_update)
+        return self.current.learner.state_dict() | {"phase": phase}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.go_to(state)
+        self.current.learner.load_state_dict(state)
+
+
+def _own_modules(algorithm: Algorithm) -> list[nn.Module]:
+    """All but what an RL algorithm holds only through the supervised ones of earlier phases."""
+    if isinstance(algorithm, SupervisedAlgorithm):
+        return list(algorithm.modules())
+    found: dict[nn.Module, None] = {}
+    pending: list[nn.Module] = [algorithm]
+    while pending:
+        if (module := pending.pop()) not in found and not isinstance(module, SupervisedAlgorithm):
+            found[module] = None
+            pending += module.children()
+    return list(found)
+
+
+def _own_parameters(algorithm: Algorithm) -> list[nn.Parameter]:
+    return [p for module in _own_modules(algorithm) for p in module.parameters(recurse=False)]

@@ -1,0 +1,63 @@
+"""What the settings that all kinds of run share come to."""
+
+import logging
+from typing import Any
+
+import torch
+
+from alf_like.core.errors import ConfigError
+from alf_like.runtime import _compiler
+from alf_like.runtime._capture import CaptureMode
+from alf_like.trainers._start import Start
+
+_log = logging.getLogger(__name__)
+
+# With fewer updates, compiling small networks takes longer than it saves.
+_WORTH_COMPILING = 1000
+
+FOR_REPLAY = {
+    *("initial_collect_steps", "num_updates_per_train_iter", "mini_batch_length"),
+    *("whole_replay_buffer_training", "clear_replay_buffer", "replay_buffer_length"),
+    *("priority_replay", "demonstrations"),
+}
+FOR_RL = FOR_REPLAY | {
+    *("unroll_length", "unroll_with_grad", "use_rollout_state", "demonstration_ratio"),
+    *(f"priority_replay_{name}" for name in ("alpha", "beta", "eta", "eps")),
+    *("num_eval_episodes", "max_eval_episode_steps", "epsilon_greedy"),
+}
+FOR_SAMPLES = {
+    "data_ctor",
+    "gradient_accumulation_steps",
+    "unlabeled_batch_size",
+    "num_loader_workers",
+}
+
+
+def checked_device(name: str) -> torch.device:
+    kind, colon, index = name.partition(":")
+    if name == "cpu":
+        return torch.device(name)
+    if kind != "cuda" or (colon and not index.isdecimal()):
+        problem = f"must be 'cpu', 'cuda' or 'cuda:N', not {name!r}."
+    elif int(index or 0) >= torch.cuda.device_count():
+        problem = f"is {name!r}, but torch finds no such GPU here. Use 'cpu'."
+    else:
+        return torch.device(name)
+    raise ConfigError(f"TrainerConfig.device {problem}", "TrainerConfig.device")
+
+
+def capture_mode(
+    config: Any, device: torch.device, start: Start, work: float, obstacle: str | None = None
+) -> CaptureMode:
+    """What `TrainerConfig.compile` comes to, for `work` updates. It never depends on a timing."""
+    if config.compile is False:
+        return CaptureMode(False)
+    is_required = config.compile is True
+    wanted = is_required or (start.stored.compile if start.stored else work >= _WORTH_COMPILING)
+    if device.type == "cpu" and not _compiler.has_compiler():
+        obstacle = "there is no C++ compiler (install g++, or set CXX)"
+    if obstacle and is_required:
+        raise ConfigError(f"compile is True, but {obstacle}.", "TrainerConfig.compile")
+    if obstacle and wanted:
+        _log.warning("Running eagerly, which is slower: %s.", obstacle)
+    return CaptureMode(wanted and not obstacle, is_required)

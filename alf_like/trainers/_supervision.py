@@ -1,0 +1,146 @@
+"""Trains a `SupervisedAlgorithm` for an epoch at a time, and measures it on held-out samples."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+from torch.nn import functional
+
+from alf_like.algorithms.supervised import SupervisedAlgorithm
+from alf_like.core import summary
+from alf_like.core._streams import derive_seed
+from alf_like.core.batch import Batch
+from alf_like.core.schedulers import Progress
+from alf_like.core.timing import record_time
+from alf_like.data.samples import Samples
+from alf_like.runtime._agent import Agent
+from alf_like.runtime._fetcher import Job
+from alf_like.runtime._inference import predicted, prepared
+from alf_like.runtime._python_state import leaving_no_trace
+from alf_like.runtime._supervised_learner import SupervisedLearner
+from alf_like.trainers import _confusion
+from alf_like.trainers._dataset import Dataset
+
+_SPLITS = ("validation", "test")
+
+
+class Supervision:
+    """
+    Args:
+        safe_point: Called between two updates of an epoch.
+        after_batch: Called after each batch of an evaluation. It may raise to give up.
+    """
+
+    def __init__(
+        self,
+        agent: Agent,
+        algorithm: SupervisedAlgorithm,
+        dataset: Dataset,
+        learner: SupervisedLearner,
+        batch_size: int,
+        progress: Progress,
+        safe_point: Callable[[], None],
+        after_batch: Callable[[], None],
+    ) -> None:
+        self._agent, self._algorithm, self._learner = agent, algorithm, learner
+        self._dataset, self._epochs, self._progress = dataset, dataset.epochs, progress
+        self._batch_size = batch_size
+        self._safe_point, self._after_batch = safe_point, after_batch
+
+    def begin(self) -> None:
+        self._algorithm._supervision = self
+        self._epochs.batch_size = self._batch_size
+        self._epochs.uses_unlabeled = self._algorithm.uses_unlabeled
+
+    def train_epoch(self, options: dict[str, Any]) -> int:
+        epochs, first = self._epochs, self._progress.samples
+        if not epochs.position:
+            self._learner.running.zero_()
+        with contextlib.closing(epochs.updates()) as updates:
+            while True:
+                with record_time("time/load"):
+                    batches = list(map(self._prepared, next(updates)))
+                with record_time("time/train"):
+                    self._learner.train_on(batches, options)
+                epochs.note_update(sum(len(batch.targets) for batch in batches))
+                if not epochs.position:
+                    return self._progress.samples - first
+                self._safe_point()
+
+    def try_one_batch(self) -> None:
+        with contextlib.closing(self._epochs.updates()) as updates:
+            first = next(updates)[0]
+        self._learner.train_on([self._prepared(first)], {})
+        predicted(self._algorithm, first.inputs, self._agent.device, seed=0)
+
+    def _prepared(self, raw: Batch) -> Batch:
+        algorithm, device = self._algorithm, self._agent.device
+        inputs, unlabeled = (prepared(algorithm, x, device) for x in (raw.inputs, raw.unlabeled))
+        return Batch(inputs, raw.targets.to(device), unlabeled)
+
+    def metrics(self) -> dict[str, float]:
+        """The means over this epoch so far."""
+        found: dict[str, float] = {"Metrics/Samples": self._progress.samples}
+        rows = zip(("Metrics/Loss", "Metrics/Accuracy"), (1, 100), self._learner.running.tolist())
+        return found | {tag: scale * total / count for tag, scale, (total, count) in rows if count}
+
+    def tags(self, evaluates: bool) -> list[str]:
+        """All that `stop_metric` may name."""
+        data = self._dataset.data
+        kinds = ["loss", "uncertainty", *["acc"] * bool(data.format.class_names)]
+        splits = [split for split in _SPLITS if getattr(data, split) and evaluates]
+        trained = [f"train/Metrics/{name}" for name in ("Loss", "Accuracy", "Samples")]
+        return [f"eval/{split}_{kind}" for split in splits for kind in kinds] + trained
+
+    @staticmethod
+    def score(results: dict[str, float]) -> float | None:
+        """What the best checkpoint is chosen by. The test split never counts."""
+        score = results.get("eval/validation_acc", -results.get("eval/validation_loss", math.nan))
+        return None if math.isnan(score) else score
+
+    def measure(self, options: dict[str, Any]) -> dict[str, float]:
+        results = {}
+        seed = derive_seed(self._dataset.seed, "evaluation", self._progress.iteration)
+        for split in _SPLITS:
+            if samples := getattr(self._dataset.data, split):
+                with leaving_no_trace(self._agent, seed):
+                    means = self._measure(split, samples, seed, options)
+                results |= {f"eval/{split}_{name}": mean for name, mean in means.items()}
+        return results
+
+    def _measure(
+        self, split: str, samples: Samples, seed: int, options: dict[str, Any]
+    ) -> dict[str, float]:
+        names, count = self._dataset.data.format.class_names, len(samples)
+        size = self._epochs.batch_size
+        starts = range(0, count, size)
+        jobs = (Job(split, np.arange(start, min(start + size, count)), start) for start in starts)
+        sums: dict[str, float] = {}
+        has_matrix = names is not None and len(names) <= _confusion.MOST_CLASSES
+        matrix = np.zeros((len(names),) * 2, np.int64) if names and has_matrix else None
+        with contextlib.closing(self._dataset.fetcher.fetch(jobs)) as batches:  # type: ignore[type-var]
+            for inputs, targets in batches:
+                assert targets is not None
+                with summary._recording_to(None):
+                    answer = predicted(self._algorithm, inputs, self._agent.device, seed, **options)
+                output = answer.output.double()
+                if names is None:
+                    values = {"loss": (output - targets).square().reshape(len(output), -1).mean(1)}
+                else:
+                    loss = functional.cross_entropy(output, targets, reduction="none")
+                    values = {"acc": 100 * (answer.classes() == targets), "loss": loss}
+                if answer.uncertainty is not None:
+                    values["uncertainty"] = answer.uncertainty
+                for name, value in values.items():
+                    sums[name] = sums.get(name, 0) + value.sum(dtype=torch.float64).item()
+                if matrix is not None:
+                    np.add.at(matrix, (targets.numpy(), answer.classes().numpy()), 1)
+                self._after_batch()
+        if names and matrix is not None and summary.should_record_summaries():
+            _confusion.summarize_confusion(f"eval/{split}_confusion", matrix, names)
+        return {name: value / count for name, value in sums.items()}

@@ -1,0 +1,42 @@
+"""`Phase`: one stretch of a run, with its own budget, frozen modules and optimizer."""
+
+from collections.abc import Sequence
+from typing import Annotated
+
+from alf_like.core import _gin_session
+from alf_like.core._checks import PositiveCount, Range
+from alf_like.core._configurable import configurable
+from alf_like.optimizers import Optimizer
+
+
+@configurable
+class Phase:
+    """An item of `TrainerConfig.phases`. Its optimizers start afresh, and so do all schedules.
+
+    Args:
+        num_epochs: Its length. The last phase goes on to the end of the run's budget, which is by
+            default the sum of them all.
+        frozen: Submodules or parameters of the algorithm that stay as they are, running statistics
+            included, such as `['model.encoder']`.
+        optimizer: The rule to use in place of each of the algorithm's own.
+        mini_batch_size: For a supervised phase, in place of `TrainerConfig`'s.
+        algorithm: In an RL run, makes the phase supervised. It names the attribute of the
+            algorithm that holds the `SupervisedAlgorithm` to train.
+        name: For the logs. By default its gin scope.
+    """
+
+    def __init__(
+        self,
+        num_epochs: PositiveCount | None = None,
+        frozen: Sequence[str] = (),
+        optimizer: Optimizer | None = None,
+        mini_batch_size: Annotated[int, Range(1, 10_000_000)] | None = None,
+        algorithm: str | None = None,
+        name: str | None = None,
+    ) -> None:
+        self.num_epochs = num_epochs
+        self.frozen = frozen
+        self.optimizer = optimizer
+        self.mini_batch_size = mini_batch_size
+        self.algorithm = algorithm
+        self.name = name or "/".join(_gin_session.scope())

@@ -1,0 +1,67 @@
+"""`SLTrainer`: the loop with a set of samples, where an iteration is an epoch."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from alf_like.algorithms.supervised import SupervisedAlgorithm
+from alf_like.core.errors import ConfigError
+from alf_like.trainers import _settings
+from alf_like.trainers._parts import Parts
+from alf_like.trainers._phases import Phases
+from alf_like.trainers._start import Start
+from alf_like.trainers.phase import Phase
+from alf_like.trainers.trainer import Trainer
+
+_REFUSED = {
+    "num_env_steps": "Count epochs with TrainerConfig.num_iterations.",
+    "num_episodes": "Count epochs with TrainerConfig.num_iterations.",
+    "data_transformer_ctor": "Transform samples in the model or in a Dataset.",
+}
+
+
+class SLTrainer(Trainer):
+    """Trains a `SupervisedAlgorithm` on `TrainerConfig.data_ctor`."""
+
+    def _build(self, start: Start) -> Parts:
+        config: Any = self.config
+        for name in (name for name in _REFUSED if getattr(config, name)):
+            key = f"TrainerConfig.{name}"
+            raise ConfigError(f"{key} is for reinforcement learning. {_REFUSED[name]}", key)
+        dataset = self._open_dataset(start)
+        data = dataset.data
+        agent = self._build_agent(dataset.format, start)
+        algorithm = agent.algorithm
+        if not isinstance(algorithm, SupervisedAlgorithm):
+            raise ConfigError(
+                f"{type(algorithm).__name__} is no SupervisedAlgorithm. Unset TrainerConfig.ml_type.",
+                "TrainerConfig.ml_type",
+            )
+        batches = len(data.train) / config.mini_batch_size
+        obstacle = "texts differ in length" if data.format.kind == "text" else None
+        work = (config.num_iterations or float("inf")) * batches * (obstacle is None)
+        mode = _settings.capture_mode(config, agent.device, start, work, obstacle)
+        phases = config.phases or [Phase(name="main")]
+        if any(phase.algorithm for phase in phases):
+            raise ConfigError("Phase.algorithm is for RL runs. Unset it.", "Phase.algorithm")
+        stages = [self._supervised_stage(agent, algorithm, dataset, p, mode) for p in phases]
+        supervision = stages[0].supervision
+        assert supervision is not None
+        return Parts(
+            agent,
+            Phases(agent, stages, self.progress),
+            {"dataset": dataset},
+            mode.enabled,
+            len(data.train),
+            supervision.tags(config.evaluate),
+            self._metrics,
+            dataset=dataset,
+        )
+
+    def _switched_off(self, key: str) -> str | None:
+        name, setting = key.rpartition("/")[2].rpartition(".")[::2]
+        if name == "TrainerConfig" and setting in _settings.FOR_RL:
+            return "it is for reinforcement learning"
+        if key == "TrainerConfig.eval_interval" and not self.config.evaluate:
+            return "evaluation is off"
+        return None
