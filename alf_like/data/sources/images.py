@@ -1,0 +1,119 @@
+"""Supervised data from a folder of images, which are read as they are needed."""
+
+import contextlib
+import os
+import warnings
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Annotated, Literal
+
+import numpy as np
+import torch
+from PIL import Image, UnidentifiedImageError
+from torch import Tensor
+
+from alf_like.core._checks import Range
+from alf_like.core._configurable import configurable
+from alf_like.core.errors import ConfigError
+from alf_like.data.samples import Data, DataFormat, Indices, Samples
+from alf_like.data.sources._image_files import image_names
+from alf_like.data.sources._image_layout import ROOT, layout
+from alf_like.data.sources._pixels import common_shape, pixels, shape_of
+
+_Path = str | os.PathLike[str]
+_Side = Annotated[int, Range(1, 4096)]
+_MAX_PIXELS = 80_000_000
+
+
+@configurable
+def image_folder(
+    root: _Path,
+    size: _Side | tuple[_Side, _Side] | None = None,
+    channels: Literal[1, 3] | None = None,
+) -> Data:
+    """A folder for each class, in `root` or in its `train/`, `validation/` and `test/`.
+
+    Args:
+        root: May also hold `unlabeled/`.
+        size: A side, or `(height, width)`, that images are stretched to. By default their median
+            size, shrunk to at most 64 pixels a side.
+        channels: By default 1 if every image is grey, and otherwise 3.
+    """
+    if not isinstance(root, str | os.PathLike) or not root:
+        raise ConfigError(f"{ROOT} must be a folder's path in quotes, not {root!r}.", ROOT)
+    folder = Path(root).expanduser().absolute()
+    labeled, unlabeled = layout(folder, image_names(folder, ROOT))
+    names = {split: [n for own in labeled[split].values() for n in own] for split in labeled}
+    every = (f"{folder}/{name}" for own in (*names.values(), unlabeled) for name in own)
+    with warnings.catch_warnings(action="ignore", category=Image.DecompressionBombWarning):
+        inferred = common_shape([_header(path) for path in every])
+    sides = (size, size) if isinstance(size, int) else size or inferred[1:]
+    shape = [channels or inferred[0], *sides]
+
+    numbers = {name: number for number, name in enumerate(sorted(labeled["train"]))}
+    splits = {"unlabeled": _ImageSamples(folder, unlabeled, None, shape)} if unlabeled else {}
+    for split, classes in labeled.items():
+        labels = np.array([numbers[name] for name, own in classes.items() for _ in own], np.int64)
+        splits[split] = _ImageSamples(folder, names[split], labels, shape)
+    return Data(DataFormat("image", ["uint8", shape], tuple(numbers)), **splits)
+
+
+def image_files(folder: _Path) -> list[Path]:
+    """The images in `folder` and its subfolders, sorted, without hidden and stray files."""
+    root = Path(folder).expanduser()
+    return [root / name for name in image_names(root)]
+
+
+def read_images(paths: Sequence[_Path], shape: Sequence[int]) -> Tensor:
+    """uint8 `[B, C, H, W]` for the `shape` `[C, H, W]`, prepared exactly as in training."""
+    batch = np.empty((len(paths), *shape), np.uint8)
+    for row, path in enumerate(paths):
+        with _opened(path) as image:
+            batch[row] = pixels(image, shape)
+    return torch.from_numpy(batch)
+
+
+def _header(path: str) -> tuple[int, int, int]:
+    with _opened(path) as image:
+        return shape_of(image)
+
+
+@contextlib.contextmanager
+def _opened(path: _Path) -> Iterator[Image.Image]:
+    try:
+        with Image.open(path) as image:
+            if image.width * image.height > _MAX_PIXELS:
+                raise Image.DecompressionBombError
+            yield image
+    except Image.DecompressionBombError:
+        raise ConfigError(
+            f"{path}: the image has over {_MAX_PIXELS:,} pixels. Shrink or remove it."
+        ) from None
+    except UnidentifiedImageError:
+        raise ConfigError(
+            f"{path}: this is no image that Pillow can read. Convert it to PNG or JPEG, or "
+            "remove it."
+        ) from None
+    except Exception as error:  # Pillow's decoders raise errors of many types.
+        cause = getattr(error, "strerror", None) or error
+        raise ConfigError(
+            f"{path}: the image cannot be read: {cause}. Replace or remove it."
+        ) from None
+
+
+class _ImageSamples(Samples):
+    def __init__(
+        self, root: Path, names: list[str], labels: Indices | None, shape: Sequence[int]
+    ) -> None:
+        self._root, self._names, self.labels, self._shape = str(root), names, labels, shape
+
+    def __len__(self) -> int:
+        return len(self._names)
+
+    def take(self, indices: Indices) -> tuple[Tensor, Tensor | None]:
+        paths = [f"{self._root}/{self._names[index]}" for index in indices.tolist()]
+        targets = None if self.labels is None else torch.from_numpy(self.labels[indices])
+        return read_images(paths, self._shape), targets
+
+    def keys(self) -> Sequence[str]:
+        return self._names
