@@ -3,31 +3,25 @@
 from __future__ import annotations
 
 import contextlib
-import ctypes
 import importlib
 import io
 import os
 import pickle
-import signal
 import socket
 import sys
-import threading
 import time
-import traceback
 from collections.abc import Callable
 from typing import Any
 
 from alf_like.core import _gin_session
 from alf_like.core._plain import decode, encode
-from alf_like.core._signals import HANDLED_SIGNALS
 from alf_like.core._streams import GlobalStreams, derive_seed
-from alf_like.core.errors import ConfigError, TrainingError
+from alf_like.core.errors import ConfigError
 from alf_like.environments._channel import Channel, Command, HungUp, Outcome, SharedRows
 from alf_like.environments._local import LocalEnvironment
+from alf_like.environments._process import describe_error, live_as_long_as
 
-_WATCH_SECONDS = 0.2
 _AWAKE_SECONDS = 0.001
-_PR_SET_PDEATHSIG = 1
 
 
 class _Unpickler(pickle.Unpickler):
@@ -111,31 +105,16 @@ def _stay_awake(channel: Channel) -> None:
 
 
 def _report(channel: Channel, error: Exception) -> None:
-    cause = f"{type(error).__name__}: {error}\n{''.join(traceback.format_exception(error))}"
     with contextlib.suppress(HungUp):
-        channel.send(Outcome.FAILED, str(error) if isinstance(error, TrainingError) else cause)
-
-
-def _exit_with(parent: int) -> None:
-    while os.getppid() == parent:
-        time.sleep(_WATCH_SECONDS)
-    os._exit(1)
+        channel.send(Outcome.FAILED, describe_error(error))
 
 
 def _main() -> None:
-    # The trainer decides when to stop, also when a whole process group is signalled.
-    for number in HANDLED_SIGNALS:
-        signal.signal(number, signal.SIG_IGN)
-    signal.pthread_sigmask(signal.SIG_UNBLOCK, HANDLED_SIGNALS)
     connection, memory, parent = map(int, sys.argv[1:4])
+    live_as_long_as(parent, "--from-main-thread" in sys.argv)
     os.set_inheritable(connection, False)
     os.set_inheritable(memory, False)
     channel = Channel(socket.socket(fileno=connection))
-    # The thread below cannot run while native code hangs with the interpreter's lock. Linux sends
-    # this signal when the thread that started us ends, so that must be the trainer's main one.
-    if sys.platform == "linux" and "--from-main-thread" in sys.argv:
-        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
-    threading.Thread(target=_exit_with, args=[parent], daemon=True).start()
     if sys.platform == "linux":
         # A worker that took the trainer's core on waking would hold up the other workers' start.
         with contextlib.suppress(OSError):

@@ -6,7 +6,6 @@ import contextlib
 import io
 import os
 import pickle
-import signal
 import socket
 import subprocess
 import sys
@@ -30,12 +29,12 @@ from alf_like.environments._channel import (
     SharedRows,
     nameless_file,
 )
+from alf_like.environments._process import WATCH_SECONDS, describe_exit
 from alf_like.environments.batched import BatchedEnvironment
 
 _MAIN_MODULE = "alf_like.environments._worker_main"
 _START_SECONDS = 120.0
 _CLOSE_SECONDS = 2.0
-_WATCH_SECONDS = 0.2
 
 
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
@@ -103,10 +102,7 @@ class _Worker:
         except HungUp:
             with contextlib.suppress(subprocess.TimeoutExpired):
                 self.process.wait(_CLOSE_SECONDS)
-            code = self.process.returncode
-            cause = f"exited with code {code}"
-            if code is not None and code < 0:
-                cause = f"was killed by {signal.Signals(-code).name}"
+            cause = describe_exit(self.process.returncode)
             raise TrainingError(f"{self._name} {cause}.") from None
         if outcome == Outcome.REFUSED:
             raise ConfigError(*content)
@@ -116,7 +112,7 @@ class _Worker:
 
     def _wait(self, deadline: float) -> bool:
         # A process that the worker has forked keeps the pipe open after the worker's death.
-        while not self._channel.wait(_WATCH_SECONDS):
+        while not self._channel.wait(WATCH_SECONDS):
             if self.process.poll() is not None and not self._channel.wait(0):
                 raise HungUp
             if time.monotonic() >= deadline:
