@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping
+import collections
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import NamedTuple
 
 from torch import Tensor
@@ -10,6 +12,7 @@ from torch import Tensor
 from alf_like.core._streams import isolated_streams
 from alf_like.core.nest import Nest
 from alf_like.data.samples import Indices, Samples
+from alf_like.runtime._loader_worker import LoaderWorker, Order
 
 
 class Job(NamedTuple):
@@ -21,21 +24,46 @@ class Job(NamedTuple):
 
 
 class Fetcher:
-    """A batch depends on its job alone, so it is the same with any number of workers."""
+    """A batch depends on its job alone, so it is the same with any number of workers.
 
-    def __init__(self, sources: Mapping[str, Samples], num_workers: int = 0) -> None:
-        self._sources = sources
+    Workers are copies of this process as it is at the first `fetch`, and each reads one job ahead.
+    One that has kept us waiting for `timeout` seconds is an error.
+    """
 
-    def fetch(self, jobs: Iterable[Job]) -> Iterator[tuple[Nest, Tensor | None]]:
-        """The caller may abandon it at any point."""
-        for job in jobs:
-            samples = self._sources[job.source]
-            if not samples.is_random:
-                yield samples.take(job.indices)
-                continue
-            with isolated_streams(job.seed):
-                batch = samples.take(job.indices)
-            yield batch
+    def __init__(
+        self, sources: Mapping[str, Samples], num_workers: int = 0, timeout: float = 300.0
+    ) -> None:
+        self._sources, self._num_workers, self._timeout = sources, num_workers, timeout
+        self._workers: list[LoaderWorker] = []
+
+    def fetch(
+        self, jobs: Iterable[Job], while_waiting: Callable[[], object] = lambda: None
+    ) -> Iterator[tuple[Nest, Tensor | None]]:
+        """The caller may abandon it at any point, or start another while it is suspended.
+
+        `while_waiting` is called five times a second while a worker is late. It is the place to
+        answer signals, and what it raises ends this fetch.
+        """
+        if not self._num_workers:
+            yield from (self._read(job) for job in jobs)
+            return
+        for number in range(len(self._workers), self._num_workers):
+            self._workers.append(LoaderWorker(number, self._read, self._timeout))
+        orders: collections.deque[Order] = collections.deque()
+        for worker, job in zip(itertools.cycle(tuple(self._workers)), jobs):
+            orders.append(worker.submit(job, while_waiting))
+            if len(orders) > self._num_workers:
+                yield orders.popleft().result(while_waiting)
+        while orders:
+            yield orders.popleft().result(while_waiting)
+
+    def _read(self, job: Job) -> tuple[Nest, Tensor | None]:
+        samples = self._sources[job.source]
+        if not samples.is_random:
+            return samples.take(job.indices)
+        with isolated_streams(job.seed):
+            return samples.take(job.indices)
 
     def close(self) -> None:
-        pass
+        while self._workers:
+            self._workers.pop().close()
