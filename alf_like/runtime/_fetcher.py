@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import collections
+import contextlib
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 from alf_like.core._streams import isolated_streams
@@ -61,9 +63,20 @@ class Fetcher:
         samples = self._sources[job.source]
         if not samples.is_random:
             return samples.take(job.indices)
-        with isolated_streams(job.seed):
+        with isolated_streams(job.seed), _on_one_thread():
             return samples.take(job.indices)
 
     def close(self) -> None:
         while self._workers:
             self._workers.pop().close()
+
+
+@contextlib.contextmanager
+def _on_one_thread() -> Iterator[None]:
+    """As in a worker, since the rounding of a long sum depends on the number of threads."""
+    num_threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(num_threads)

@@ -57,6 +57,15 @@ def throw(error):
     raise error
 
 
+@contextlib.contextmanager
+def two_threads():
+    torch.set_num_threads(2)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(1)
+
+
 def is_gone(process):
     try:
         return process.status() == psutil.STATUS_ZOMBIE
@@ -83,17 +92,24 @@ def test_random_batches_are_equal_for_any_number_of_workers_and_leave_our_stream
     assert streams() == before
 
 
+def test_a_long_sum_is_rounded_alike_here_and_in_a_worker():
+    def sums(num_workers):
+        with fetching(lambda _: torch.randn(200_000).sum().item(), num_workers) as fetcher:
+            return inputs(fetcher.fetch(jobs(range(5))))
+
+    with two_threads():
+        assert sums(0) == sums(1) and torch.get_num_threads() == 2
+
+
 def test_workers_start_once_when_needed_use_one_thread_and_leave_nothing():
     us = psutil.Process()
     children, num_files = set(us.children()), us.num_fds()
-    torch.set_num_threads(2)
-    try:
-        with fetching(lambda _: (os.getpid(), torch.get_num_threads())) as fetcher:
-            assert set(us.children()) == children
-            seen = {x for _ in range(2) for x in inputs(fetcher.fetch(jobs(range(5))))}
-            assert seen == {(worker.pid, 1) for worker in set(us.children()) - children}
-    finally:
-        torch.set_num_threads(1)
+    samples = Calling(lambda _: (os.getpid(), torch.get_num_threads()))
+    samples.is_random = False
+    with two_threads(), contextlib.closing(Fetcher({"train": samples}, 2)) as fetcher:
+        assert set(us.children()) == children
+        seen = {x for _ in range(2) for x in inputs(fetcher.fetch(jobs(range(5))))}
+        assert seen == {(worker.pid, 1) for worker in set(us.children()) - children}
     assert len(seen) == 2 and set(us.children()) == children and us.num_fds() <= num_files
 
 
