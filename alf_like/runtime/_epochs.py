@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Generator, Iterator
+from collections.abc import Callable, Generator, Iterator
 from typing import Any
 
 import numpy as np
@@ -12,7 +12,7 @@ from alf_like.core._streams import derive_seed
 from alf_like.core.batch import Batch
 from alf_like.core.schedulers import Progress
 from alf_like.data.samples import Data
-from alf_like.runtime._fetcher import Fetcher, Job
+from alf_like.runtime._fetcher import Job
 
 
 class Epochs:
@@ -25,13 +25,13 @@ class Epochs:
     def __init__(
         self,
         data: Data,
-        fetcher: Fetcher,
+        fetch: Callable[[Iterator[Job]], Any],
         progress: Progress,
         seed: int,
         batches_per_update: int,
         unlabeled_batch_size: int | None,
     ) -> None:
-        self._data, self._fetcher, self._progress, self._seed = data, fetcher, progress, seed
+        self._data, self._fetch, self._progress, self._seed = data, fetch, progress, seed
         self._batches_per_update = batches_per_update
         self._unlabeled_batch_size = unlabeled_batch_size
         self.batch_size = 1
@@ -64,9 +64,9 @@ class Epochs:
         """The batches of each update that is left of the epoch. Call `note_update` after each."""
         bounds = self._bounds(self.position)
         self._left, self._total = self.num_updates(self.position), self.num_updates()
-        fetched: Any = self._fetcher.fetch(self._jobs(bounds, self._progress.iteration))
+        fetched = self._fetch(self._jobs(bounds, self._progress.iteration))
         has_unlabeled = self.uses_unlabeled and bool(self._data.unlabeled)
-        batches = (Batch(*pair, next(fetched)[0] if has_unlabeled else None) for pair in fetched)
+        batches = (Batch(x, y, next(fetched)[0] if has_unlabeled else None) for x, y in fetched)
         try:
             while group := list(itertools.islice(batches, self._batches_per_update)):
                 yield group

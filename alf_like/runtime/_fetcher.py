@@ -5,7 +5,7 @@ from __future__ import annotations
 import collections
 import contextlib
 import itertools
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from typing import NamedTuple
 
 import torch
@@ -30,6 +30,9 @@ class Fetcher:
 
     Workers are copies of this process as it is at the first `fetch`, and each reads one job ahead.
     One that has kept us waiting for `timeout` seconds is an error.
+
+    Attributes:
+        has_failed: Whether a batch could not be read.
     """
 
     def __init__(
@@ -37,15 +40,25 @@ class Fetcher:
     ) -> None:
         self._sources, self._num_workers, self._timeout = sources, num_workers, timeout
         self._workers: list[LoaderWorker] = []
+        self.has_failed = False
 
     def fetch(
         self, jobs: Iterable[Job], while_waiting: Callable[[], object] = lambda: None
-    ) -> Iterator[tuple[Nest, Tensor | None]]:
+    ) -> Generator[tuple[Nest, Tensor | None]]:
         """The caller may abandon it at any point, or start another while it is suspended.
 
         `while_waiting` is called five times a second while a worker is late. It is the place to
         answer signals, and what it raises ends this fetch.
         """
+        try:
+            yield from self._batches(jobs, while_waiting)
+        except Exception:
+            self.has_failed = True
+            raise
+
+    def _batches(
+        self, jobs: Iterable[Job], while_waiting: Callable[[], object]
+    ) -> Iterator[tuple[Nest, Tensor | None]]:
         if not self._num_workers:
             yield from (self._read(job) for job in jobs)
             return

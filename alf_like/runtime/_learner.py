@@ -80,11 +80,12 @@ class Outcome(NamedTuple):
 
 
 class Learner:
-    """Owns the optimizers' state from `begin` to `end`, and runs each update as one `Captured` step.
+    """Holds the optimizers' state from `begin` to `end`. Each update is one `Captured` step.
 
     A subclass says where an update's batch comes from, and what its losses are.
     """
 
+    groups: list[ParameterGroup]
     update: Captured
 
     def __init__(
@@ -120,7 +121,7 @@ class Learner:
 
     def end(self) -> None:
         """Free the optimizers' state and the graphs."""
-        self.groups: list[ParameterGroup] = []
+        self.groups = []
         self.update = Captured("the update", self._update, self._agent, self._stream, self._mode)
 
     # What a kind of learner provides.

@@ -77,7 +77,9 @@ class LoaderWorker:
         self._check_alive(0)  # A process that the worker has forked keeps the connection open.
         self._waited += WATCH_SECONDS
         if self._waited >= self._timeout:
-            self._fail(f"did not read its batch within {self._timeout:g} s.")
+            self._fail(
+                f"did not read its batch within TrainerConfig.loader_timeout ({self._timeout:g} s)."
+            )
         while_waiting()
 
     def _collect(self) -> None:

@@ -1,4 +1,4 @@
-"""The learner of RL, whose batches are unrolls or come from replay. `kind` is whether the former."""
+"""The learner of RL. An update's `kind` is True for an unroll, and False for replay."""
 
 from __future__ import annotations
 

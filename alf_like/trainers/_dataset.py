@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from alf_like.core import _gin_session
@@ -22,7 +23,15 @@ _SPLITS = ("train", "validation", "test", "unlabeled")
 
 
 class Dataset:
-    def __init__(self, config: TrainerConfig, progress: Progress, seed: int) -> None:
+    """`stop_if_signalled` is called wherever reading may be given up."""
+
+    def __init__(
+        self,
+        config: TrainerConfig,
+        progress: Progress,
+        seed: int,
+        stop_if_signalled: Callable[[], None],
+    ) -> None:
         if config.data_ctor is None:
             raise ConfigError(
                 "supervised training needs data. Set TrainerConfig.data_ctor, for example to "
@@ -36,16 +45,21 @@ class Dataset:
         self._selectors = {name for _, name in _gin_session.calls().keys() - earlier_calls.keys()}
         self.seed = seed
         sources = {name: getattr(data, name) for name in _SPLITS if getattr(data, name)}
-        self.fetcher = Fetcher(sources, config.num_loader_workers)
+        self.fetcher = Fetcher(sources, config.num_loader_workers, config.loader_timeout)
+        self.stop_if_signalled = stop_if_signalled
+        self.fetch = functools.partial(self.fetcher.fetch, while_waiting=stop_if_signalled)
         self.epochs = Epochs(
             data,
-            self.fetcher,
+            self.fetch,
             progress,
             derive_seed(seed, "data"),
             config.gradient_accumulation_steps,
             config.unlabeled_batch_size,
         )
-        self._identity = {"fingerprint": fingerprint(data), "format": vars(data.format)}
+        self._identity: dict[str, Any] = {
+            "fingerprint": fingerprint(data),
+            "format": vars(data.format),
+        }
         self._saved_identity = self._identity
         sizes = ", ".join(f"{len(samples):,} {name}" for name, samples in sources.items())
         classes = data.format.class_names

@@ -5,10 +5,16 @@ from typing import Any
 
 import torch
 
+from alf_like.core._streams import derive_seed, isolated_streams
 from alf_like.core.errors import ConfigError
 from alf_like.runtime import _compiler
+from alf_like.runtime._agent import Agent
 from alf_like.runtime._capture import CaptureMode
+from alf_like.runtime._learner import LearnerSettings
+from alf_like.runtime._precision import check_bfloat16
 from alf_like.trainers._start import Start
+from alf_like.trainers.config import TrainerConfig
+from alf_like.trainers.initial_weights import InitialWeights
 
 _log = logging.getLogger(__name__)
 
@@ -30,10 +36,11 @@ FOR_SAMPLES = {
     "gradient_accumulation_steps",
     "unlabeled_batch_size",
     "num_loader_workers",
+    "loader_timeout",
 }
 
 
-def checked_device(name: str) -> torch.device:
+def _checked_device(name: str) -> torch.device:
     kind, colon, index = name.partition(":")
     if name == "cpu":
         return torch.device(name)
@@ -61,3 +68,22 @@ def capture_mode(
     if obstacle and wanted:
         _log.warning("Running eagerly, which is slower: %s.", obstacle)
     return CaptureMode(wanted and not obstacle, is_required)
+
+
+def build_agent(config: TrainerConfig, interface: Any, start: Start) -> Agent:
+    device = _checked_device(config.device)
+    if config.enable_amp:
+        check_bfloat16(device)
+    with isolated_streams(derive_seed(start.seed, "weights")):
+        agent = config._agent(interface, device)
+    config._take_defaults(type(agent.algorithm).defaults)
+    sources = config.initial_weights
+    for source in [sources] if isinstance(sources, InitialWeights) else sources:
+        source._apply(agent, is_new_run=not start.has_checkpoint)
+    return agent
+
+
+def for_learner(config: TrainerConfig) -> LearnerSettings:
+    return LearnerSettings(
+        config.summarize_grads_and_vars, config.debug_summaries, config.enable_amp
+    )

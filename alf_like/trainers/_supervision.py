@@ -33,7 +33,6 @@ class Supervision:
     """
     Args:
         safe_point: Called between two updates of an epoch.
-        after_batch: Called after each batch of an evaluation. It may raise to give up.
     """
 
     def __init__(
@@ -45,12 +44,11 @@ class Supervision:
         batch_size: int,
         progress: Progress,
         safe_point: Callable[[], None],
-        after_batch: Callable[[], None],
     ) -> None:
         self._agent, self._algorithm, self._learner = agent, algorithm, learner
         self._dataset, self._epochs, self._progress = dataset, dataset.epochs, progress
         self._batch_size = batch_size
-        self._safe_point, self._after_batch = safe_point, after_batch
+        self._safe_point = safe_point
 
     def begin(self) -> None:
         self._algorithm._supervision = self
@@ -104,7 +102,7 @@ class Supervision:
         return None if math.isnan(score) else score
 
     def measure(self, options: dict[str, Any]) -> dict[str, float]:
-        results = {}
+        results: dict[str, float] = {}
         seed = derive_seed(self._dataset.seed, "evaluation", self._progress.iteration)
         for split in _SPLITS:
             if samples := getattr(self._dataset.data, split):
@@ -123,7 +121,7 @@ class Supervision:
         sums: dict[str, float] = {}
         has_matrix = names is not None and len(names) <= _confusion.MOST_CLASSES
         matrix = np.zeros((len(names),) * 2, np.int64) if names and has_matrix else None
-        with contextlib.closing(self._dataset.fetcher.fetch(jobs)) as batches:  # type: ignore[type-var]
+        with contextlib.closing(self._dataset.fetch(jobs)) as batches:
             for inputs, targets in batches:
                 assert targets is not None
                 with summary._recording_to(None):
@@ -140,7 +138,7 @@ class Supervision:
                     sums[name] = sums.get(name, 0) + value.sum(dtype=torch.float64).item()
                 if matrix is not None:
                     np.add.at(matrix, (targets.numpy(), answer.classes().numpy()), 1)
-                self._after_batch()
+                self._dataset.stop_if_signalled()
         if names and matrix is not None and summary.should_record_summaries():
             _confusion.summarize_confusion(f"eval/{split}_confusion", matrix, names)
         return {name: value / count for name, value in sums.items()}

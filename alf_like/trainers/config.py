@@ -108,6 +108,7 @@ class TrainerConfig:
     gradient_accumulation_steps: Annotated[int, Range(1, 10_000)] = 1
     unlabeled_batch_size: Annotated[int, Range(1, 10_000_000)] | None = None
     num_loader_workers: Annotated[int, Range(0, 1024)] = 0
+    loader_timeout: Positive = 300.0
 
     num_checkpoints: PositiveCount = 10
     checkpoint_interval_seconds: Positive | None = 900.0

@@ -59,10 +59,10 @@ class RLTrainer(Trainer):
         environment = self._environment_ctor(seed=derive_seed(seed, "training"))
         shapes_environment = {s for _, s in _gin_session.calls().keys() - earlier_calls.keys()}
         self._cleanup.enter_context(environment)
-        agent = self._build_agent(environment._interface, start)
+        agent = _settings.build_agent(config, environment._interface, start)
         if isinstance(agent.algorithm, SupervisedAlgorithm):
             raise ConfigError(
-                f"{type(agent.algorithm).__name__} is supervised. Set TrainerConfig.ml_type = 'sl'.",
+                "the algorithm is supervised. Set TrainerConfig.ml_type = 'sl'.",
                 "TrainerConfig.ml_type",
             )
         is_off_policy = isinstance(agent.algorithm, OffPolicyAlgorithm)
@@ -88,7 +88,13 @@ class RLTrainer(Trainer):
             replay = Replay(agent, collector.latest, replay_settings, learning, mode, shown)
         self._demonstrations = replay.demonstrations if replay else None
         learner = RLLearner(
-            agent, collector.latest, replay, self._learner_settings(), self.progress, learning, mode
+            agent,
+            collector.latest,
+            replay,
+            _settings.for_learner(config),
+            self.progress,
+            learning,
+            mode,
         )
         agent.algorithm._attachments = Attachments(collector, replay, learner, self._safe_point)
         if config.evaluate:

@@ -30,11 +30,11 @@ class SLTrainer(Trainer):
             raise ConfigError(f"{key} is for reinforcement learning. {_REFUSED[name]}", key)
         dataset = self._open_dataset(start)
         data = dataset.data
-        agent = self._build_agent(dataset.format, start)
+        agent = _settings.build_agent(config, dataset.format, start)
         algorithm = agent.algorithm
         if not isinstance(algorithm, SupervisedAlgorithm):
             raise ConfigError(
-                f"{type(algorithm).__name__} is no SupervisedAlgorithm. Unset TrainerConfig.ml_type.",
+                "the algorithm is not supervised. Set TrainerConfig.ml_type = 'rl'.",
                 "TrainerConfig.ml_type",
             )
         batches = len(data.train) / config.mini_batch_size

@@ -26,8 +26,6 @@ from alf_like.core.timing import record_time
 from alf_like.runtime._agent import Agent
 from alf_like.runtime._capture import CaptureMode
 from alf_like.runtime._console import Console
-from alf_like.runtime._learner import LearnerSettings
-from alf_like.runtime._precision import check_bfloat16
 from alf_like.runtime._profiler import Profiler
 from alf_like.runtime._python_state import leaving_no_trace
 from alf_like.runtime._run_folder import RunLog, Status, locked, read_status
@@ -44,7 +42,6 @@ from alf_like.trainers._record import RunRecord
 from alf_like.trainers._start import Finished, Start, budget_of, plan_start
 from alf_like.trainers._supervision import Supervision
 from alf_like.trainers.config import TrainerConfig
-from alf_like.trainers.initial_weights import InitialWeights
 from alf_like.trainers.phase import Phase
 
 _log = logging.getLogger(__name__)
@@ -169,26 +166,8 @@ class Trainer:
 
     # What they build with.
 
-    def _build_agent(self, interface: Any, start: Start) -> Agent:
-        config, device = self.config, _settings.checked_device(self.config.device)
-        if config.enable_amp:
-            check_bfloat16(device)
-        with isolated_streams(derive_seed(start.seed, "weights")):
-            agent = config._agent(interface, device)
-        config._take_defaults(type(agent.algorithm).defaults)
-        sources = config.initial_weights
-        for source in [sources] if isinstance(sources, InitialWeights) else sources:
-            source._apply(agent, is_new_run=not start.has_checkpoint)
-        return agent
-
-    def _learner_settings(self) -> LearnerSettings:
-        config = self.config
-        return LearnerSettings(
-            config.summarize_grads_and_vars, config.debug_summaries, config.enable_amp
-        )
-
     def _open_dataset(self, start: Start) -> Dataset:
-        dataset = Dataset(self.config, self.progress, start.seed)
+        dataset = Dataset(self.config, self.progress, start.seed, self._stop_if_signalled)
         self._cleanup.callback(dataset.fetcher.close)
         return dataset
 
@@ -201,11 +180,12 @@ class Trainer:
         mode: CaptureMode,
     ) -> Stage:
         stream = Stream(derive_seed(dataset.seed, "learning", phase.name))
-        settings, progress = self._learner_settings(), self.progress
+        settings, progress = _settings.for_learner(self.config), self.progress
         learner = SupervisedLearner(agent, algorithm, settings, progress, stream, mode)
         size: Any = phase.mini_batch_size or self.config.mini_batch_size
-        hooks = self._between_batches, self._stop_if_signalled
-        supervision = Supervision(agent, algorithm, dataset, learner, size, progress, *hooks)
+        supervision = Supervision(
+            agent, algorithm, dataset, learner, size, progress, self._between_batches
+        )
         return Stage(phase, algorithm, learner, supervision)
 
     # Starting and ending.
@@ -289,6 +269,10 @@ class Trainer:
             self._checkpointer.save_to_stop(self._requests.save)
             _log.info("Stopped by %s, and saved. Run the same command to continue.", stop)
             state, reason = "interrupted", None
+        except Exception:
+            if self._parts.dataset is not None and self._parts.dataset.fetcher.has_failed:
+                self._checkpointer.save_to_stop(self._requests.save)  # No update was under way.
+            raise
         self._call_callbacks("on_end")
         self._status.close(state=state, stop_reason=reason)
 
