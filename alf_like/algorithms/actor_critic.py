@@ -112,7 +112,7 @@ class _ActorCritic(Algorithm):
         self.actor = actor_network_ctor(observation_spec, action_spec)
         self.critic = value_network_ctor(observation_spec)
         self.loss = (loss_class or self._default_loss)()
-        self.window = self.window.for_state(self.initial_state(1))
+        self.use_window(self.window)
         self.add_optimizer(optimizer or Adam())
 
     _default_loss: Callable[..., ActorCriticLoss] = ActorCriticLoss

@@ -1,5 +1,6 @@
 """The base classes. An algorithm holds weights and maths; the platform does the rest."""
 
+import dataclasses
 import functools
 from collections.abc import Sequence
 from typing import Any
@@ -9,13 +10,15 @@ from torch import Tensor, nn
 from alf_like.algorithms._protocols import Attachments
 from alf_like.core._configurable import using_defaults
 from alf_like.core.errors import ConfigError
-from alf_like.core.nest import Nest
+from alf_like.core.nest import Nest, flatten
 from alf_like.core.specs import TensorSpec
 from alf_like.core.time_step import AlgStep, Experience, LossInfo, TimeStep, Window
 from alf_like.core.timing import record_time
 from alf_like.data.unroll import Unroll
 from alf_like.optimizers._groups import Declaration
 from alf_like.optimizers.optimizer import Optimizer
+
+_STEPS_FOR_A_MEMORY = 16
 
 
 class Algorithm(nn.Module):
@@ -87,6 +90,14 @@ class Algorithm(nn.Module):
     def declare_state(self, *names: str) -> None:
         """Save these attributes, which hold plain Python or NumPy data, in checkpoints."""
         self._declared_state.extend(names)
+
+    def use_window(self, window: Window) -> None:
+        """Set `window`. With a recurrent state, the defaults become fewer and longer windows."""
+        self.window = window
+        if flatten(self.initial_state(1)) and window.num_trained < _STEPS_FOR_A_MEMORY:
+            length, key = _STEPS_FOR_A_MEMORY + window.bootstraps, "TrainerConfig.mini_batch_size"
+            self.window = dataclasses.replace(window, length=length)
+            self.defaults = self.defaults | {key: max(16, self.defaults.get(key, 0) // 8)}
 
     def initial_state(self, batch_size: int) -> Nest:
         """The recurrent state at the start of an episode: a nest of `[batch_size, ...]`."""

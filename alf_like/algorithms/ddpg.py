@@ -74,7 +74,7 @@ class DdpgAlgorithm(OffPolicyAlgorithm):
         self.target_critics = TargetNetwork(self.critics, target_update_tau, target_update_period)
         self.exploration_std = Hyperparameter(exploration_std)
         self.td_loss = critic_loss_ctor()
-        self.window = self.td_loss.window.for_state(self.initial_state(1))
+        self.use_window(self.td_loss.window)
         self._critics_remember = bool(flatten(self.critics.initial_state(1)))
         self.add_optimizer(critic_optimizer or Adam(), [self.critics], losses=["critic"])
         self.add_optimizer(

@@ -81,7 +81,7 @@ class DqnAlgorithm(OffPolicyAlgorithm):
         self.q_network = q_network_cls(observation_spec, action_spec)
         self.target = TargetNetwork(self.q_network, target_update_tau, target_update_period)
         self.td_loss = critic_loss_ctor()
-        self.window = self.td_loss.window.for_state(self.initial_state(1))
+        self.use_window(self.td_loss.window)
         self._double_q = double_q
         self._epsilon_spread = epsilon_spread
         self.add_optimizer(q_optimizer or Adam(), name="q")

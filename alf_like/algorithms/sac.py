@@ -105,7 +105,7 @@ class SacAlgorithm(OffPolicyAlgorithm):
             target_entropy = -action_spec.numel
         self.target_entropy = Hyperparameter(target_entropy)
         self.td_loss = critic_loss_ctor()
-        self.window = self.td_loss.window.for_state(self.initial_state(1))
+        self.use_window(self.td_loss.window)
         self._critics_remember = bool(flatten(self.critics.initial_state(1)))
         period = actor_update_period
         self.add_optimizer(critic_optimizer or Adam(), [self.critics], losses=["critic"])

@@ -75,6 +75,13 @@ class NStepTDLoss(nn.Module):
         """
         if not isinstance(steps, Transitions):
             raise ConfigError(f"give {type(self).__name__} what its transitions(batch) returns.")
+        if self._kappa != 1 and not isinstance(value, QuantileReturns):
+            name = f"{type(self).__name__}.huber_kappa"
+            raise ConfigError(
+                f"{name} is for quantile heads. Unset it. For plain values, td_error_loss_fn can "
+                "be @element_wise_huber_loss.",
+                name,
+            )
         if isinstance(value, Tensor):
             # A filler's action may be illegal, and its value of -1e30 would overflow the loss.
             value = torch.where(steps.now.valid, value, 0)

@@ -35,9 +35,9 @@ def configurable(target: Any = None, /, *, denylist: Sequence[str] = ()) -> Any:
 
 def _register(target: Any, denylist: Sequence[str]) -> Any:
     if inspect.isclass(target):
-        target.__init__ = _checking(target.__init__, target)  # type: ignore[method-assign]
+        target.__init__ = _checking(target.__init__, target, denylist)  # type: ignore[method-assign]
     else:
-        target = _checking(target, target)
+        target = _checking(target, target, denylist)
     # A notebook cell that runs again defines the same name again.
     with gin.config.interactive_mode():
         return gin.configurable(target, denylist=list(denylist) or None)
@@ -75,7 +75,9 @@ def checked_argument(owner: str, function: Callable[..., Any], name: str, value:
         raise ConfigError(f"{owner}.{name} {problem}", f"{owner}.{name}") from None
 
 
-def _checking(function: Callable[..., Any], target: Any) -> Callable[..., Any]:
+def _checking(
+    function: Callable[..., Any], target: Any, denylist: Sequence[str]
+) -> Callable[..., Any]:
     signature = inspect.signature(function)
     owner, selector = target.__name__, f"{target.__module__}.{target.__name__}"
 
@@ -96,6 +98,11 @@ def _checking(function: Callable[..., Any], target: Any) -> Callable[..., Any]:
             elif key in defaults:
                 given[name] = defaults[key]
                 record_operative(selector, name, defaults[key])
+            elif parameter.default is parameter.empty and name in denylist:
+                raise ConfigError(
+                    f"{owner} gets its `{name}` from the code that builds it. In gin, write "
+                    f"@{owner} without parentheses."
+                )
             elif parameter.default is parameter.empty:
                 raise ConfigError(f"{key} is not set. Add a line `{key} = ...`.", key)
         return function(*bound.args, **bound.kwargs)

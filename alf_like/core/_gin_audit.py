@@ -227,11 +227,23 @@ class _Audit:
         start = f"{entry.binding.key} has no effect: "
         if not winners:
             reason = f"the code that calls {entry.binding.name} passes `{parameter}` itself."
-            return Verdict.MISTAKE, f"{start}{reason} Set it where that code takes it from."
+            return Verdict.MISTAKE, f"{start}{reason} {self._advice_for_passed(entry)}"
         keys = ", ".join(sorted({winner.binding.key for winner in winners}))
         is_fallback = any(winner.position > entry.position for winner in winners)
         verdict = Verdict.IDLE if is_fallback else Verdict.MISTAKE
         return verdict, f"{start}scoped bindings win over it. Set those instead: {keys}."
+
+    def _advice_for_passed(self, entry: _Entry) -> str:
+        """A subclass passes all that it takes to its base class."""
+        base, parameter = entry.record.wrapped, entry.binding.parameter
+        for (_, called), parameters in self._calls.items():
+            record = _gin_names.lookup(called) if called != entry.record.selector else None
+            if record and inspect.isclass(base) and base in getattr(record.wrapped, "__mro__", ()):
+                own = (
+                    f"Set {record.name}.{parameter}, or pass" if parameter in parameters else "Pass"
+                )
+                return f"{own} @{entry.record.name} in place of {record.name}, which is in use."
+        return "Set it where that code takes it from."
 
 
 def audit(switched_off: Callable[[str], str | None]) -> list[Finding]:

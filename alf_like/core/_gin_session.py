@@ -14,7 +14,14 @@ import gin
 
 from alf_like.core import _gin_names
 from alf_like.core._configurable import checked_argument
-from alf_like.core._gin_file import Binding, Configuration, Macro, Reference, to_text
+from alf_like.core._gin_file import (
+    Binding,
+    Configuration,
+    Macro,
+    Reference,
+    examples_folder,
+    to_text,
+)
 from alf_like.core.errors import ConfigError, _suggest
 
 _MACRO, _CONSTANT = "gin.macro", "gin.constant"
@@ -33,7 +40,8 @@ def activated(
     """
     tables = (gin.config._CONFIG, gin.config._OPERATIVE_CONFIG, gin.config._SINGLETONS)
     saved = [dict(table) for table in tables]
-    folders = [folder for folder in configuration.module_folders if folder not in sys.path]
+    searched = dict.fromkeys([*configuration.module_folders, str(examples_folder())])
+    folders = [folder for folder in searched if folder not in sys.path]
     for table in tables:
         table.clear()
     sys.path.extend(folders)

@@ -6,12 +6,10 @@ import dataclasses
 import operator
 from typing import TYPE_CHECKING, NamedTuple
 
-from alf_like.core.nest import Nest, flatten, map_structure
+from alf_like.core.nest import Nest, map_structure
 
 if TYPE_CHECKING:
     from torch import Tensor
-
-_STEPS_FOR_A_MEMORY = 16
 
 
 class StepType:
@@ -133,11 +131,6 @@ class Window:
     bootstraps: bool = True
     burn_in: int = 0
     look_ahead: int = 0
-
-    def for_state(self, state: Nest) -> Window:
-        """This window or, with a recurrent `state`, one that is long enough to train a memory."""
-        length = max(self.length, _STEPS_FOR_A_MEMORY + self.bootstraps)
-        return dataclasses.replace(self, length=length) if flatten(state) else self
 
     @property
     def num_trained(self) -> int:

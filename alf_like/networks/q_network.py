@@ -12,7 +12,14 @@ from alf_like.core.errors import ConfigError
 from alf_like.core.nest import Nest
 from alf_like.core.specs import TensorSpec, action_mask
 from alf_like.networks._layers import Activation, output_layers
-from alf_like.networks.encoder import ConvLayers, EncodingNetwork, FcLayers, LayerSize, _Encoded
+from alf_like.networks.encoder import (
+    ConvLayers,
+    EncodingNetwork,
+    FcLayers,
+    LayerSize,
+    Network,
+    _Encoded,
+)
 from alf_like.ops.masking import mask_illegal
 
 
@@ -58,7 +65,7 @@ class QNetwork(_Encoded):
         head_fc_layer_params: FcLayers = None,
         dueling: bool = False,
         noisy_std: NonNegative | None = None,
-        head_ctor: Callable[..., nn.Module] | None = None,
+        head_ctor: Callable[..., Network] | None = None,
         latent_ctor: Callable[..., nn.Module] | None = None,
     ) -> None:
         super().__init__()

@@ -76,7 +76,7 @@ def build_agent(config: TrainerConfig, interface: Any, start: Start) -> Agent:
         check_bfloat16(device)
     with isolated_streams(derive_seed(start.seed, "weights")):
         agent = config._agent(interface, device)
-    config._take_defaults(type(agent.algorithm).defaults)
+    config._take_defaults(agent.algorithm.defaults)
     sources = config.initial_weights
     for source in [sources] if isinstance(sources, InitialWeights) else sources:
         source._apply(agent, is_new_run=not start.has_checkpoint)

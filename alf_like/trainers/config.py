@@ -177,4 +177,6 @@ class TrainerConfig:
         names = ["demonstration_ratio"] if self._demonstration_sources else []
         if names or self.priority_replay:
             names += ["priority_replay_alpha", "priority_replay_beta"]
-        return {name: getattr(self, name) for name in names}
+        values = {name: getattr(self, name) for name in names}
+        has_only_demonstrations = self._demonstration_sources and self.replay_buffer_length == 0
+        return values | {"demonstration_ratio": 1.0} if has_only_demonstrations else values

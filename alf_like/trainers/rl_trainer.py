@@ -14,7 +14,7 @@ from alf_like.core import _gin_session
 from alf_like.core._configurable import using_defaults
 from alf_like.core._streams import Stream, derive_seed, isolated_streams
 from alf_like.core.errors import ConfigError
-from alf_like.core.nest import flatten_with_names
+from alf_like.core.nest import flatten, flatten_with_names
 from alf_like.environments import BatchedEnvironment, create_environment
 from alf_like.environments._spaces import Interface
 from alf_like.runtime._agent import Agent
@@ -66,7 +66,7 @@ class RLTrainer(Trainer):
                 "TrainerConfig.ml_type",
             )
         is_off_policy = isinstance(agent.algorithm, OffPolicyAlgorithm)
-        size = environment.batch_size
+        size = self._num_environments = environment.batch_size
         replay_settings = (
             _rl_settings.replay_settings(config, agent, size) if is_off_policy else None
         )
@@ -162,6 +162,12 @@ class RLTrainer(Trainer):
             return "priority_replay is off"
         if setting == "demonstration_ratio" and not self.config.demonstrations:
             return "there are no demonstrations"
+        if setting == "demonstration_ratio" and self.config.replay_buffer_length == 0:
+            return "there is no replay buffer, so every window is a demonstration"
+        if key.endswith("TDLoss.burn_in_steps") and not flatten(self.algorithm.initial_state(1)):
+            return "no network has a memory"
+        if key.endswith("DqnAlgorithm.epsilon_spread") and self._num_environments == 1:
+            return "there is only one environment"
         is_for_continuous = name in ("NormalProjectionNetwork", "clipped_exp")
         if is_for_continuous and self._parts.agent.interface.action_spec.is_discrete:
             return "the actions are discrete"

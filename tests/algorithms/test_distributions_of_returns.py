@@ -26,7 +26,6 @@ def learned(head):
         TrainerConfig.unroll_length = 2
         TrainerConfig.mini_batch_size = 256
         DqnAlgorithm.rollout_epsilon_greedy = 1.0
-        OneStepTDLoss.huber_kappa = 0
         QNetwork.fc_layer_params = (32,)
         QNetwork.head_fc_layer_params = (32,)
         Adam.lr = @LinearScheduler()
@@ -50,8 +49,7 @@ def learned(head):
     ids=["qr_dqn", "iqn"],
 )
 def test_learned_quantiles_are_the_true_ones(head):
-    (certain, risky), levels = learned(head)
-    print("largest error:", np.abs(risky - np.interp(levels, CDF, GRID)).max())
+    (certain, risky), levels = learned(f"{head}\nOneStepTDLoss.huber_kappa = 0")
     assert risky == pytest.approx(np.interp(levels, CDF, GRID), abs=0.1)
     assert certain == pytest.approx(np.zeros(10), abs=0.05)
 

@@ -130,10 +130,13 @@ def test_burn_in_and_look_ahead_give_the_outputs_of_the_rollout():
     assert reached.tolist() == [False] * 2 + [True] * 3 + [False] * 3
 
 
-@pytest.mark.parametrize(("name", "steps"), [("dqn", 17), ("ppo", 16)])
+@pytest.mark.parametrize(("name", "steps"), [("sac", (32, 17)), ("ppo", (16, 16))])
 def test_a_memory_is_trained_on_long_windows_by_default(name, steps):
     text = on_toy(name, "Constant") + ALGORITHMS[name].memory(2)
-    lengths = []
-    actions = {"end": lambda trainer: lengths.append(trainer._parts.buffer.window.length)}
-    train_with_hook("run", text, actions, num_iterations=8)
-    assert lengths == [steps] and runs.status("run")["updates"] > 0
+    found = []
+
+    def look(trainer):
+        found.append((trainer.config.mini_batch_size, trainer._parts.buffer.window.length))
+
+    train_with_hook("run", text, {"end": look}, num_iterations=8, mini_batch_size=None)
+    assert found == [steps] and runs.status("run")["updates"] > 0

@@ -195,7 +195,7 @@ def exit_and_leave_a_fork():
         (lambda: os._exit(3), "exited with code 3"),
         (exit_and_leave_a_fork, "exited with code 3"),
         (lambda: os.kill(os.getpid(), signal.SIGKILL), "was killed by SIGKILL"),
-        (lambda: time.sleep(60), "did not read its batch within 1 s"),
+        (lambda: time.sleep(60), "did not read its batch within TrainerConfig.loader_timeout"),
     ],
 )
 def test_a_worker_that_fails_is_named_with_its_cause(fault, cause):

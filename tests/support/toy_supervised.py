@@ -1,6 +1,9 @@
 """A small supervised algorithm, and data sets whose samples say who they are."""
 
+import contextlib
 import random
+import signal
+from unittest import mock
 
 import numpy as np
 import torch
@@ -10,6 +13,29 @@ import alf_like
 from alf_like import LossInfo, Prediction
 from alf_like.data.sources.arrays import arrays
 from alf_like.optimizers import SGD
+from alf_like.runtime._learner import Learner
+
+NUMBERED = """import toy_supervised
+    TrainerConfig.algorithm_ctor = @TwoLayers
+    TrainerConfig.data_ctor = @numbered
+    TrainerConfig.mini_batch_size = 8
+"""
+
+
+@contextlib.contextmanager
+def interrupted_at(update, event=signal.SIGTERM):
+    """Just after that update of a run, send a signal, raise an exception or call a function."""
+    run = Learner._run
+
+    def then_interrupt(learner, *arguments):
+        run(learner, *arguments)
+        if learner._progress.updates == update:
+            outcome = event() if callable(event) else signal.raise_signal(event)
+            if isinstance(outcome, BaseException):
+                raise outcome
+
+    with mock.patch.object(Learner, "_run", then_interrupt):
+        yield
 
 
 @alf_like.configurable
