@@ -12,8 +12,8 @@ from alf_like.core.errors import ConfigError
 from alf_like.environments import create_environment
 from alf_like.trainers._evaluation import Evaluator
 from alf_like.trainers.rl_trainer import _evaluation_environment
+from alf_like.workflow._loading import loaded_run
 from alf_like.workflow._recording import Recording, writable_new_file
-from alf_like.workflow.policy import _loaded
 
 
 def play(
@@ -26,7 +26,7 @@ def play(
 ) -> dict[str, Any]:
     """Run a checkpoint's policy on the run's evaluation environment, and sum up the episodes."""
     path = None if save_demonstrations is None else writable_new_file(save_demonstrations)
-    with _loaded(root_dir, checkpoint) as loaded:
+    with loaded_run(root_dir, checkpoint) as loaded:
         agent, config = loaded.agent, loaded.config
         size, mode = (1, "human") if render else (num_episodes, None)
         try:

@@ -2,64 +2,17 @@
 
 from __future__ import annotations
 
-import contextlib
-import dataclasses
 import os
-from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
 import torch
 
 from alf_like.core import _gin_session, summary
-from alf_like.core._gin_file import parse_configuration
-from alf_like.core._streams import isolated_streams
 from alf_like.core._table import Table
-from alf_like.core.errors import ConfigError, TrainingError
-from alf_like.core.schedulers import Progress
+from alf_like.core.errors import TrainingError
 from alf_like.core.time_step import StepType
 from alf_like.runtime._actor import Actor
-from alf_like.runtime._agent import Agent, saved_interface
-from alf_like.runtime._checkpoints import CheckpointStore
-from alf_like.runtime._schedules import Schedules
-from alf_like.trainers import TrainerConfig
-from alf_like.trainers._record import RunRecord
-
-
-@dataclasses.dataclass(frozen=True)
-class _Loaded:
-    agent: Agent
-    config: TrainerConfig
-    iteration: int
-
-
-@contextlib.contextmanager
-def _loaded(root_dir: str | os.PathLike[str], which: str | int) -> Iterator[_Loaded]:
-    """A checkpoint's agent, on the CPU, with the run's bindings in force inside the block."""
-    root = Path(root_dir).expanduser()
-    checkpoint, state = CheckpointStore(root).read_policy(which)
-    configuration = RunRecord(**checkpoint.manifest["run"]).configuration()
-    configuration += parse_configuration(checkpoint.manifest["overlay"], "the run's journal", ())
-    configuration.module_folders += [os.getcwd(), str(root.resolve())]
-    configuration.bindings = [b for b in configuration.bindings if b.parameter != "callbacks"]
-    if not any(binding.parameter == "algorithm_ctor" for binding in configuration.bindings):
-        raise ConfigError(
-            f"the run in {root} was given an algorithm that gin cannot name, so it cannot be "
-            "rebuilt. Train with a class that is decorated with @alf_like.configurable."
-        )
-    with _gin_session.activated(configuration):
-        config = TrainerConfig()  # type: ignore[call-arg]
-        with isolated_streams(seed=0):
-            agent = config._agent(saved_interface(state), torch.device("cpu"))
-        try:
-            agent.load_policy_state(state)
-        except RuntimeError as error:
-            raise ConfigError(
-                f"{checkpoint.folder} does not fit the algorithm's code as it is now. Go back to "
-                f"the revision that trained it. {error}"
-            ) from None
-        Schedules(agent, Progress(**checkpoint.manifest["progress"]))
-        yield _Loaded(agent, config, checkpoint.iteration)
+from alf_like.workflow._loading import Loaded, loaded_run
 
 
 class Policy:
@@ -70,7 +23,7 @@ class Policy:
         iteration: The iteration of the checkpoint.
     """
 
-    def __init__(self, loaded: _Loaded) -> None:
+    def __init__(self, loaded: Loaded) -> None:
         agent = self._agent = loaded.agent
         self.algorithm = agent.algorithm
         self.iteration = loaded.iteration
@@ -119,5 +72,5 @@ class Policy:
 
 def load_policy(root_dir: str | os.PathLike[str], checkpoint: str | int = "latest") -> Policy:
     """The policy of a run, at its `"latest"` or `"best"` checkpoint, or at an iteration."""
-    with _loaded(root_dir, checkpoint) as loaded:
+    with loaded_run(root_dir, checkpoint) as loaded:
         return Policy(loaded)
