@@ -25,6 +25,7 @@ if TYPE_CHECKING:
     from alf_like.core.timing import record_time
     from alf_like.environments import create_environment
     from alf_like.trainers import Callback, Phase, RLTrainer, Run, SLTrainer, Trainer, TrainerConfig
+    from alf_like.workflow.model import Model, load_model
     from alf_like.workflow.policy import Policy, load_policy
     from alf_like.workflow.training import train
 
@@ -41,6 +42,7 @@ _NAMES_BY_MODULE = {
     "core.timing": "record_time",
     "environments": "create_environment",
     "trainers": "Callback Phase RLTrainer Run SLTrainer Trainer TrainerConfig",
+    "workflow.model": "Model load_model",
     "workflow.policy": "Policy load_policy",
     "workflow.training": "train",
 }
@@ -60,6 +62,7 @@ __all__ = [
     "Hyperparameter",
     "LinearScheduler",
     "LossInfo",
+    "Model",
     "OffPolicyAlgorithm",
     "OnPolicyAlgorithm",
     "Phase",
@@ -80,6 +83,7 @@ __all__ = [
     "Window",
     "configurable",
     "create_environment",
+    "load_model",
     "load_policy",
     "nest",
     "record_time",

@@ -1,1 +1,1 @@
-"""Work on whole runs: training from a gin file, loading a policy, playing it."""
+"""Work on whole runs: training from a gin file, loading a policy or a model, using it."""
