@@ -8,6 +8,7 @@ from alf_like.core.errors import _suggest
 _COMMANDS = {
     "train": "Train from a gin file, or resume a run.",
     "play": "Run a trained policy.",
+    "predict": "Apply a supervised model to files.",
     "status": "Show the runs under a folder.",
 }
 
@@ -18,7 +19,7 @@ def main() -> None:
         importlib.import_module(f"alf_like.bin.{name}").main(arguments)
     elif name in ("-h", "--help"):
         print("usage: alf-like COMMAND [flags]\n")
-        print("\n".join(f"  {command:8}{purpose}" for command, purpose in _COMMANDS.items()))
+        print("\n".join(f"  {command:9}{purpose}" for command, purpose in _COMMANDS.items()))
     else:
         advice = _suggest(name, _COMMANDS) or f" The commands are: {', '.join(_COMMANDS)}."
         print(f"Error: unknown command '{name}'.{advice}", file=sys.stderr)

@@ -40,7 +40,15 @@ def _program(name: str) -> str:
     return shlex.quote(path if relative.startswith("..") else relative)
 
 
+def _test_result(results: dict[str, float]) -> str:
+    if (accuracy := results.get("eval/test_acc")) is not None:
+        return f", with a test accuracy of {accuracy:.1f}%"
+    loss = results.get("eval/test_loss")
+    return "" if loss is None else f", with a test loss of {loss:.4g}"
+
+
 def _train() -> int:
+    from alf_like.runtime._run_folder import read_status
     from alf_like.workflow.training import _check, train
 
     if _FLAGS.check:
@@ -50,10 +58,19 @@ def _train() -> int:
     run = train(_FLAGS.gin_file, _FLAGS.gin_param, _FLAGS.root_dir)
     if run.state != "finished":
         return _EXIT_TRY_AGAIN
-    score, root = run.eval.get("Metrics/AverageReturn"), shlex.quote(str(run.root_dir))
-    result = "" if score is None else f", with an evaluation return of {score:,.1f}"
-    print(f"Finished after {run.env_steps:,} environment steps{result}.")
-    print(f"  Play it:        {_program('alf-like')} play --root_dir {root} --render")
+    command, root = _program("alf-like"), shlex.quote(str(run.root_dir))
+    status = read_status(run.root_dir)
+    if status.get("samples") and not run.env_steps:
+        epochs = f"{run.iteration:,} epoch{'s' * (run.iteration != 1)}"
+        print(f"Finished after {epochs}{_test_result(run.eval)}.")
+        if (best := status.get("best")) and best["iteration"] != run.iteration:
+            print(f"Epoch {best['iteration']:,} did best on validation, so predict uses that one.")
+        print(f"  Use it:         {command} predict --root_dir {root} --input PATH")
+    else:
+        score = run.eval.get("Metrics/AverageReturn")
+        result = "" if score is None else f", with an evaluation return of {score:,.1f}"
+        print(f"Finished after {run.env_steps:,} environment steps{result}.")
+        print(f"  Play it:        {command} play --root_dir {root} --render")
     print(f"  See the curves: {_program('tensorboard')} --logdir {root}")
     return 0
 
