@@ -13,11 +13,20 @@ _log = logging.getLogger(__name__)
 
 
 class Schedules:
-    """`local` takes a run's progress to that of its current phase, which schedules follow."""
+    """
+    Args:
+        bounded: The optimizers of phases that have a length, even if the run has no budget.
+        local: Takes a run's progress to that of its current phase, which schedules follow.
+    """
 
     def __init__(
-        self, agent: Agent, progress: Progress, local: Callable[[Progress], Progress] = lambda p: p
+        self,
+        agent: Agent,
+        progress: Progress,
+        bounded: Iterable[nn.Module],
+        local: Callable[[Progress], Progress] = lambda p: p,
     ) -> None:
+        self._bounded = {module for optimizer in bounded for module in optimizer.modules()}
         self._local = local
         self.by_tag = agent.hyperparameters()
         self._progress = progress
@@ -30,7 +39,7 @@ class Schedules:
         for tag, hyperparameter in self.by_tag.items():
             source = hyperparameter.source
             is_percent = isinstance(source, Scheduler) and source.progress_type == "percent"
-            if is_percent and not progress.has_budget:
+            if is_percent and not self._progress.has_budget and hyperparameter not in self._bounded:
                 raise ConfigError(
                     f"the schedule of {tag} follows 'percent' of the budget, and there is none. "
                     "Set TrainerConfig.num_env_steps, num_episodes or num_iterations, or use "

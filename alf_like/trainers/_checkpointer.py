@@ -57,6 +57,7 @@ class Checkpointer:
             "keep": self._next_is_kept,
             "finished": finished,
             **(launch.ending.for_manifest() if finished else {}),
+            "phase_progress": vars(self._parts.phases.local(self._progress)).copy(),
             "best": timetable.best,
             "status": {name: fields[name] for name in _LASTING_STATUS},
             "run": vars(launch.record),

@@ -70,7 +70,9 @@ class Launch:
             parts.buffer,
             lambda saved: parts.phases.go_to(saved["learner"]),
         )
-        self.schedules = Schedules(parts.agent, progress, parts.phases.local)
+        self.schedules = Schedules(
+            parts.agent, progress, config._bounded_optimizers, parts.phases.local
+        )
         self.live = LiveChanges(
             root, config, self.record, parts, self.schedules, progress, self._note_change
         )

@@ -253,9 +253,8 @@ class LiveChanges:
             }
             config = TrainerConfig(**unnamed)
             twin = config._agent(self._agent.interface, self._agent.device)
-            sources = {
-                tag: h.source for tag, h in Schedules(twin, budget_of(config)).by_tag.items()
-            }
+            schedules = Schedules(twin, budget_of(config), config._bounded_optimizers)
+            sources = {tag: h.source for tag, h in schedules.by_tag.items()}
         if sources.keys() != self._schedules.by_tag.keys():
             raise ConfigError("it changes the structure of the algorithm.")
         constants = {

@@ -16,6 +16,7 @@ from alf_like.core._configurable import configurable
 from alf_like.core.errors import ConfigError, _suggest
 from alf_like.core.hyperparameter import ScheduledFraction
 from alf_like.data.transformers import DataTransformer
+from alf_like.optimizers import Optimizer
 from alf_like.runtime._agent import Agent
 from alf_like.trainers.callbacks import Callback
 from alf_like.trainers.initial_weights import InitialWeights
@@ -145,6 +146,10 @@ class TrainerConfig:
         lengths = [phase.num_epochs or 0 for phase in self.phases]
         if self._is_supervised and self.num_iterations is None and lengths and all(lengths):
             self.num_iterations = sum(lengths)
+
+    @property
+    def _bounded_optimizers(self) -> list[Optimizer]:
+        return [phase.optimizer for phase in self.phases if phase.optimizer and phase.num_epochs]
 
     def _agent(self, interface: Any, device: torch.device) -> Agent:
         optimizers = {phase.name: phase.optimizer for phase in self.phases if phase.optimizer}

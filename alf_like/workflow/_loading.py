@@ -70,7 +70,8 @@ def loaded_run(
                 f"{checkpoint.folder} does not fit the algorithm's code as it is now. Go back to "
                 f"the revision that trained it. {error}"
             ) from None
-        Schedules(agent, Progress(**checkpoint.manifest["progress"]))
+        progress = checkpoint.manifest.get("phase_progress", checkpoint.manifest["progress"])
+        Schedules(agent, Progress(**progress), config._bounded_optimizers)
         yield Loaded(agent, config, checkpoint.iteration, record)
 
 
