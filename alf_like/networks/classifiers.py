@@ -1,0 +1,133 @@
+"""Networks that map a batch of inputs to logits, as `head(features(inputs))`."""
+
+import itertools
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, nn
+
+from alf_like.core._checks import Fraction, PositiveCount
+from alf_like.core._configurable import configurable
+from alf_like.core.errors import ConfigError
+from alf_like.core.nest import Nest, flatten
+from alf_like.core.specs import TensorSpec
+from alf_like.networks._inputs import FlatInput, _has_channels_last
+from alf_like.networks._layers import Activation, head
+from alf_like.networks.encoder import LayerSize
+
+__all__ = ["MLP", "ResNet"]
+
+
+@configurable(denylist=["input_spec", "num_classes"])
+class MLP(nn.Module):
+    """Fully connected layers over all the numbers of an input.
+
+    Args:
+        fc_layer_params: The width of each hidden layer.
+        dropout: The share of each hidden layer that is dropped in training.
+    """
+
+    def __init__(
+        self,
+        input_spec: Nest,
+        num_classes: PositiveCount,
+        fc_layer_params: Sequence[LayerSize] = (256, 256),
+        activation: Activation = torch.relu,
+        dropout: Fraction = 0.0,
+    ) -> None:
+        super().__init__()
+        if input_spec is None:
+            raise ConfigError(
+                "MLP reads numbers, and the data is text. Use @TransformerClassifier.",
+                "Classifier.model_ctor",
+            )
+        self.inputs = nn.ModuleList(inputs := [FlatInput(spec) for spec in flatten(input_spec)])
+        sizes = [sum(module.size for module in inputs), *fc_layer_params]
+        self.layers = nn.ModuleList(nn.Linear(*pair) for pair in itertools.pairwise(sizes))
+        self.dropout = nn.Dropout(dropout)
+        self._activation = activation
+        self.feature_size = sizes[-1]
+        self.head = head(self.feature_size, num_classes)
+
+    def features(self, inputs: Nest) -> Tensor:
+        """`[B, feature_size]`."""
+        parts = [module(leaf) for module, leaf in zip(self.inputs, flatten(inputs))]
+        hidden = parts[0] if len(parts) == 1 else torch.cat(parts, -1)
+        for layer in self.layers:
+            hidden = self.dropout(self._activation(layer(hidden)))
+        return hidden
+
+    def forward(self, inputs: Nest) -> Tensor:
+        return self.head(self.features(inputs))
+
+
+def _normalized_convolution(in_size: int, out_size: int, kernel: int, stride: int) -> nn.Module:
+    convolution = nn.Conv2d(in_size, out_size, kernel, stride, kernel // 2, bias=False)
+    return nn.Sequential(convolution, nn.BatchNorm2d(out_size))
+
+
+class _Block(nn.Module):
+    def __init__(self, in_size: int, out_size: int, stride: int) -> None:
+        super().__init__()
+        self.first = _normalized_convolution(in_size, out_size, 3, stride)
+        self.second = _normalized_convolution(out_size, out_size, 3, 1)
+        keeps_shape = in_size == out_size and stride == 1
+        self.shortcut = (
+            nn.Identity() if keeps_shape else _normalized_convolution(in_size, out_size, 1, stride)
+        )
+
+    def forward(self, images: Tensor) -> Tensor:
+        return torch.relu(self.second(torch.relu(self.first(images))) + self.shortcut(images))
+
+
+@configurable(denylist=["input_spec", "num_classes"])
+class ResNet(nn.Module):
+    """A small residual network (He et al., 2016) for `[C, H, W]` or `[H, W, C]` images.
+
+    Args:
+        channels: The width of each stage. Each after the first halves the sides, down to 2.
+        blocks_per_stage: A block has two convolutions.
+        stem_stride: By how much the first convolution shrinks the sides. Unset, by what brings
+            the shorter one to at most 32, up to 4.
+    """
+
+    def __init__(
+        self,
+        input_spec: Nest,
+        num_classes: PositiveCount,
+        channels: Sequence[LayerSize] = (16, 32, 64),
+        blocks_per_stage: PositiveCount = 1,
+        stem_stride: PositiveCount | None = None,
+    ) -> None:
+        super().__init__()
+        if not isinstance(input_spec, TensorSpec) or len(input_spec.shape) != 3:
+            raise ConfigError(
+                f"ResNet reads images with three axes, and an input is {input_spec or 'text'}. "
+                "Unset Classifier.model_ctor, or give the images an axis for their channels.",
+                "Classifier.model_ctor",
+            )
+        if not channels:
+            raise ConfigError("ResNet.channels is empty. Give a stage's width.", "ResNet.channels")
+        self._channel_axis = -1 if _has_channels_last(input_spec.shape) else -3
+        sides = list(input_spec.shape)
+        width = sides.pop(self._channel_axis)
+        stride = stem_stride or min(4, math.ceil(min(sides) / 32))
+        self.stem = _normalized_convolution(width, channels[0], 2 * stride + 1, stride)
+        self.blocks = nn.Sequential()
+        width, side = channels[0], math.ceil(max(sides) / stride)
+        for stage, block in itertools.product(range(len(channels)), range(blocks_per_stage)):
+            # Batch norm needs more than one number, also from a last batch of one image.
+            stride = 2 if stage and not block and side > 2 else 1
+            self.blocks.append(_Block(width, channels[stage], stride))
+            width, side = channels[stage], math.ceil(side / stride)
+        self.feature_size = width
+        self.head = head(width, num_classes)
+
+    def features(self, images: Tensor) -> Tensor:
+        """`[B, feature_size]`: the mean of each of the last channels."""
+        images = images.movedim(self._channel_axis, -3).float()
+        return self.blocks(torch.relu(self.stem(images))).mean((-2, -1))
+
+    def forward(self, images: Tensor) -> Tensor:
+        return self.head(self.features(images))
