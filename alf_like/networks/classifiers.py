@@ -127,7 +127,9 @@ class ResNet(nn.Module):
     def features(self, images: Tensor) -> Tensor:
         """`[B, feature_size]`: the mean of each of the last channels."""
         images = images.movedim(self._channel_axis, -3).float()
-        return self.blocks(torch.relu(self.stem(images))).mean((-2, -1))
+        # Convolutions are faster in this layout, and pass it on.
+        hidden = torch.relu(self.stem(images)).contiguous(memory_format=torch.channels_last)
+        return self.blocks(hidden).mean((-2, -1))
 
     def forward(self, images: Tensor) -> Tensor:
         return self.head(self.features(images))
