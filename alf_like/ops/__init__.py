@@ -14,6 +14,7 @@ from alf_like.ops.masking import (
     random_legal_action,
     select,
 )
+from alf_like.ops.particles import Flow, gfsf_flow, rbf_kernel, svgd_flow
 from alf_like.ops.returns import (
     discounted_sum,
     generalized_advantage,
@@ -26,12 +27,14 @@ from alf_like.ops.returns import (
 )
 
 __all__ = [
+    "Flow",
     "categorical_projection",
     "clipped_surrogate_loss",
     "discounted_sum",
     "element_wise_huber_loss",
     "element_wise_squared_loss",
     "generalized_advantage",
+    "gfsf_flow",
     "greedy_value",
     "lambda_return",
     "mask_illegal",
@@ -41,9 +44,11 @@ __all__ = [
     "one_step_target",
     "quantile_huber_loss",
     "random_legal_action",
+    "rbf_kernel",
     "rescale_value",
     "select",
     "standard_normal_divergence",
+    "svgd_flow",
     "two_hot",
     "unscale_value",
 ]
