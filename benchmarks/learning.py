@@ -62,7 +62,7 @@ class Row:
         return " / ".join(describe(r) if r else "-" for r in self.results[contestant])
 
     def seconds_to_target(self, result):
-        if self.target is None or EXAMPLES[self.example].is_control:
+        if self.target is None or not result["curve"]:
             return "-"
         point = next((p for p in result["curve"] if p["mean_return"] >= self.target), None)
         if point is None:
@@ -123,7 +123,7 @@ def main():
             pool.submit(run_missing, folder, contestant, example, seeds[example])
             for example in seeds
             for contestant in options.contestants
-            if contestant == "alf_like" or EXAMPLES[example].has_peer
+            if contestant == "alf_like" or EXAMPLES[example].eval_interval
         ]
         for job in jobs:
             job.result()
