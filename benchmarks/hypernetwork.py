@@ -12,7 +12,7 @@ import torch
 import alf_like
 from alf_like.data.sources.arrays import digits
 from alf_like.data.splits import split_data
-from alf_like.workflow.policy import _loaded
+from alf_like.workflow._loading import loaded_run
 
 SEEN, UNSEEN = [0, 1, 2, 3, 4, 5], [6, 7, 8, 9]
 METHODS = {
@@ -37,7 +37,7 @@ def trained(example, seed, bindings):
     settings = harness.bindings_of({"random_seed": seed, "num_checkpoints": 1})
     with tempfile.TemporaryDirectory() as root:
         alf_like.train(example, settings + bindings, root)
-        with _loaded(root, "latest") as loaded, torch.no_grad():
+        with loaded_run(root, "latest", supervised=True) as loaded, torch.no_grad():
             torch.manual_seed(seed)
             yield loaded.agent.algorithm, split_data(loaded.config.data_ctor())
 

@@ -8,6 +8,7 @@ the data, and the text runs download their encoders.
 import argparse
 import dataclasses
 import hashlib
+import itertools
 import json
 import statistics
 import sys
@@ -74,7 +75,7 @@ def run_one(name, seed, data):
         "accuracy": run.eval["eval/test_acc"],
         "seconds": seconds_since_start(),
         "cpu_seconds": time.process_time(),
-        "encoder_moved": [before != after for before, after in zip(digests, digests[1:])],
+        "encoder_moved": [before != after for before, after in itertools.pairwise(digests)],
     }
 
 

@@ -1,16 +1,48 @@
 from pathlib import Path
 
+import numpy as np
 import pytest
 import runs
+from PIL import Image
 
 import alf_like
 from alf_like.core._gin_file import examples_folder
 from alf_like.workflow._play import play
 
+TEXTS = {path.stem: path.read_text() for path in sorted(examples_folder().glob("*.gin"))}
+SUPERVISED = [name for name, text in TEXTS.items() if "data_ctor" in text]
+SHORTER = {
+    "rainbow_atari": """TrainerConfig.num_env_steps = 60
+        TrainerConfig.initial_collect_steps = 40
+        TrainerConfig.replay_buffer_length = 100
+        TrainerConfig.max_eval_episode_steps = 10""",
+    "sac_half_cheetah": "TrainerConfig.max_eval_episode_steps = 10",
+    "rainbow_minatar_breakout": "TrainerConfig.max_eval_episode_steps = 100",
+}
 
-@pytest.mark.parametrize("name", sorted(path.stem for path in examples_folder().glob("*.gin")))
+
+# The supervised suite builds an encoder for the text example.
+@pytest.mark.parametrize("name", [name for name in SUPERVISED if name != "text_classifier"])
+def test_supervised_example_trains_and_predicts(name):
+    inputs, text = np.zeros((2, 3) if "regression" in name else (2, 1, 8, 8), np.float32), ""
+    if name == "image_classifier":
+        inputs, text = (
+            [Path("in", "ab"[n % 2], f"{n}.png") for n in range(12)],
+            "image_folder.root = 'in'",
+        )
+        for number, path in enumerate(inputs):
+            path.parent.mkdir(parents=True, exist_ok=True)
+            Image.new("RGB", (12 + number, 12), (20 * number, 0, 0)).save(path)
+    run = alf_like.train(name, runs.bindings(text, num_iterations=1, evaluate=True, compile=True))
+    assert run.compiled and "eagerly" not in runs.log(run.root_dir)
+    assert np.isfinite(run.eval["eval/test_loss"])
+    assert len(alf_like.load_model(run.root_dir).predict(inputs)) == len(inputs)
+
+
+@pytest.mark.parametrize("name", [name for name in TEXTS if name not in SUPERVISED])
 def test_example_trains_and_plays(name):
-    run = alf_like.train(name, runs.bindings(num_env_steps=1100, compile=True))
+    text = f"TrainerConfig.num_env_steps = 1100\n{SHORTER.get(name, '')}"
+    run = alf_like.train(name, runs.bindings(text, compile=True))
     assert run.root_dir == Path("runs", name)
     assert run.compiled and run.updates > 0
     assert "eagerly" not in runs.log(run.root_dir)

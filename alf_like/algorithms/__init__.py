@@ -2,9 +2,12 @@
 
 from alf_like.algorithms.actor_critic import ActorCriticAlgorithm, ActorCriticLoss
 from alf_like.algorithms.base import Algorithm, OffPolicyAlgorithm, OnPolicyAlgorithm
+from alf_like.algorithms.classifier import Classifier
 from alf_like.algorithms.ddpg import DdpgAlgorithm, Td3Algorithm
 from alf_like.algorithms.dqn import DqnAlgorithm
+from alf_like.algorithms.hypernetwork import HyperNetwork
 from alf_like.algorithms.ppo import PPOAlgorithm, PPOLoss
+from alf_like.algorithms.regularizers import ConditionalDecoder, CutMix, VirtualAdversarialLoss
 from alf_like.algorithms.sac import SacAlgorithm
 from alf_like.algorithms.supervised import SupervisedAlgorithm
 from alf_like.algorithms.td_loss import NStepTDLoss, OneStepTDLoss
@@ -14,8 +17,12 @@ __all__ = [
     "ActorCriticAlgorithm",
     "ActorCriticLoss",
     "Algorithm",
+    "Classifier",
+    "ConditionalDecoder",
+    "CutMix",
     "DdpgAlgorithm",
     "DqnAlgorithm",
+    "HyperNetwork",
     "NStepTDLoss",
     "OffPolicyAlgorithm",
     "OnPolicyAlgorithm",
@@ -26,4 +33,5 @@ __all__ = [
     "SupervisedAlgorithm",
     "Td3Algorithm",
     "Transitions",
+    "VirtualAdversarialLoss",
 ]

@@ -7,10 +7,12 @@ observation is `[B, ...]` or `[T, B, ...]`; the other two matter only to a recur
 from alf_like.networks import _activations  # noqa: F401  (registers gin names)
 from alf_like.networks._layers import NoisyLinear, draws_noise, with_noise
 from alf_like.networks.actors import ActorDistributionNetwork, ActorNetwork
+from alf_like.networks.classifiers import MLP, ResNet
 from alf_like.networks.critics import CriticNetwork, Ensemble, ValueNetwork
 from alf_like.networks.distributions import Categorical, Distribution, Normal, SquashedNormal
 from alf_like.networks.encoder import EncodingNetwork, Network
 from alf_like.networks.latent import VariationalLatent
+from alf_like.networks.particle_network import ParticleNetwork
 from alf_like.networks.projections import (
     CategoricalProjectionNetwork,
     NormalProjectionNetwork,
@@ -25,8 +27,10 @@ from alf_like.networks.q_heads import (
 )
 from alf_like.networks.q_network import QNetwork
 from alf_like.networks.target import TargetNetwork
+from alf_like.networks.text import TransformerClassifier
 
 __all__ = [
+    "MLP",
     "ActorDistributionNetwork",
     "ActorNetwork",
     "Categorical",
@@ -42,11 +46,14 @@ __all__ = [
     "NoisyLinear",
     "Normal",
     "NormalProjectionNetwork",
+    "ParticleNetwork",
     "QNetwork",
     "QuantileQHead",
     "QuantileReturns",
+    "ResNet",
     "SquashedNormal",
     "TargetNetwork",
+    "TransformerClassifier",
     "ValueNetwork",
     "VariationalLatent",
     "clipped_exp",

@@ -175,6 +175,28 @@ ALGORITHMS = {
     ),
 }
 
+_CLASSIFIER = """TrainerConfig.algorithm_ctor = @Classifier
+    Classifier.model_ctor = @MLP
+    MLP.fc_layer_params = (8,)
+"""
+SUPERVISED = {
+    "classifier": _CLASSIFIER,
+    "regularized_classifier": f"""{_CLASSIFIER}
+        Classifier.label_smoothing = 0.1
+        Classifier.random_shift = 1
+        Classifier.cutmix = @CutMix()
+        Classifier.vat = @VirtualAdversarialLoss()
+        VirtualAdversarialLoss.xi = 0.5
+        Classifier.decoder_ctor = @ConditionalDecoder
+        split_data.num_labels = 120
+    """,
+    "hypernetwork": """TrainerConfig.algorithm_ctor = @HyperNetwork
+        HyperNetwork.fc_layer_params = (4,)
+        HyperNetwork.use_fc_bn = True
+        HyperNetwork.prior_std = 3
+    """,
+}
+
 
 def on_toy(name, task, **arguments):
     """The gin text for an algorithm on a task of toy_envs.py."""

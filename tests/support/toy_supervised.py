@@ -1,12 +1,16 @@
 """A small supervised algorithm, and data sets whose samples say who they are."""
 
 import contextlib
+import os
 import random
 import signal
 from unittest import mock
 
 import numpy as np
+import pytest
+import runs
 import torch
+from suite import Killed, assert_equal_trees
 from torch import nn
 
 import alf_like
@@ -36,6 +40,21 @@ def interrupted_at(update, event=signal.SIGTERM):
 
     with mock.patch.object(Learner, "_run", then_interrupt):
         yield
+
+
+def assert_resumes_in_mid_epoch(text, stops, **settings):
+    """SIGTERM comes in each of the updates `stops`, and then a kill takes the last step back."""
+    runs.train("unbroken", text, **settings)
+    for update in stops:
+        with interrupted_at(update), pytest.raises(SystemExit):
+            runs.train("broken", text, **settings)
+        assert runs.status("broken")["updates"] == update
+    with interrupted_at(stops[-1] + 2, Killed), pytest.raises(Killed):
+        runs.train("broken", text, **settings)
+    runs.train("broken", text, **settings)
+    assert runs.status("broken")["exact_resume"]
+    for part in ("policy", "training"):
+        assert_equal_trees(runs.saved("broken", part), runs.saved("unbroken", part))
 
 
 @alf_like.configurable
@@ -89,3 +108,18 @@ class Jittered(torch.utils.data.Dataset):
     def __getitem__(self, index):
         noise = torch.tensor([random.random(), np.random.rand(), torch.rand(()).item()])
         return noise + self.targets[index], self.targets[index]
+
+
+@alf_like.configurable
+class Signalling(Jittered):
+    """In a worker, it signals the run's process group: first to save, and later to stop."""
+
+    def __init__(self, count):
+        super().__init__(count)
+        self.trainer, self.reads = os.getpid(), 0
+
+    def __getitem__(self, index):
+        self.reads += os.getpid() != self.trainer
+        if number := {20: signal.SIGUSR1, 60: signal.SIGTERM}.get(self.reads):
+            os.killpg(self.trainer, number)
+        return super().__getitem__(index)

@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 import runs
 import torch
-from suite import Killed, assert_equal_trees, on_toy, train_with_hook
+from suite import Killed, on_toy, train_with_hook
 from torch.nn import functional
-from toy_supervised import NUMBERED, interrupted_at
+from toy_supervised import NUMBERED, assert_resumes_in_mid_epoch, interrupted_at
 
 import alf_like
 from alf_like import ConfigError, LossInfo, Prediction
@@ -66,29 +66,14 @@ def test_each_phase_has_its_frozen_modules_a_fresh_optimizer_and_its_schedule(co
     }
 
 
-def assert_resumes_exactly(text, stops, **settings):
-    """SIGTERM comes in each of the updates `stops`, and then a kill takes the last step back."""
-    runs.train("unbroken", text, **settings)
-    for update in stops:
-        with interrupted_at(update), pytest.raises(SystemExit):
-            runs.train("broken", text, **settings)
-        assert runs.status("broken")["updates"] == update
-    with interrupted_at(stops[-1] + 2, Killed), pytest.raises(Killed):
-        runs.train("broken", text, **settings)
-    runs.train("broken", text, **settings)
-    assert runs.status("broken")["exact_resume"]
-    for part in ("policy", "training"):
-        assert_equal_trees(runs.saved("broken", part), runs.saved("unbroken", part))
-
-
 @both_paths
 def test_resume_is_exact_within_each_phase_and_between_them(compiles):
-    assert_resumes_exactly(PHASES, [2, 6, 7], compile=compiles, evaluate=True)
+    assert_resumes_in_mid_epoch(PHASES, [2, 6, 7], compile=compiles, evaluate=True)
 
 
 def test_resume_is_exact_with_loader_workers_and_random_augmentation():
     text = f"{PHASES}TrainerConfig.data_ctor = @Jittered\nJittered.count = 64"
-    assert_resumes_exactly(text, [2, 7], num_loader_workers=2)
+    assert_resumes_in_mid_epoch(text, [2, 7], num_loader_workers=2)
     assert runs.train("alone", text).weights_sha256 == runs.status("broken")["weights_sha256"]
 
 
@@ -188,7 +173,7 @@ def test_a_supervised_phase_precedes_rl(compiles):
 
 @both_paths
 def test_resume_is_exact_from_a_supervised_phase_into_rl(compiles):
-    assert_resumes_exactly(BEFORE_RL, [2, 9, 12], compile=compiles)
+    assert_resumes_in_mid_epoch(BEFORE_RL, [2, 9, 12], compile=compiles)
 
 
 def test_check_tries_every_phase(monkeypatch):
