@@ -32,6 +32,7 @@ from alf_like.runtime._run_folder import RunLog, Status, locked, read_status
 from alf_like.runtime._supervised_learner import SupervisedLearner
 from alf_like.runtime._update_checks import NonFiniteUpdate
 from alf_like.trainers import _debugger, _settings
+from alf_like.trainers._attendant import Attendant, Stop, stop_if_signalled
 from alf_like.trainers._bindings import warn_of_bindings_never_used
 from alf_like.trainers._checkpointer import Checkpointer
 from alf_like.trainers._dataset import Dataset
@@ -45,8 +46,6 @@ from alf_like.trainers.config import TrainerConfig
 from alf_like.trainers.phase import Phase
 
 _log = logging.getLogger(__name__)
-
-_TICK_SECONDS = 0.25
 
 
 @dataclasses.dataclass(frozen=True)
@@ -66,10 +65,6 @@ class Run:
     eval: dict[str, float]
     episodes: int
     stop_reason: str | None
-
-
-class _Stop(BaseException):
-    """Leaves the loop, from any depth, at a moment when the state tree is consistent."""
 
 
 class Trainer:
@@ -259,13 +254,21 @@ class Trainer:
             self._parts,
             self._status,
         )
-        self._next_tick = 0.0
+        self._attendant = Attendant(
+            self.config,
+            self._requests,
+            self._launch.live,
+            self._checkpointer,
+            self._started,
+            self._debug,
+            self._show_progress,
+        )
         try:
             self._loop()
             warn_of_bindings_never_used(self._switched_off)
             state, reason = "finished", self._launch.ending.reason
             _log.info("Finished: %s.", reason)
-        except _Stop as stop:
+        except Stop as stop:
             self._checkpointer.save_to_stop(self._requests.save)
             _log.info("Stopped by %s, and saved. Run the same command to continue.", stop)
             state, reason = "interrupted", None
@@ -320,7 +323,7 @@ class Trainer:
             ) and not ending.is_reached:
                 self._evaluate_and_save(is_last=False)
             if journal.has_entries_ahead or not ending.is_reached:
-                self._attend_if_asked()
+                self._attendant.attend_if_asked()
             if ending.is_reached:
                 break
             if profiler is not None:
@@ -393,49 +396,10 @@ class Trainer:
     def _safe_point(self) -> None:
         """A moment inside a long iteration at which the state tree is consistent."""
         self._launch.schedules.advance()
-        self._attend_if_asked()
-
-    def _attend_if_asked(self) -> None:
-        live = self._launch.live
-        if live.journal.has_entries_ahead:
-            live.replay()
-        if self._requests.pending or time.monotonic() >= self._next_tick:
-            self._attend()
-
-    def _attend(self) -> None:
-        """Do what signals, clocks and `live.gin` ask for."""
-        requests, config, now = self._requests, self.config, time.monotonic()
-        requests.pending = False
-        self._stop_if_signalled()
-        # Even a limit that start-up has used up lets the run advance, or it would never end.
-        has_advanced = self._next_tick > 0
-        if has_advanced and now - self._started >= (config.max_wall_time or float("inf")):
-            raise _Stop("max_wall_time")
-        self._fail_if_memory_is_low()
-        if requests.debug:
-            requests.debug = False
-            self._debug()
-        is_requested = self._launch.live.poll() or requests.save
-        if is_requested or self._checkpointer.is_time():
-            requests.save = False
-            self._checkpointer.save(keep=is_requested)
-        self._status.fields["compiled"] = self._parts.learner.update.is_compiled
-        self._show_progress()
-        self._next_tick = time.monotonic() + _TICK_SECONDS
+        self._attendant.attend_if_asked()
 
     def _stop_if_signalled(self) -> None:
-        if self._requests.stop_signal is not None:
-            raise _Stop(signal.Signals(self._requests.stop_signal).name)
-
-    def _fail_if_memory_is_low(self) -> None:
-        free = _memory.free_bytes()
-        if free < self.config.min_free_memory_mb * 1e6:
-            self._checkpointer.save_to_stop(self._requests.save)
-            raise TrainingError(
-                f"only {_memory.describe_bytes(free)} of memory is free, less than "
-                "TrainerConfig.min_free_memory_mb. The run was saved. Free some memory, or shorten "
-                "replay_buffer_length, and run the same command again."
-            )
+        stop_if_signalled(self._requests)
 
     def _evaluate_and_save(self, is_last: bool) -> None:
         timetable, is_best = self._launch.timetable, False
@@ -476,6 +440,7 @@ class Trainer:
         self._launch.reporter.write()
 
     def _show_progress(self, last: bool = False) -> None:
+        self._status.fields["compiled"] = self._parts.learner.update.is_compiled
         self._console.show(self.progress, self._metrics(), last)
 
     def _new_profiler(self) -> Profiler | None:

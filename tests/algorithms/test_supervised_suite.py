@@ -70,7 +70,7 @@ def test_signals_to_a_real_run_with_workers_are_answered_in_mid_epoch():
         assert process.wait(120) == 143
     assert len(os.listdir("run/checkpoints")) >= 2
     assert 0 < runs.status("run")["epoch_share"] < 1
-    resumed = runs.train("run", text)
+    resumed = runs.train("run", text, num_loader_workers=0)
     assert resumed.weights_sha256 == runs.train("unbroken", text).weights_sha256
 
 

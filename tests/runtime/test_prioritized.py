@@ -133,7 +133,7 @@ def test_demonstrations_alone_are_drawn_by_priority_with_no_wait_for_replay(show
 def test_ratio_follows_a_schedule_and_live_changes(shown):
     def edit(trainer):
         Path("run/live.gin").write_text("TrainerConfig.demonstration_ratio = 0")
-        runs.wait_until(lambda: trainer._attend() or "Changed at" in runs.log("run"))
+        runs.wait_until(lambda: trainer._attendant.attend() or "Changed at" in runs.log("run"))
 
     text = f"""{shown}TrainerConfig.demonstration_ratio = @StepScheduler()
         StepScheduler.progress_type = 'iterations'

@@ -12,7 +12,7 @@ from toy_envs import Constant
 import alf_like
 from alf_like.core.errors import ConfigError
 from alf_like.runtime import _compiler
-from alf_like.trainers import _live, trainer
+from alf_like.trainers import _attendant, _live, trainer
 from alf_like.workflow._status import describe_runs
 
 
@@ -78,7 +78,7 @@ def contents():
 def at_once(monkeypatch):
     """An edit made in one iteration applies before the next."""
     monkeypatch.setattr(_live, "_SETTLE_SECONDS", 0)
-    monkeypatch.setattr(trainer, "_TICK_SECONDS", 0)
+    monkeypatch.setattr(_attendant, "_TICK_SECONDS", 0)
 
 
 @pytest.mark.parametrize(

@@ -15,7 +15,7 @@ from suite import on_classic_control, on_toy, train_with_hook
 import alf_like
 from alf_like import ConfigError, TrainingError
 from alf_like.core import _memory
-from alf_like.trainers import _checkpointer, trainer
+from alf_like.trainers import _attendant, _checkpointer
 
 DQN = on_classic_control("dqn")
 SETTINGS = {"num_iterations": 20, "num_checkpoints": 4}
@@ -104,7 +104,7 @@ def full_disk(monkeypatch):
 
     monkeypatch.setattr(os, "fsync", failing)
     monkeypatch.setattr(_checkpointer, "_RETRY_SECONDS", 0)
-    monkeypatch.setattr(trainer, "_TICK_SECONDS", 0)
+    monkeypatch.setattr(_attendant, "_TICK_SECONDS", 0)
     return is_full
 
 

@@ -15,6 +15,7 @@ from alf_like import ConfigError, LossInfo, Prediction
 from alf_like.algorithms import DqnAlgorithm
 from alf_like.data.sources.arrays import arrays
 from alf_like.optimizers import Adam
+from alf_like.trainers import _attendant, _live
 from alf_like.workflow.training import _check
 
 # 45 samples train, in 6 batches and 3 updates an epoch.
@@ -78,8 +79,8 @@ def test_resume_is_exact_with_loader_workers_and_random_augmentation():
 
 
 def test_a_live_change_in_mid_epoch_is_made_again_at_the_same_update_after_a_kill(monkeypatch):
-    monkeypatch.setattr(alf_like.trainers.trainer, "_TICK_SECONDS", 0)
-    monkeypatch.setattr(alf_like.trainers._live, "_SETTLE_SECONDS", 0)
+    monkeypatch.setattr(_attendant, "_TICK_SECONDS", 0)
+    monkeypatch.setattr(_live, "_SETTLE_SECONDS", 0)
 
     def train(root):
         with interrupted_at(10, lambda: Path(root, "live.gin").write_text("all/Adam.lr = 0")):
