@@ -17,12 +17,18 @@ import numpy as np
 import torch
 from harness import bindings_of, pin_to_one_core, print_table, verdict
 from PIL import Image
-from real_data import write_mnist
+from real_data import write_mnist, write_reviews
 
 import alf_like
 
 MOST, BATCH_SIZE = 1.05, 32
-MNIST = ["TrainerConfig.data_ctor = @image_folder", "image_folder.root = '{root}'"]
+MNIST = ["TrainerConfig.data_ctor = @image_folder", "image_folder.root = '{root}/mnist'"]
+REVIEWS = [
+    "TrainerConfig.data_ctor = @text_table",
+    "text_table.path = '{root}/reviews.csv'",
+    "split_data.max_samples = 91",
+    "TransformerClassifier.encoder = 'distilbert/distilbert-base-uncased'",
+]
 # Bindings, and the epochs to time.
 WORKLOADS = {
     "MLP, digits in memory": (
@@ -31,6 +37,7 @@ WORKLOADS = {
     ),
     "ResNet, digits in memory": (["TrainerConfig.data_ctor = @digits"], 10),
     "ResNet, MNIST as PNG files": (MNIST, 3),
+    "DistilBERT, 64 reviews": (REVIEWS, 3),
 }
 
 
@@ -46,14 +53,20 @@ class Pictures(torch.utils.data.Dataset):
             return torch.from_numpy(np.array(image))[None] / 255, self.labels[index]
 
 
-def plain_batches(data, root):
+def plain_batches(data, root, model):
     """A function that gives an epoch's batches, as a careful user would write it."""
     samples = data.train
     if data.format.kind == "image":
-        pictures = Pictures([root / key for key in samples.keys()], samples.labels)  # noqa: SIM118
+        pictures = Pictures([root / "mnist" / key for key in samples.keys()], samples.labels)  # noqa: SIM118
         return lambda: torch.utils.data.DataLoader(pictures, BATCH_SIZE, shuffle=True)
     inputs, targets = samples.take(np.arange(len(samples)))
-    return lambda: ((inputs[i], targets[i]) for i in torch.randperm(len(inputs)).split(BATCH_SIZE))
+
+    def order():
+        return torch.randperm(len(inputs)).split(BATCH_SIZE)
+
+    if data.format.kind == "text":
+        return lambda: ((model.tokenize([inputs[n] for n in i]), targets[i]) for i in order())
+    return lambda: ((inputs[i], targets[i]) for i in order())
 
 
 def race(bindings, num_epochs, compiles, root):
@@ -66,7 +79,7 @@ def race(bindings, num_epochs, compiles, root):
             for parameter in self.model.parameters():  # Ours are views of one tensor.
                 parameter.data = parameter.data.clone()
             self.optimizer = torch.optim.Adam(self.model.parameters())
-            self.batches = plain_batches(trainer._parts.dataset.data, root)
+            self.batches = plain_batches(trainer._parts.dataset.data, root, self.model)
             self.since = time.perf_counter()
 
         def on_iteration(self, trainer):
@@ -96,9 +109,10 @@ def main():
     pin_to_one_core()
     rows, misses = [], []
     with tempfile.TemporaryDirectory() as scratch:
-        root = write_mnist(Path(scratch))
+        root = Path(scratch)
+        write_mnist(root), write_reviews(root)
         for name, (bindings, num_epochs) in WORKLOADS.items():
-            for path, compiles in (("compiled", True), ("eager", False)):
+            for path, compiles in [("compiled", True), ("eager", False)][bindings is REVIEWS :]:
                 ours, plain = race(bindings, num_epochs, compiles, root)
                 medians, rounds = (
                     list(map(statistics.median, (ours, plain))),

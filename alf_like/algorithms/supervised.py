@@ -20,7 +20,7 @@ class SupervisedAlgorithm(Algorithm):
         uses_unlabeled: Whether batches are to have unlabelled inputs too.
     """
 
-    defaults = {"TrainerConfig.keep_checkpoints": 2}
+    defaults = {"TrainerConfig.keep_checkpoints": 2, "TrainerConfig.summary_interval": 1}
     uses_unlabeled = False
 
     def __init__(self, input_spec: Nest, target_spec: TensorSpec) -> None:

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import copy
 import dataclasses
+import functools
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from alf_like.core._tracing import is_traced
 from alf_like.core.errors import ConfigError
 from alf_like.optimizers.optimizer import Optimizer
 
@@ -26,10 +28,15 @@ class Declaration:
     period: int
 
 
-class Gradient(NamedTuple):
-    flat: Tensor
-    norm: Tensor
-    reached: Tensor | None  # Which elements the loss depends on, unless that is all of them.
+class Gradient:
+    """`reached` says which elements the loss depends on, unless that is all of them."""
+
+    def __init__(self, flat: Tensor, reached: Tensor | None) -> None:
+        self.flat, self.reached = flat, reached
+
+    @functools.cached_property
+    def norm(self) -> Tensor:
+        return self.flat.dot(self.flat).sqrt()
 
 
 class _Segment:
@@ -96,8 +103,13 @@ class ParameterGroup:
         parts = zip(self.parameters.items(), flat.split(self._sizes))
         return {name: part.view_as(tensor) for (name, tensor), part in parts}
 
-    def gradient(self, loss: Tensor, retain_graph: bool) -> Gradient | None:
-        """None if `loss` does not depend on any of the parameters."""
+    def gradient(
+        self, loss: Tensor, retain_graph: bool, onto: tuple[Gradient, Tensor] | None = None
+    ) -> Gradient | None:
+        """None if `loss` does not depend on any of the parameters. The next call overwrites it.
+
+        With `onto`, an earlier gradient and a share, that one moves so far towards the new one.
+        """
         trainable = [tensor for tensor in self._tensors if tensor.requires_grad]
         found: Sequence[Tensor | None] = [None] * len(trainable)
         if trainable and loss.requires_grad:
@@ -108,12 +120,10 @@ class ParameterGroup:
             return None
         remaining = iter(found)
         parts = [next(remaining) if tensor.requires_grad else None for tensor in self._tensors]
-        flat = torch.cat(
-            [
-                self._flat.new_zeros(size) if part is None else part.reshape(-1)
-                for part, size in zip(parts, self._sizes)
-            ]
-        )
+        pieces = [
+            self._flat.new_zeros(size) if part is None else part.reshape(-1)
+            for part, size in zip(parts, self._sizes)
+        ]
         reached = None
         if any(part is None for part in parts):
             flags = (
@@ -121,10 +131,26 @@ class ParameterGroup:
                 for part, size in zip(parts, self._sizes)
             )
             reached = torch.cat(list(flags))
-        return Gradient(flat, flat.dot(flat).sqrt(), reached)
+        if onto is None:
+            if is_traced():
+                return Gradient(torch.cat(pieces), reached)
+            return Gradient(torch.cat(pieces, out=self._gradient_memory), reached)
+        earlier, share = onto
+        for old, piece in zip(earlier.flat.split(self._sizes), pieces):
+            old.lerp_(piece, share)
+        is_whole = reached is None or earlier.reached is None
+        return Gradient(earlier.flat, None if is_whole else earlier.reached | reached)  # type: ignore[operator]
+
+    @functools.cached_property
+    def _gradient_memory(self) -> Tensor:
+        """Kept, since the system would fault a large one in afresh for every update."""
+        return torch.empty_like(self._flat)
 
     def apply(self, gradient: Gradient, gate: Tensor | None) -> None:
-        """Take a step, in place, unless the 0-d `gate` is false. Only eager code gives none."""
+        """Take a step, in place, unless the 0-d `gate` is false. Only eager code gives none.
+
+        It may leave the gradient clipped.
+        """
         clipped = self.optimizer._clipped(gradient.flat, gradient.norm, self._sizes)
         for segment in self._segments:
             is_whole = len(self._segments) == 1

@@ -62,7 +62,8 @@ class Optimizer(nn.Module):
         if limit is None or (not is_traced() and norm.item() <= limit):
             return gradient
         if self.clip_by_global_norm:
-            return gradient * (limit / norm.clamp(min=limit))
+            factor = limit / norm.clamp(min=limit)
+            return gradient * factor if is_traced() else gradient.mul_(factor)
         parts = gradient.split(list(sizes))
         return torch.cat([part * (limit / part.norm().clamp(min=limit)) for part in parts])
 

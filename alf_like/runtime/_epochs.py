@@ -37,6 +37,7 @@ class Epochs:
         self.batch_size = 1
         self.uses_unlabeled = False
         self.position = 0
+        self._left = self._total = 0  # Updates of the epoch.
 
     def _bounds(self, first: int) -> list[int]:
         count = len(self._data.train)
@@ -86,7 +87,12 @@ class Epochs:
         return {"position": self.position}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.position = min(state["position"], len(self._data.train) - 1)
+        count = len(self._data.train)  # Samples may have been removed since.
+        self.position = (
+            state["position"]
+            if state["position"] < count - (self.batch_size > 1)
+            else max(0, count - 2)
+        )
         self._progress.epoch_share = self._share(
             self.num_updates(self.position), self.num_updates()
         )

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import logging
 import math
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -187,15 +187,23 @@ class Learner:
                     self._summarize_batch(batch)
 
     def _outcome(self, variant: _Variant, batch: Any) -> Outcome:
-        so_far = None
+        """The means over the valid steps of all reductions, as one large batch would have them."""
+        means, gradients, reductions = Outcome({}, [], [])
         with self._training_mode, torch.enable_grad():
             for reduction in self._reductions(variant.kind, batch):
-                losses = reduction.losses()
+                losses, share = reduction.losses(), None
                 self._check_followed(losses)
-                outcome = Outcome(losses, self._gradients(losses, variant.stepping), [reduction])
-                so_far = outcome if so_far is None else _accumulated(so_far, outcome)
-        assert so_far is not None
-        return so_far
+                reductions.append(reduction)
+                if len(reductions) > 1:
+                    share = reduction.count / total(r.count for r in reductions).clamp(min=1)
+                onto = {} if share is None else {g: (old, share) for g, old in gradients}
+                gradients = self._gradients(losses, variant.stepping, onto)
+                if share is not None:
+                    losses = {
+                        n: means[n].detach().lerp(v.detach(), share) for n, v in losses.items()
+                    }
+                means = losses
+        return Outcome(means, gradients, reductions)
 
     def _check_followed(self, losses: dict[str, Tensor]) -> None:
         followed = followed_losses(self.groups, self._declarations, losses)
@@ -211,7 +219,12 @@ class Learner:
         used = {name: losses[name] for names, is_due in followed if is_due for name in names}
         return used or losses
 
-    def _gradients(self, losses: dict[str, Tensor], stepping: tuple[bool, ...]) -> Gradients:
+    def _gradients(
+        self,
+        losses: dict[str, Tensor],
+        stepping: tuple[bool, ...],
+        onto: Mapping[ParameterGroup, tuple[Gradient, Tensor]],
+    ) -> Gradients:
         """Each optimizer's gradient, of its own losses alone. All are taken before any step."""
         followed = followed_losses(self.groups, self._declarations, losses)
         jobs = [job for job, is_due in zip(zip(self.groups, followed), stepping) if is_due]
@@ -219,7 +232,8 @@ class Learner:
         for group, names in jobs:
             self._was_reached.setdefault(group.name, False)
             loss = total(losses[name] for name in names) if names else None
-            gradient = None if loss is None else group.gradient(loss, group is not jobs[-1][0])
+            is_last = group is jobs[-1][0]
+            gradient = None if loss is None else group.gradient(loss, not is_last, onto.get(group))
             if gradient is not None:
                 self._was_reached[group.name] = True
                 gradients.append((group, gradient))
@@ -237,6 +251,10 @@ class Learner:
     def _apply(self, losses: dict[str, Tensor], gradients: Gradients) -> None:
         """Step every optimizer, or none if anything is not finite."""
         checked = total([*losses.values(), *(gradient.norm for _, gradient in gradients)])
+        if self._settings.summarize_grads_and_vars and summary.should_record_summaries():
+            for group, gradient in gradients:  # Before they are clipped.
+                for name, part in group.split(gradient.flat).items():
+                    summary.histogram(f"summarize_grads/{name}", part)
         gate = None
         if self.update.is_compiled:
             self._was_finite.copy_(gate := checked.isfinite())
@@ -254,9 +272,8 @@ class Learner:
         for group, gradient in outcome.gradients:
             summary.scalar(f"grad_norm/{group.name}", gradient.norm)
             if self._settings.summarize_grads_and_vars:
-                for name, part in group.split(gradient.flat).items():
-                    summary.histogram(f"summarize_grads/{name}", part)
-                    summary.histogram(f"summarize_vars/{name}", group.parameters[name])
+                for name, parameter in group.parameters.items():
+                    summary.histogram(f"summarize_vars/{name}", parameter)
 
     def state_dict(self) -> dict[str, Any]:
         return {
@@ -273,19 +290,3 @@ class Learner:
             parameter.requires_grad_(state["trainable"][name])
         self.update.load_state_dict(state["update"])
         self._stream.load_state_dict(state["stream"])
-
-
-@torch.no_grad()
-def _accumulated(so_far: Outcome, new: Outcome) -> Outcome:
-    """The means over the valid samples of both, as one large batch would have them."""
-    reductions = so_far.reductions + new.reductions
-    share = new.reductions[0].count / total(r.count for r in reductions).clamp(min=1)
-    losses = {name: loss.lerp(new.losses[name], share) for name, loss in so_far.losses.items()}
-    gradients = []
-    for (group, old), (_, added) in zip(so_far.gradients, new.gradients, strict=True):
-        flat = old.flat.lerp_(added.flat, share)
-        reached = (
-            None if old.reached is None or added.reached is None else old.reached | added.reached
-        )
-        gradients.append((group, Gradient(flat, flat.dot(flat).sqrt(), reached)))
-    return Outcome(losses, gradients, reductions)

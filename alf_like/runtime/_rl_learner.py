@@ -106,7 +106,7 @@ class RLLearner(Learner):
         reduction = Reduction(info, experience.valid, 0, len(experience.valid) - 1)
         losses = reduction.losses()
         iteration = self._progress.iteration + 1
-        gradients = self._gradients(losses, self._variant(True, iteration).stepping)
+        gradients = self._gradients(losses, self._variant(True, iteration).stepping, {})
         with torch.no_grad():
             self._apply(losses, gradients)
             if not self._was_finite_array:

@@ -51,7 +51,7 @@ def check_followed(group: ParameterGroup, names: list[str], losses: dict[str, Te
     is_trainable = any(p.requires_grad for p in group.parameters.values())
     if is_trainable and not any(losses[name].requires_grad for name in names):
         raise ConfigError(
-            f"optimizer '{group.name}' follows {names}, which has no gradient. Unrolls "
+            f"optimizer '{group.name}' follows {names}, which has no gradient. Batches "
             "carry none: run the networks again in train_step."
         )
 

@@ -13,13 +13,11 @@ from alf_like.core._streams import derive_seed, isolated_streams
 from alf_like.core.errors import ConfigError
 from alf_like.core.schedulers import Progress
 from alf_like.data.sources.datasets import as_data
-from alf_like.data.splits import fingerprint, split_data
+from alf_like.data.splits import _SPLITS, fingerprint, split_data
 from alf_like.runtime._epochs import Epochs
 from alf_like.runtime._fetcher import Fetcher
 from alf_like.trainers._record import Change, refuse
 from alf_like.trainers.config import TrainerConfig
-
-_SPLITS = ("train", "validation", "test", "unlabeled")
 
 
 class Dataset:

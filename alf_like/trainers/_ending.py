@@ -97,6 +97,8 @@ class Ending:
 
     @property
     def is_reached(self) -> bool:
+        if self._progress.epoch_share:  # Metrics and evaluations are of whole epochs.
+            return False
         return self._timetable.is_spent or (self._is_watching and self._passed() is not None)
 
     @property
@@ -113,7 +115,8 @@ class Ending:
     def _passed(self) -> str | None:
         metrics, full_tag = self._metrics(self._source), self._threshold.stop_metric
         value = metrics.get(self._tag)
-        if value is None and metrics and full_tag not in self._missed:
+        is_main_phase = self._parts.phases.current.algorithm is self._parts.agent.algorithm
+        if value is None and metrics and is_main_phase and full_tag not in self._missed:
             self._missed.add(full_tag)
             _log.warning(
                 "Nothing reports %s at present, and until something does its threshold cannot stop "

@@ -49,7 +49,7 @@ class Launch:
         self.ending = Ending(config, progress, self.timetable, parts)
         idle = check_bindings(config, switched_off, start.stored.idle if start.stored else ())
         self.record = current_record(
-            config, start.seed, parts.compiles, idle, parts.agent.start_sha256
+            config, start.seed, parts.compiles, idle, parts.agent.start_sha256, switched_off
         )
         self._changes: list[Change] = []
         if start.stored is not None:
@@ -84,6 +84,7 @@ class Launch:
         self.schedules.refresh()
         self.live.catch_up(self._changes, self._stored)
         self._configure()
+        self._parts.phases.check(self._changes)
         if checkpoint is None:
             return
         _log.info("Resuming %s at iteration %s.", self._root, f"{self._progress.iteration:,}")

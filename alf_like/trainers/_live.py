@@ -217,7 +217,10 @@ class LiveChanges:
     def _checked_outcome(self, bindings: list[Binding], changes: list[Change]) -> _Outcome:
         overlay = self.journal.overlay()
         for binding, change in zip(bindings, changes):
-            if change.is_structural or change.is_another_experiment or _builds_more(binding.value):
+            is_fixed = (
+                change.is_structural or change.is_another_experiment or change.is_of_phase_length
+            )
+            if is_fixed or _builds_more(binding.value):
                 raise ConfigError(f"{binding.where}: {binding.key} cannot change while running.")
         outcome = self._outcome(overlay + Configuration(bindings=bindings))
         Threshold.of(outcome.settings).check(self._metric_tags)

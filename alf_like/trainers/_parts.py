@@ -74,6 +74,9 @@ class Parts:
                 f"{rows.shape[2]:,} bytes."
             )
         path = "compiled" if self.learner.update.is_compiled else "eagerly"
+        if len(self.phases.stages) > 1:
+            names = ", ".join(stage.phase.name for stage in self.phases.stages)
+            replay += f"\nThe phases are {names}. The optimizers above are those of the first."
         return (
             f"{self.agent.algorithm}\n\nOptimizers:\n{self.describe_optimizers()}\n\n"
             f"{trainable:,} trainable parameters. Updates will run {path}.\n{replay}"

@@ -10,12 +10,12 @@ from typing import Any
 from torch import nn
 
 from alf_like.algorithms.base import Algorithm
-from alf_like.algorithms.supervised import SupervisedAlgorithm
 from alf_like.core.errors import ConfigError, _suggest
 from alf_like.core.schedulers import Progress
 from alf_like.optimizers._groups import Declaration
 from alf_like.runtime._agent import Agent
 from alf_like.runtime._learner import Learner
+from alf_like.trainers._record import Change, refuse
 from alf_like.trainers._supervision import Supervision
 from alf_like.trainers.phase import Phase
 
@@ -55,7 +55,7 @@ class Phases:
         stage, frozen = self.current, self._frozen()
         resting = [m for part in frozen if isinstance(part, nn.Module) for m in part.modules()]
         kept = {id(p) for module in resting for p in module.parameters()} | set(map(id, frozen))
-        own = {id(p) for p in _own_parameters(stage.algorithm)} - kept
+        own = {id(p) for p in self._own_parameters()} - kept
         for parameter in self._trainable:
             parameter.requires_grad_(id(parameter) in own)
         if self._trainable and frozen and not any(p.requires_grad for p in self._trainable):
@@ -66,6 +66,21 @@ class Phases:
         stage.learner.begin(self._declarations(), resting)
         if stage.supervision is not None:
             stage.supervision.begin()
+
+    def _own_modules(self) -> list[nn.Module]:
+        """All that the current algorithm holds, except through the algorithms of other phases."""
+        algorithm = self.current.algorithm
+        others = {stage.algorithm for stage in self.stages} - {algorithm}
+        found: dict[nn.Module, None] = {}
+        pending: list[nn.Module] = [algorithm]
+        while pending:
+            if (module := pending.pop()) not in found and module not in others:
+                found[module] = None
+                pending += module.children()
+        return list(found)
+
+    def _own_parameters(self) -> list[nn.Parameter]:
+        return [p for module in self._own_modules() for p in module.parameters(recurse=False)]
 
     def _frozen(self) -> list[Any]:
         root, names = self._agent.algorithm, self.current.phase.frozen
@@ -81,12 +96,29 @@ class Phases:
         return [parts[name] for name in names]
 
     def _declarations(self) -> list[Declaration]:
-        stage, own = self.current, set(_own_modules(self.current.algorithm))
+        stage, own = self.current, set(self._own_modules())
         return [
             dataclasses.replace(d, optimizer=stage.phase.optimizer or d.optimizer)
             for d in self._agent.declarations()
             if d.owner in own
         ]
+
+    def check(self, changes: Sequence[Change]) -> None:
+        """Refuse a new length for a phase that is over, and warn if the budget cuts one short."""
+        over = {stage.phase.name for stage in self.stages[: self._index]}
+        if late := [
+            c for c in changes if c.is_of_phase_length and c.key.rpartition("/")[0] in over
+        ]:
+            raise refuse(late, "that phase is over. Undo the change, or use a new --root_dir:")
+        end, budget = self._first_iteration, self._progress.num_iterations
+        for phase in (stage.phase for stage in self.stages[self._index :]):
+            end += phase.num_epochs or 1
+            if 0 < budget < end:
+                _log.warning(
+                    "TrainerConfig.num_iterations ends the run before phase '%s' is over.",
+                    phase.name,
+                )
+                return
 
     def advance(self) -> bool:
         """Begin the next phase, if the current one has had its epochs."""
@@ -128,22 +160,4 @@ class Phases:
         return self.current.learner.state_dict() | {"phase": phase}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.go_to(state)
         self.current.learner.load_state_dict(state)
-
-
-def _own_modules(algorithm: Algorithm) -> list[nn.Module]:
-    """All but what an RL algorithm holds only through the supervised ones of earlier phases."""
-    if isinstance(algorithm, SupervisedAlgorithm):
-        return list(algorithm.modules())
-    found: dict[nn.Module, None] = {}
-    pending: list[nn.Module] = [algorithm]
-    while pending:
-        if (module := pending.pop()) not in found and not isinstance(module, SupervisedAlgorithm):
-            found[module] = None
-            pending += module.children()
-    return list(found)
-
-
-def _own_parameters(algorithm: Algorithm) -> list[nn.Parameter]:
-    return [p for module in _own_modules(algorithm) for p in module.parameters(recurse=False)]

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import inspect
 import json
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -64,6 +64,10 @@ class Change:
     def is_another_experiment(self) -> bool:
         is_environment = self._configures(gymnasium.Env) and not self.key.startswith("eval/")
         return self.key in _IDENTITY or is_environment
+
+    @property
+    def is_of_phase_length(self) -> bool:
+        return self.key.rpartition("/")[2] == "Phase.num_epochs"
 
     @property
     def is_structural(self) -> bool:
@@ -168,6 +172,7 @@ def current_record(
     compiles: bool = False,
     idle: Sequence[str] = (),
     start_sha256: str = "",
+    switched_off: Callable[[str], str | None] = lambda key: None,
 ) -> RunRecord:
     """The record of gin's present bindings, and of what Python code gave `config`."""
     configuration = _gin_session.current_configuration()
@@ -175,6 +180,8 @@ def current_record(
     given = config._given | {"random_seed": seed}
     configuration.bindings += _config_bindings(given, {b.key for b in configuration.bindings})
     resolved = {f.name: getattr(config, f.name) for f in dataclasses.fields(config)}
+    resolved = {k: v for k, v in resolved.items() if not switched_off(f"TrainerConfig.{k}")}
+    resolved["num_iterations"] = config._given.get("num_iterations")  # Not the sum of the phases.
     bound = {binding.key for binding in configuration.bindings} | {"TrainerConfig.root_dir"}
     defaults = _config_bindings(resolved, bound) + [
         binding for binding in _gin_session.operative_defaults() if binding.name != "TrainerConfig"

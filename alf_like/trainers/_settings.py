@@ -72,6 +72,8 @@ def capture_mode(
 
 def build_agent(config: TrainerConfig, interface: Any, start: Start) -> Agent:
     device = _checked_device(config.device)
+    if device.index is not None:  # The global random streams include only the current GPU's.
+        torch.cuda.set_device(device)
     if config.enable_amp:
         check_bfloat16(device)
     with isolated_streams(derive_seed(start.seed, "weights")):

@@ -76,7 +76,7 @@ def _still_finished(
 ) -> Finished | None:
     # A limit that the command leaves as it was keeps the value that live.gin may have given it.
     changed = {change.key.removeprefix("TrainerConfig.") for change in changes}
-    if any(key.endswith("Phase.num_epochs") for key in changed):  # Their sum may be the budget.
+    if any(change.is_of_phase_length for change in changes):  # Their sum may be the budget.
         changed.add("num_iterations")
     budget = {name: getattr(config, name) or 0 for name in _LIMITS if name in changed}
     bounds = {name: getattr(config, name) for name in THRESHOLD_SETTINGS if name in changed}

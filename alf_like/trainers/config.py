@@ -39,6 +39,7 @@ _TRAINING_SETTINGS: dict[str, Any] = {
     "clear_replay_buffer": None,
     "replay_buffer_length": None,
     "keep_checkpoints": None,
+    "summary_interval": None,
 }
 
 

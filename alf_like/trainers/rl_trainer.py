@@ -15,6 +15,7 @@ from alf_like.core._configurable import using_defaults
 from alf_like.core._streams import Stream, derive_seed, isolated_streams
 from alf_like.core.errors import ConfigError
 from alf_like.core.nest import flatten, flatten_with_names
+from alf_like.data.samples import DataFormat
 from alf_like.environments import BatchedEnvironment, create_environment
 from alf_like.environments._spaces import Interface
 from alf_like.runtime._agent import Agent
@@ -107,7 +108,9 @@ class RLTrainer(Trainer):
         earlier, last = _split_phases(config)
         dataset = self._open_dataset(start) if earlier else None
         stages = [
-            self._supervised_stage(agent, _child(agent, phase), dataset, phase, mode)
+            self._supervised_stage(
+                agent, _child(agent, phase, dataset.format), dataset, phase, mode
+            )
             for phase in earlier
             if dataset is not None
         ]
@@ -225,7 +228,7 @@ def _split_phases(config: TrainerConfig) -> tuple[Sequence[Phase], Phase]:
     return phases, last
 
 
-def _child(agent: Agent, phase: Phase) -> SupervisedAlgorithm:
+def _child(agent: Agent, phase: Phase, data: DataFormat) -> SupervisedAlgorithm:
     modules = agent.algorithm.named_modules()
     found = {name: module for name, module in modules if isinstance(module, SupervisedAlgorithm)}
     if phase.algorithm not in found:
@@ -234,7 +237,18 @@ def _child(agent: Agent, phase: Phase) -> SupervisedAlgorithm:
             f"has: {', '.join(found) or 'none'}.",
             "Phase.algorithm",
         )
-    return found[phase.algorithm]
+    child = found[phase.algorithm]
+    given, taken = (
+        [spec.num_categories if spec.is_discrete else spec.shape for spec in flatten(specs)]
+        for specs in ((data.input_spec, data.target_spec), (child.input_spec, child.target_spec))
+    )
+    if given != taken:
+        raise ConfigError(
+            f"'{phase.algorithm}' was built for inputs and targets of the shapes or numbers of "
+            f"classes {taken}, but the data has {given}.",
+            "TrainerConfig.data_ctor",
+        )
+    return child
 
 
 def _demonstrated(config: TrainerConfig, agent: Agent, seed: int) -> Any:

@@ -37,6 +37,15 @@ class SLTrainer(Trainer):
                 "the algorithm is not supervised. Set TrainerConfig.ml_type = 'rl'.",
                 "TrainerConfig.ml_type",
             )
+        for tag, value in agent.hyperparameters().items():
+            if getattr(value.source, "progress_type", None) == "env_steps":
+                raise ConfigError(
+                    f"the schedule of {tag} follows 'env_steps', and there is no environment. Use "
+                    "'percent', 'updates' or 'iterations'.",
+                    f"{type(value.source).__name__}.progress_type",
+                )
+        if data.unlabeled and not algorithm.uses_unlabeled:
+            dataset.description += " The algorithm does not use the unlabelled ones."
         batches = len(data.train) / config.mini_batch_size
         obstacle = "texts differ in length" if data.format.kind == "text" else None
         work = (config.num_iterations or float("inf")) * batches * (obstacle is None)
@@ -64,4 +73,15 @@ class SLTrainer(Trainer):
             return "it is for reinforcement learning"
         if key == "TrainerConfig.eval_interval" and not self.config.evaluate:
             return "evaluation is off"
+        algorithm: Any = self.algorithm
+        if key == "TrainerConfig.unlabeled_batch_size" and not algorithm.uses_unlabeled:
+            return "the algorithm uses no unlabelled samples"
+        phases: Any = self.config.phases or [None]
+        if key == "TrainerConfig.mini_batch_size" and all(p and p.mini_batch_size for p in phases):
+            return "every phase has a batch size of its own"
+        if all(phase and phase.optimizer for phase in phases):
+            in_use = {type(phase.optimizer).__name__ for phase in self.config.phases}
+            replaced = {type(d.optimizer).__name__ for d in algorithm._declarations} - in_use
+            if name in replaced or (name != "Phase" and setting.endswith("optimizer")):
+                return "every phase has an optimizer of its own"
         return None

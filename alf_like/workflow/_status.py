@@ -14,7 +14,8 @@ from alf_like.core.schedulers import Progress
 from alf_like.runtime._run_folder import read_status
 
 _HEADER = ("run", "state", "progress", "iteration", "env steps", "score", "best", "checkpoints")
-_SCORES = ("Metrics/AverageReturn", "eval/validation_acc")
+# The first that a run has is what its best checkpoint is chosen by, with this sign.
+_SCORES = {"Metrics/AverageReturn": 1, "eval/validation_acc": 1, "eval/validation_loss": -1}
 # A live run writes its status every 2 s. The rest allows for clocks and network file systems.
 _SILENT_SECONDS = 60
 
@@ -47,7 +48,10 @@ def _row(name: str, run: Path, status: dict[str, Any]) -> tuple[str, ...]:
     progress = _progress(status)
     latest = status.get("eval", {})
     scores = (
-        next((latest[tag] for tag in _SCORES if tag in latest), None),
+        next(
+            (sign * latest[tag] for tag, sign in _SCORES.items() if latest.get(tag) is not None),
+            None,
+        ),
         (status.get("best") or {}).get("score"),
     )
     count = len(list(run.glob("checkpoints/ckpt-*")))
@@ -58,7 +62,10 @@ def _row(name: str, run: Path, status: dict[str, Any]) -> tuple[str, ...]:
         f"{progress.fraction:.0%}" if progress.has_budget else "-",
         f"{progress.iteration:,}",
         f"{progress.env_steps:,}",
-        *("-" if score is None else f"{score:,.1f}" for score in scores),
+        *(
+            "-" if score is None else format(score, ".3g" if 0 < abs(score) < 1 else ",.1f")
+            for score in scores
+        ),
         f"{count}, newest at {newest}" if count and newest is not None else str(count),
     )
 

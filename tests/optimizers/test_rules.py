@@ -103,6 +103,7 @@ def test_a_bad_setting_is_refused_by_name(settings):
 def test_repr_shows_the_settings():
     assert repr(optimizers.SGD(0.5, momentum=0.9)) == (
         "SGD(lr=0.5, weight_decay=0.0, gradient_clipping=None, clip_by_global_norm=False, "
+        "decay_biases_and_norms=True, "
         "momentum=0.9, nesterov=False)"
     )
 

@@ -266,7 +266,7 @@ def test_replay_that_cannot_fit_is_refused_at_the_start():
 
 def test_failure_while_building_is_recorded(monkeypatch):
     stop_at_15()
-    monkeypatch.setattr(alf_like.networks.EncodingNetwork, "__init__", lambda *_: 1 / 0)
+    monkeypatch.setattr(alf_like.networks.EncodingNetwork, "__init__", lambda *_, **__: 1 / 0)
     with pytest.raises(ZeroDivisionError):
         train()
     status = runs.status("run")

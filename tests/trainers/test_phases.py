@@ -98,7 +98,17 @@ def test_more_epochs_continue_a_finished_run_and_other_frozen_modules_do_not():
     runs.train("run", PHASES)
     with pytest.raises(ConfigError, match="cannot take these changes"):
         runs.train("run", f"{PHASES}all/Phase.num_epochs = 3\nall/Phase.frozen = ['head']")
+    with pytest.raises(ConfigError, match="that phase is over"):
+        runs.train("run", f"{PHASES}head/Phase.num_epochs = 3")
     assert runs.train("run", f"{PHASES}all/Phase.num_epochs = 3").iteration == 5
+    again = runs.train("again", "all/Phase.num_epochs = 1", gin_file="run/configured.gin")
+    assert again.iteration == 3 and "reinforcement" not in runs.log("again")
+
+
+def test_what_phases_leave_unused_is_named():
+    runs.train("run", f"{PHASES}SGD.lr = 0.5", num_iterations=1)
+    assert "before phase 'head' is over" in runs.log("run")
+    assert "SGD.lr has no effect: every phase has an optimizer" in runs.log("run")
 
 
 @pytest.mark.parametrize(
@@ -175,6 +185,11 @@ def test_a_supervised_phase_precedes_rl(compiles):
 @both_paths
 def test_resume_is_exact_from_a_supervised_phase_into_rl(compiles):
     assert_resumes_in_mid_epoch(BEFORE_RL, [2, 9, 12], compile=compiles)
+
+
+def test_data_that_the_supervised_child_was_not_built_for_is_refused():
+    with pytest.raises(ConfigError, match=r"'cloning' was built for .* \[\(1, 8, 8\), \(10,\)\]"):
+        runs.train("run", f"{BEFORE_RL}TrainerConfig.data_ctor = @digits")
 
 
 def test_check_tries_every_phase(monkeypatch):

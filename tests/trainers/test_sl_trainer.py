@@ -52,6 +52,15 @@ def test_a_stop_at_or_before_the_end_of_an_epoch_skips_and_repeats_nothing(updat
     assert np.bincount(np.concatenate(seen)).tolist() == [2] * 64
 
 
+@pytest.mark.parametrize(
+    "settings", [{"num_iterations": 1}, {"stop_metric": "'train/Metrics/Loss'", "stop_below": 99}]
+)
+def test_a_run_that_resumes_in_mid_epoch_does_not_end_before_the_epoch_does(settings):
+    with interrupted_at(11), pytest.raises(SystemExit):
+        runs.train("run", WHOLE, num_iterations=5)
+    assert runs.train("run", WHOLE, **settings).updates == 16
+
+
 def test_training_takes_the_steps_of_a_plain_loop_that_spares_biases_their_decay(seen):
     text = f"""{WHOLE}TwoLayers.watches = True
         numbered.count = 20
@@ -227,6 +236,11 @@ def test_it_works_without_gin():
         ("TrainerConfig.data_ctor = None", "needs data"),
         ("TrainerConfig.num_env_steps = 10", "Count epochs"),
         ("TrainerConfig.ml_type = 'rl'\ncreate_environment.env_name = 'CartPole-v1'", "'sl'"),
+        (
+            "SGD.lr = @StepScheduler()\nStepScheduler.progress_type = 'env_steps'\n"
+            "StepScheduler.schedule = [(1, 0)]",
+            "there is no environment",
+        ),
         ("TrainerConfig.stop_above = 1", "known tags are: eval/validation_loss"),
     ],
 )
