@@ -16,6 +16,7 @@ from alf_like.core.batch import Prediction
 from alf_like.core.errors import ConfigError
 from alf_like.core.nest import map_structure
 from alf_like.data.samples import DataFormat
+from alf_like.data.sources._punctuation import made_plain
 from alf_like.runtime._inference import predicted
 from alf_like.runtime._python_state import leaving_no_trace
 from alf_like.workflow._loading import Loaded, loaded_run
@@ -50,6 +51,7 @@ class Model:
         self._batch_size = cast(int, loaded.config.mini_batch_size)
         self._seed = derive_seed(record.seed, "evaluation", loaded.iteration)
         values = _gin_session.plain_values(record.default_bindings() + record.configuration())
+        self._makes_plain = bool(values.get("text_table.plain_punctuation"))
         self._table_settings: dict[str, str] = {
             key.rpartition(".")[2]: value
             for key, value in values.items()
@@ -87,6 +89,7 @@ class Model:
         agent, seed = self._agent, self._seed
         for start in range(0, inputs.size, self._batch_size):
             batch = inputs.take(slice(start, start + self._batch_size))
+            batch = list(map(made_plain, batch)) if self._makes_plain else batch
             with self._bindings(), summary._recording_to(None), leaving_no_trace(agent, seed):
                 answer = predicted(self.algorithm, batch, agent.device, seed, **options)
             yield answer

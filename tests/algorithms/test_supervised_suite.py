@@ -15,6 +15,7 @@ from toy_supervised import assert_resumes_in_mid_epoch
 import alf_like
 from alf_like import ConfigError
 from alf_like.data.sources.arrays import arrays
+from alf_like.data.sources.table import text_table
 
 every_algorithm = pytest.mark.parametrize("name", SUPERVISED)
 
@@ -108,6 +109,22 @@ def test_text_example_trains_the_head_and_then_the_encoder(reviews):
         "a",
         "b",
     ]
+
+
+@pytest.mark.parametrize("choice", [None, True, False])
+def test_a_word_processors_punctuation_is_made_plain_or_kept_or_named(choice, reviews, caplog):
+    plain, typeset = "it's good - very", "it\u2019s\u00a0good \u2013 very"
+    with Path("reviews.jsonl").open("a") as file:
+        print(json.dumps({"text": typeset, "label": "a"}), file=file)
+    texts = text_table("reviews.jsonl", plain_punctuation=choice).train.keys()
+    assert texts[-1] == (plain if choice else typeset)
+    assert ("the first on line 121" in caplog.text) == (choice is None)
+    runs.train("run", f"{reviews}text_table.plain_punctuation = {choice}", num_iterations=1)
+    model, asked = alf_like.load_model("run"), []
+    prepare = model.algorithm.prepare_inputs
+    model.algorithm.prepare_inputs = lambda batch: asked.extend(batch) or prepare(batch)
+    model.predict([typeset])
+    assert asked == texts[-1:]
 
 
 def test_text_example_resumes_exactly_and_cannot_be_compiled(reviews):

@@ -12,6 +12,7 @@ from torch import Tensor
 from alf_like.core._configurable import configurable
 from alf_like.data.samples import Data, DataFormat, Indices, Samples
 from alf_like.data.sources._classes import class_names, class_numbers
+from alf_like.data.sources._punctuation import texts_of
 from alf_like.data.sources._rows import Row, read_rows
 from alf_like.data.sources._text_file import TextFile
 
@@ -21,8 +22,10 @@ __all__ = ["read_texts", "text_table"]
 class _Texts(Samples):
     labels: Indices
 
-    def __init__(self, file: TextFile, rows: Sequence[Row], names: Sequence[str]) -> None:
-        self._texts = [row.cells[0] for row in rows]
+    def __init__(
+        self, file: TextFile, rows: Sequence[Row], names: Sequence[str], is_plain: bool | None
+    ) -> None:
+        self._texts = texts_of(rows, file.path, is_plain)
         self.labels = np.array(class_numbers(file, rows, names), np.int64)
 
     def __len__(self) -> int:
@@ -43,6 +46,7 @@ def text_table(
     delimiter: str | None = None,
     encoding: str = "utf-8-sig",
     test_path: str | os.PathLike[str] | None = None,
+    plain_punctuation: bool | None = None,
 ) -> Data:
     """Texts and their classes, which are the sorted labels.
 
@@ -53,6 +57,8 @@ def text_table(
         delimiter: What separates cells. Unset, the comma, tab, semicolon or bar in the header.
         encoding: The files' encoding.
         test_path: A second such file, to test on.
+        plain_punctuation: Whether no-break spaces, curly quotes and long dashes become plain ones,
+            in predictions too. Unset, they are kept, with a warning.
     """
     columns = {"text_column": text_column, "label_column": label_column}
     file = TextFile(path, encoding, "path")
@@ -61,8 +67,10 @@ def text_table(
     test = None
     if test_path is not None:
         test_file = TextFile(test_path, encoding, "test_path")
-        test = _Texts(test_file, read_rows(test_file, columns, delimiter), names)
-    return Data(DataFormat("text", None, names), _Texts(file, rows, names), test=test)
+        test = _Texts(test_file, read_rows(test_file, columns, delimiter), names, plain_punctuation)
+    return Data(
+        DataFormat("text", None, names), _Texts(file, rows, names, plain_punctuation), test=test
+    )
 
 
 def read_texts(
