@@ -4,7 +4,7 @@ VENV := .venv
 BIN := $(VENV)/bin
 SBX_VENV := .venv-sbx
 SETUP := pyproject.toml setup.py constraints.txt
-INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
+INSTALL := $(BIN)/python -m pip install --quiet --no-compile --constraint constraints.txt --editable
 
 .PHONY: train test lint benchmark sbx
 
@@ -12,7 +12,7 @@ train: $(VENV)/.installed-render
 	$(BIN)/python -m alf_like.bin.train --gin_file ppo_cart_pole
 
 test: $(VENV)/.installed-dev
-	$(BIN)/python -m pytest --numprocesses 2 -q
+	$(BIN)/python -m pytest --numprocesses 2 --dist worksteal -q
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .

@@ -1,3 +1,5 @@
+import os
+
 import pytest
 import torch
 from hypothesis import settings
@@ -15,6 +17,9 @@ def in_a_scratch_folder(tmp_path, monkeypatch):
 
 @pytest.fixture(autouse=True, scope="session")
 def with_an_empty_cache(tmp_path_factory):
+    """Parallel workers share it. Each has a folder of its own in that of the session."""
+    own = tmp_path_factory.getbasetemp()
+    session = own.parent if "PYTEST_XDIST_WORKER" in os.environ else own
     with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("ALF_LIKE_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
+        patch.setenv("ALF_LIKE_CACHE_DIR", str(session / "cache"))
         yield

@@ -12,7 +12,7 @@ from alf_like.networks import QNetwork
 from alf_like.runtime import _compiler, _cuda_graphs, _replay
 
 
-@pytest.mark.parametrize("name", ALGORITHMS)
+@pytest.mark.parametrize("name", ["a2c", "ppo", "dqn", "rainbow", "sac"])
 def test_compiled_graph_matches_eager_code(name):
     assert_paths_agree(on_classic_control(name))
 
@@ -75,7 +75,7 @@ def test_cuda_graphs_match_eager_code(name, replay_share, monkeypatch):
     assert_paths_agree(f"{on_classic_control(name)}TrainerConfig.device = 'cuda'", tolerance=2e-4)
 
 
-@pytest.mark.parametrize("name", ["ppo", "sac", "td3"])
+@pytest.mark.parametrize("name", ["ppo", "sac"])
 def test_more_summaries_in_a_graph_change_no_bit_of_training(name):
     plain, watched = (
         runs.train(

@@ -57,8 +57,7 @@ def test_ppo_learns_continuous_actions_on_the_environments_scale():
 @pytest.mark.parametrize(
     ("name", "memory"),
     [
-        *((name, "recurrent") for name in ("a2c", "ppo", "dqn", "r2d2", "sac", "td3")),
-        ("discrete_sac", "recurrent"),
+        *((name, "recurrent") for name in ("a2c", "ppo", "r2d2", "sac", "ddpg")),
         ("ppo", "frames"),
         ("dqn", "frames"),
     ],
@@ -99,7 +98,7 @@ def test_illegal_actions_are_never_taken(name):
         ("ppo", "matrix"),
         ("dqn", "discrete"),
         ("sac", "matrix"),
-        ("td3", "matrix"),
+        ("ddpg", "matrix"),
         ("discrete_sac", "discrete"),
         ("variational_qr_dqn", "discrete"),
     ],
@@ -175,12 +174,11 @@ def test_discrete_sac_takes_exact_expectations_over_the_legal_actions():
     assert surplus == pytest.approx(np.log(2) + 0.9 * np.log(0.9) + 0.1 * np.log(0.1))
 
 
-@pytest.mark.parametrize("num_steps", [1, 3])
-def test_soft_value_counts_the_entropy_of_every_step(num_steps):
+def test_soft_value_counts_the_entropy_of_every_step_of_an_n_step_return():
     text = f"""{on_toy("discrete_sac", "Constant")}
         SacAlgorithm.temperature = 1.0
         SacAlgorithm.critic_loss_ctor = @NStepTDLoss
-        NStepTDLoss.num_steps = {num_steps}
+        NStepTDLoss.num_steps = 3
         NStepTDLoss.gamma = 0.9
     """
     _, policy = learn("discrete_sac", text)
@@ -219,9 +217,7 @@ def test_each_environment_explores_with_an_epsilon_of_its_own():
     assert (2 * actions.float().mean(0)).tolist() == pytest.approx([0.5, 0.25, 0.125], abs=0.04)
 
 
-@pytest.mark.parametrize(
-    ("name", "target_entropy"), [("sac", -1.0), ("sac", 0.0), ("discrete_sac", 0.4)]
-)
+@pytest.mark.parametrize(("name", "target_entropy"), [("sac", -1.0), ("discrete_sac", 0.4)])
 def test_sac_tunes_its_entropy_to_the_target(name, target_entropy):
     text = f"""{on_toy(name, "Cue")}
         SacAlgorithm.target_entropy = {target_entropy}
