@@ -4,6 +4,8 @@ VENV := .venv
 BIN := $(VENV)/bin
 SBX_VENV := .venv-sbx
 SETUP := pyproject.toml setup.py constraints.txt
+# Python byte-compiles what it imports, which is a small part of what pip would.
+unexport PYTHONDONTWRITEBYTECODE
 INSTALL := $(BIN)/python -m pip install --quiet --no-compile --constraint constraints.txt --editable
 
 .PHONY: train test lint benchmark sbx

@@ -46,7 +46,10 @@ class Phases:
                     "TrainerConfig.phases",
                 )
         self.current = stages[-1]
-        for index in reversed(range(len(stages))):  # Any mistake in a later one shows now.
+        self._rewind()
+
+    def _rewind(self) -> None:
+        for index in reversed(range(len(self.stages))):  # Any mistake in a later one shows now.
             self._enter(index)
 
     def _enter(self, index: int) -> None:
@@ -152,8 +155,11 @@ class Phases:
     def go_to(self, state: dict[str, Any]) -> None:
         """Enter the phase of a state that is about to be loaded."""
         index, self._first_iteration, self._first_update = state.get("phase", (0, 0, 0))
-        if index != self._index and index < len(self.stages):
-            self._enter(index)
+        if index < self._index:
+            self._rewind()
+        # Frozen weights lie where an earlier phase left them, and rounding can depend on that.
+        while self._index < min(index, len(self.stages) - 1):
+            self._enter(self._index + 1)
 
     def state_dict(self) -> dict[str, Any]:
         phase = (self._index, self._first_iteration, self._first_update)

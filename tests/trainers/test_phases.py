@@ -72,6 +72,16 @@ def test_resume_is_exact_within_each_phase_and_between_them(compiles):
     assert_resumes_in_mid_epoch(PHASES, [2, 6, 7], compile=compiles, evaluate=True)
 
 
+def test_a_damaged_checkpoint_takes_the_run_back_into_the_phase_before():
+    unbroken = runs.train("unbroken", PHASES)
+    for update in (4, 8):
+        with interrupted_at(update), pytest.raises(SystemExit):
+            runs.train("broken", PHASES)
+    Path("broken/checkpoints/ckpt-2/policy.pt").write_bytes(b"")
+    assert runs.train("broken", PHASES).weights_sha256 == unbroken.weights_sha256
+    assert "Skipping a checkpoint" in runs.log("broken")
+
+
 def test_resume_is_exact_with_loader_workers_and_random_augmentation():
     text = f"{PHASES}TrainerConfig.data_ctor = @Jittered\nJittered.count = 64"
     assert_resumes_in_mid_epoch(text, [2, 7], num_loader_workers=2)
