@@ -4,7 +4,7 @@ VENV := .venv
 BIN := $(VENV)/bin
 SBX_VENV := .venv-sbx
 SETUP := pyproject.toml setup.py constraints.txt
-# Python byte-compiles what it imports, which is a small part of what pip would.
+# The tests start many processes, each of which would compile the package again.
 unexport PYTHONDONTWRITEBYTECODE
 INSTALL := $(BIN)/python -m pip install --quiet --no-compile --constraint constraints.txt --editable
 
@@ -48,4 +48,6 @@ $(BIN)/python:
 $(VENV)/.installed-%: $(SETUP) | $(BIN)/python
 	@echo "Installing alf_like[$*] into $(VENV). The first time takes a few minutes."
 	$(INSTALL) ".[$*]"
+	@# On all cores, unlike pip. Some packages ship files that are not meant to compile.
+	@$(BIN)/python -m compileall -qq -j 0 $(VENV)/lib >/dev/null 2>&1 || true
 	@touch $@

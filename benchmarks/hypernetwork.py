@@ -12,7 +12,6 @@ import torch
 import alf_like
 from alf_like.data.sources.arrays import digits
 from alf_like.data.splits import split_data
-from alf_like.workflow._loading import loaded_run
 
 SEEN, UNSEEN = [0, 1, 2, 3, 4, 5], [6, 7, 8, 9]
 METHODS = {
@@ -35,11 +34,21 @@ LIMITS = {
 def trained(example, seed, bindings):
     """The algorithm after its last epoch, and the data that it was given."""
     settings = harness.bindings_of({"random_seed": seed, "num_checkpoints": 1})
+    found = []
+
+    @alf_like.configurable
+    class KeepData(alf_like.Callback):
+        def on_start(self, trainer):
+            found.append(split_data(trainer.config.data_ctor()))
+
     with tempfile.TemporaryDirectory() as root:
-        alf_like.train(example, settings + bindings, root)
-        with loaded_run(root, "latest", supervised=True) as loaded, torch.no_grad():
-            torch.manual_seed(seed)
-            yield loaded.agent.algorithm, split_data(loaded.config.data_ctor())
+        alf_like.train(
+            example, [*settings, *bindings, "TrainerConfig.callbacks = [@KeepData()]"], root
+        )
+        algorithm = alf_like.load_model(root, "latest").algorithm
+    torch.manual_seed(seed)
+    with torch.no_grad():
+        yield algorithm, found[0]
 
 
 def everything(samples):
