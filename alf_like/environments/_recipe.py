@@ -116,14 +116,16 @@ def explaining_refusal(name: str, entry_point: Any, arguments: dict[str, Any]) -
     """Turns what a constructor raises about its packages or its arguments into a `ConfigError`."""
     try:
         yield
-    except (ImportError, gymnasium.error.DependencyNotInstalled) as error:
-        raise missing_package(error) from None
-    except Exception as error:
+    except (ImportError, gymnasium.error.DependencyNotInstalled) as missing:
+        raise missing_package(missing) from None
+    except Exception as raised:
+        # Gymnasium fails to rebuild the exception that gin makes for a configurable class.
+        error = (raised.__context__ or raised) if "ExceptionProxy" in str(raised) else raised
         # A fault in the user's own constructor needs its traceback.
         is_stock = str(entry_point).startswith(("gymnasium.", "ale_py.", "envpool."))
         if not (_is_about_arguments(error) or (is_stock and arguments)):
             raise
-        cause = str(error).partition(" was raised from")[0].rstrip(".")
+        cause = str(error).partition(" was raised from")[0].partition("\n  In call")[0].rstrip(".")
         if "render_mode" in cause and "argument" in cause:
             raise ConfigError(f"{name} cannot render: {cause}.", _ENV_NAME) from None
         if "incompatible constructor arguments" in cause:  # Pages of C++ types follow.
@@ -136,7 +138,7 @@ def explaining_refusal(name: str, entry_point: Any, arguments: dict[str, Any]) -
         ) from None
 
 
-def _is_about_arguments(error: Exception) -> bool:
+def _is_about_arguments(error: BaseException) -> bool:
     return isinstance(error, TypeError) and bool(_ABOUT_ARGUMENTS.search(str(error)))
 
 

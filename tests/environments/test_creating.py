@@ -53,6 +53,7 @@ def test_a_missing_extra_is_named_with_the_command_that_installs_it(
     ("name", "arguments", "cause"),
     [
         ("odd_envs:Counting-v0", {"lenght": 3}, "unexpected keyword argument 'lenght'"),
+        ("odd_envs:Paying-v0", {"rewrad": 3}, "unexpected keyword argument 'rewrad'"),
         ("odd_envs:Faulty-v0", {}, "missing 1 required positional argument: 'fault'"),
         ("FrozenLake-v1", {"map_name": "9x9"}, "KeyError: '9x9'"),
     ],
