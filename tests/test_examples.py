@@ -8,6 +8,7 @@ from PIL import Image
 import alf_like
 from alf_like.core._gin_file import examples_folder
 from alf_like.workflow._play import play
+from alf_like.workflow.training import _check
 
 TEXTS = {path.stem: path.read_text() for path in sorted(examples_folder().glob("*.gin"))}
 SUPERVISED = [name for name, text in TEXTS.items() if "data_ctor" in text]
@@ -33,6 +34,7 @@ def test_supervised_example_trains_and_predicts(name):
         for number, path in enumerate(inputs):
             path.parent.mkdir(parents=True, exist_ok=True)
             Image.new("RGB", (12 + number, 12), (20 * number, 0, 0)).save(path)
+        _check([name], runs.bindings(text), None)
     run = alf_like.train(name, runs.bindings(text, num_iterations=1, evaluate=True, compile=True))
     assert run.compiled and "eagerly" not in runs.log(run.root_dir)
     assert np.isfinite(run.eval["eval/test_loss"])

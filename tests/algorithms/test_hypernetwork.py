@@ -112,7 +112,7 @@ def test_regression_uncertainty_adds_the_noise_to_the_spread():
 
 
 @alf_like.configurable
-class Counting(HyperNetwork):
+class CountingHyperNetwork(HyperNetwork):
     counts = []
 
     def train_iter(self):
@@ -123,14 +123,16 @@ class Counting(HyperNetwork):
 
     def sample_weights(self, num_particles=None):
         weights = super().sample_weights(num_particles)
-        Counting.counts.append((self.training, len(weights)))
+        CountingHyperNetwork.counts.append((self.training, len(weights)))
         return weights
 
 
 def test_train_iter_and_evaluate_take_a_number_of_particles():
     text = f"{IMAGES}HyperNetwork.use_fc_bn = True"
-    run = runs.train("run", text, algorithm_ctor="@Counting", num_iterations=1, evaluate=True)
-    assert set(Counting.counts) == {(True, 3), (False, 1)}
+    run = runs.train(
+        "run", text, algorithm_ctor="@CountingHyperNetwork", num_iterations=1, evaluate=True
+    )
+    assert set(CountingHyperNetwork.counts) == {(True, 3), (False, 1)}
     assert 0 < run.eval["eval/test_uncertainty"] < math.log(3)
 
 

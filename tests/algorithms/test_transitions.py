@@ -13,15 +13,15 @@ from alf_like import nest, ops
 from alf_like.algorithms import Transitions
 
 
-class Paying(Constant):
+class UnequalPay(Constant):
     """Observes the step of its episode. Every other one that is built pays 100, not 1."""
 
     built = 0
 
     def __init__(self, **options):
         super().__init__(**options)
-        self.pay = 100 if Paying.built % 2 else 1
-        Paying.built += 1
+        self.pay = 100 if UnequalPay.built % 2 else 1
+        UnequalPay.built += 1
 
     def _observe(self):
         return np.float32([self.t])
@@ -31,7 +31,7 @@ class Paying(Constant):
         return observation, self.pay, *rest
 
 
-gymnasium.register("Paying-v0", Paying)
+gymnasium.register("UnequalPay-v0", UnequalPay)
 
 
 def after_training(text, **settings):
@@ -47,7 +47,7 @@ def after_training(text, **settings):
 
 def counting(**arguments):
     return f"""{ALGORITHMS["dqn"].small}
-        create_environment.env_name = 'Paying-v0'
+        create_environment.env_name = 'UnequalPay-v0'
         create_environment.env_kwargs = {arguments}
         DqnAlgorithm.critic_loss_ctor = @NStepTDLoss
         NStepTDLoss.gamma = 0.9

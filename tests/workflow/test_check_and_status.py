@@ -21,12 +21,17 @@ def test_check_describes_the_run_and_writes_nothing():
     assert not list(Path().iterdir())
 
 
-@pytest.mark.parametrize("name", sorted(path.stem for path in examples_folder().glob("*.gin")))
+EXAMPLES = {path.stem for path in examples_folder().glob("*.gin")}
+NEED_DATA = {"image_classifier", "text_classifier"}  # Checked by the tests that train them.
+
+
+@pytest.mark.parametrize("name", sorted(EXAMPLES - NEED_DATA))
 def test_check_reaches_the_update(name, monkeypatch):
     def fail(*_):
         raise ZeroDivisionError
 
-    monkeypatch.setattr(alf_like.optimizers.Adam, "step", fail)
+    for rule in ("Adam", "AdamW", "RAdam", "SGD"):
+        monkeypatch.setattr(getattr(alf_like.optimizers, rule), "step", fail)
     with pytest.raises(ZeroDivisionError):
         _check([name], ["TrainerConfig.compile = False"], None)
     assert {path.name for path in Path().iterdir()} <= {"MUJOCO_LOG.TXT"}  # MuJoCo's own warnings.
