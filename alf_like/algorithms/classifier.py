@@ -92,8 +92,7 @@ class Classifier(SupervisedAlgorithm):
             features = self.model.features(inputs)
             logits = self._checked(self.model.head(features))
             losses = self.decoder(self.model, inputs, features, labels)
-        smoothing = self.label_smoothing.value
-        smoothed = (1 - smoothing) * labels + smoothing / self._num_classes
+        smoothed = labels - self.label_smoothing.value * (labels - 1 / self._num_classes)
         losses["cross_entropy"] = _cross_entropy(logits, smoothed)
         if self.vat is not None:
             if batch.unlabeled is not None:
@@ -131,7 +130,8 @@ def _require_floats(spec: Nest, num_axes: int, **switches: Any) -> None:
         return
     needed = "images" if num_axes > 1 else "inputs that are one array of floats or bytes"
     found = "text" if spec is None else spec if isinstance(spec, TensorSpec) else "several arrays"
-    for key in (f"Classifier.{name}" for name, value in switches.items() if value):
+    if used := [name for name, value in switches.items() if value]:
+        key = f"Classifier.{used[0]}"
         raise ConfigError(f"{key} is for {needed}, and an input is {found}. Unset it.", key)
 
 
@@ -153,10 +153,10 @@ def _build_model(ctor: Callable[..., nn.Module] | None, spec: Nest, num_classes:
 
 
 def _feature_size(model: Any) -> int:
-    for name in (n for n in ("features", "feature_size", "head") if not hasattr(model, n)):
+    if missing := [n for n in ("features", "feature_size", "head") if not hasattr(model, n)]:
         raise ConfigError(
             f"Classifier.decoder_ctor needs a model whose logits are `head(features(inputs))`, "
-            f"with a `feature_size`, and {type(model).__name__} has no `{name}`. Add it.",
+            f"with a `feature_size`, and {type(model).__name__} has no `{missing[0]}`. Add it.",
             "Classifier.decoder_ctor",
         )
     return model.feature_size

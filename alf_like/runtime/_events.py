@@ -78,7 +78,9 @@ class EventWriter:
 
     def add(self, item: _Item, step: int) -> None:
         value = item.value
-        if isinstance(value, torch.Tensor):
+        if isinstance(value, torch.Tensor) and item.kind == "scalar" and not value.ndim:
+            value = float(value.item())
+        elif isinstance(value, torch.Tensor):
             value = value.detach().cpu()
             value = (value if value.dtype == torch.uint8 else value.float()).numpy()
         if item.kind == "scalar":

@@ -15,10 +15,10 @@ def prepared(algorithm: SupervisedAlgorithm, inputs: Any, device: torch.device) 
     if inputs is None:
         return None
     tensors = algorithm.prepare_inputs(inputs)
-    for leaf in (leaf for leaf in flatten(tensors) if not isinstance(leaf, Tensor)):
+    if others := [leaf for leaf in flatten(tensors) if not isinstance(leaf, Tensor)]:
         raise ConfigError(
             f"{type(algorithm).__name__} needs tensors, and its inputs hold a "
-            f"{type(leaf).__name__}. For text, use a model that has `tokenize`, such as "
+            f"{type(others[0]).__name__}. For text, use a model that has `tokenize`, such as "
             "TransformerClassifier, or define prepare_inputs."
         )
     return tensors if device.type == "cpu" else map_structure(lambda x: x.to(device), tensors)

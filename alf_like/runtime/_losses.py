@@ -11,6 +11,7 @@ from torch import Tensor
 
 from alf_like.core.errors import ConfigError, _suggest
 from alf_like.core.time_step import LossInfo
+from alf_like.ops.masking import masked_mean
 from alf_like.optimizers._groups import Declaration, ParameterGroup
 
 
@@ -19,7 +20,85 @@ def total(losses: Iterable[Tensor]) -> Tensor:
 
 
 class Reduction:
-    """Averages the values of one `LossInfo` over the valid steps of its batch.
+    """Averages the values of one `LossInfo` over what counts in its batch.
+
+    Attributes:
+        count: How many steps or samples that is.
+    """
+
+    count: Tensor
+
+    def __init__(self, info: LossInfo) -> None:
+        if not isinstance(info, LossInfo):
+            raise ConfigError(f"train_step must return a LossInfo, not {type(info).__name__}.")
+        self._info = info
+        self._losses = info.loss if isinstance(info.loss, dict) else {"main": info.loss}
+        for name, value in self._losses.items():
+            if not isinstance(value, Tensor):
+                raise ConfigError(f"loss '{name}' must be a tensor, not {type(value).__name__}.")
+        self._extras: dict[str, Tensor] = {}
+
+    def _fits(self, value: Tensor) -> bool:
+        """Whether it has a number for each step or sample."""
+        raise NotImplementedError
+
+    def _mean(self, name: str, value: Tensor, is_loss: bool) -> Tensor:
+        raise NotImplementedError
+
+    def losses(self) -> dict[str, Tensor]:
+        means = {}
+        for name, value in self._losses.items():
+            wide = value.float() if value.dtype == torch.bfloat16 else value
+            means[name] = self._mean(f"loss '{name}'", wide, True) if wide.ndim else wide
+        return means
+
+    @property
+    def extra_names(self) -> Collection[str]:
+        return self._info.extra or ()
+
+    def extra(self, name: str) -> Tensor | None:
+        """Call it without gradients."""
+        if name not in self._extras and self._info.extra and name in self._info.extra:
+            value = torch.as_tensor(self._info.extra[name], dtype=torch.float32)
+            mean = self._mean(name, value, False) if self._fits(value) else value.mean()
+            self._extras[name] = mean
+        return self._extras.get(name)
+
+
+class SampleReduction(Reduction):
+    """Over the `size` samples of a supervised batch, or those that the algorithm's mask keeps."""
+
+    def __init__(self, info: LossInfo, size: int, device: torch.device) -> None:
+        super().__init__(info)
+        self._size, self._device = size, device
+        self._mask = None if info.mask is None else self._checked("mask", info.mask).bool()
+
+    @functools.cached_property
+    def count(self) -> Tensor:  # type: ignore[override]
+        if self._mask is None:
+            return torch.full((), self._size, device=self._device)
+        return self._mask.sum()
+
+    def _fits(self, value: Tensor) -> bool:
+        return value.shape == (self._size,)
+
+    def _checked(self, name: str, value: Tensor) -> Tensor:
+        if not self._fits(value):
+            raise ConfigError(
+                f"LossInfo's {name} has shape {tuple(value.shape)}. It must be ({self._size},), "
+                "with a number for each sample, or a scalar."
+            )
+        return value
+
+    def _mean(self, name: str, value: Tensor, is_loss: bool) -> Tensor:
+        value = self._checked(name, value)
+        if self._mask is not None:
+            return masked_mean(value, self._mask)
+        return value.mean() if value.is_floating_point() else value.float().mean()
+
+
+class WindowReduction(Reduction):
+    """Over the valid steps of windows.
 
     Args:
         valid: `[T, B]`.
@@ -36,9 +115,8 @@ class Reduction:
         num_trained: int,
         importance: Tensor | None = None,
     ) -> None:
-        if not isinstance(info, LossInfo):
-            raise ConfigError(f"train_step must return a LossInfo, not {type(info).__name__}.")
-        self._info, self._valid = info, valid
+        super().__init__(info)
+        self._valid = valid
         self._first, self._num_trained = first, num_trained
         self._stored_valid, self._importance = valid, importance
         if info.mask is not None:
@@ -69,26 +147,9 @@ class Reduction:
     def _masked(self, name: str, value: Tensor) -> Tensor:
         return torch.where(self._valid[self._rows(name, value)], value, 0)
 
-    def _mean(self, name: str, value: Tensor, weight: Tensor | None = None) -> Tensor:
-        if value.dtype == torch.bfloat16:
-            value = value.float()
-        if value.ndim == 0:
-            return value
-        value = self._masked(name, value)
+    def _mean(self, name: str, value: Tensor, is_loss: bool) -> Tensor:
+        value, weight = self._masked(name, value), self._importance if is_loss else None
         return (value if weight is None else value * weight).sum() / self._count
-
-    def _named_losses(self) -> dict[str, Tensor]:
-        named = self._info.loss if isinstance(self._info.loss, dict) else {"main": self._info.loss}
-        for name, value in named.items():
-            if not isinstance(value, Tensor):
-                raise ConfigError(f"loss '{name}' must be a tensor, not {type(value).__name__}.")
-        return named
-
-    def losses(self) -> dict[str, Tensor]:
-        return {
-            name: self._mean(f"loss '{name}'", value, self._importance)
-            for name, value in self._named_losses().items()
-        }
 
     @property
     def has_steps(self) -> Tensor:
@@ -110,19 +171,9 @@ class Reduction:
     def window_totals(self) -> tuple[Tensor, Tensor]:
         """`[B]`: the sum of the unweighted losses of the valid steps, and their number."""
         counts = self._valid.sum(0).float()
-        named = self._named_losses().items()
+        named = self._losses.items()
         sums = (self._masked(name, v.detach().float()).sum(0) for name, v in named if v.ndim)
         return sum(sums, torch.zeros_like(counts)), counts
-
-    @property
-    def extra_names(self) -> Collection[str]:
-        return self._info.extra or ()
-
-    def extra(self, name: str) -> Tensor | None:
-        if not self._info.extra or name not in self._info.extra:
-            return None
-        value = torch.as_tensor(self._info.extra[name]).detach().float()
-        return self._mean(name, value) if self._fits(value) else value.mean()
 
 
 def followed_losses(

@@ -15,7 +15,7 @@ from alf_like.core.nest import map_structure
 from alf_like.core.time_step import Experience
 from alf_like.data.replay_buffer import ReplayBuffer
 from alf_like.runtime._agent import Agent
-from alf_like.runtime._losses import Reduction
+from alf_like.runtime._losses import WindowReduction
 
 # The weight of a window of fillers, which is drawn again only if there is no other.
 _NEXT_TO_NOTHING = 1e-30
@@ -114,7 +114,7 @@ class PrioritizedBatches:
         )
         return map_structure(functools.partial(_by_column, is_shown), shown, online)
 
-    def note(self, reduction: Reduction) -> None:
+    def note(self, reduction: WindowReduction) -> None:
         """Give the windows their new priorities."""
         priority = reduction.window_priority(self._settings.eta)
         if priority is None and self._settings.for_replay:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, cast
 
 import torch
 
@@ -15,7 +15,7 @@ from alf_like.core.time_step import Experience, LossInfo
 from alf_like.data.unroll import Unroll
 from alf_like.runtime._agent import Agent
 from alf_like.runtime._learner import Learner, Outcome
-from alf_like.runtime._losses import Reduction
+from alf_like.runtime._losses import WindowReduction
 from alf_like.runtime._precision import mixed_precision
 from alf_like.runtime._replay import Replay
 from alf_like.runtime._update_checks import non_finite
@@ -68,19 +68,19 @@ class RLLearner(Learner):
             assert self._replay is not None
             return given or self._replay.batch(again)
 
-    def _reductions(self, kind: bool, batch: Experience) -> Iterator[Reduction]:
+    def _reductions(self, kind: bool, batch: Experience) -> Iterator[WindowReduction]:
         with mixed_precision(self._agent.device, self._settings.enable_amp):
             info = self._algorithm.train_step(batch)
         if kind or self._replay is None:
-            yield Reduction(info, batch.valid, 0, len(batch.valid) - 1)
+            yield WindowReduction(info, batch.valid, 0, len(batch.valid) - 1)
             return
         window, prioritized = self._replay.buffer.window, self._prioritized
         importance = None if prioritized is None else prioritized.importance.to(self._agent.device)
-        yield Reduction(info, batch.valid, window.burn_in, window.num_trained, importance)
+        yield WindowReduction(info, batch.valid, window.burn_in, window.num_trained, importance)
 
     def _note(self, kind: bool, batch: Experience, outcome: Outcome) -> None:
         if self._prioritized is not None and not kind:
-            self._prioritized.note(outcome.reductions[0])
+            self._prioritized.note(cast(WindowReduction, outcome.reductions[0]))
 
     def _summarize_batch(self, batch: Experience) -> None:
         named = {"reward": batch.reward, "action": batch.action, "rollout_info": batch.rollout_info}
@@ -103,7 +103,7 @@ class RLLearner(Learner):
 
     def _train_auxiliary(self, info: LossInfo, experience: Experience) -> None:
         self._gather_parameters()
-        reduction = Reduction(info, experience.valid, 0, len(experience.valid) - 1)
+        reduction = WindowReduction(info, experience.valid, 0, len(experience.valid) - 1)
         losses = reduction.losses()
         iteration = self._progress.iteration + 1
         gradients = self._gradients(losses, self._variant(True, iteration).stepping, {})

@@ -89,11 +89,11 @@ class Phases:
         root, names = self._agent.algorithm, self.current.phase.frozen
         parts: dict[str, Any] = dict(root.named_modules(remove_duplicate=False))
         parts |= dict(root.named_parameters(remove_duplicate=False))
-        for name in (name for name in names if name not in parts):
+        if missing := [name for name in names if name not in parts]:
             top = ", ".join(name for name in parts if name and name.count(".") < 2)
             raise ConfigError(
-                f"{type(root).__name__} has no '{name}' to freeze."
-                + (_suggest(name, parts) or f" It has: {top}."),
+                f"{type(root).__name__} has no '{missing[0]}' to freeze."
+                + (_suggest(missing[0], parts) or f" It has: {top}."),
                 f"{self.current.phase.name}/Phase.frozen",
             )
         return [parts[name] for name in names]

@@ -25,9 +25,10 @@ class SLTrainer(Trainer):
 
     def _build(self, start: Start) -> Parts:
         config: Any = self.config
-        for name in (name for name in _REFUSED if getattr(config, name)):
-            key = f"TrainerConfig.{name}"
-            raise ConfigError(f"{key} is for reinforcement learning. {_REFUSED[name]}", key)
+        for name, remedy in _REFUSED.items():
+            if getattr(config, name):
+                key = f"TrainerConfig.{name}"
+                raise ConfigError(f"{key} is for reinforcement learning. {remedy}", key)
         dataset = self._open_dataset(start)
         data = dataset.data
         agent = _settings.build_agent(config, dataset.format, start)

@@ -52,8 +52,8 @@ def _texts(path: Path, settings: dict[str, str]) -> list[str]:
                 return read_texts(path, column, delimiter, encoding)
             except ConfigError as error:
                 errors.append(error)
-        for fault in (e for e in errors if e.parameter != "text_table.text_column"):
-            raise ConfigError(_GIN_ADVICE.sub("", fault.message))
+        if faults := [e for e in errors if e.parameter != "text_table.text_column"]:
+            raise ConfigError(_GIN_ADVICE.sub("", faults[0].message))
         missing.append(_GIN_ADVICE.sub("", errors[-1].message))
     names = " or ".join(map(repr, columns))
     raise ConfigError(f"{missing[0]} Name the texts' column {names}, or give a .txt file.")

@@ -22,7 +22,7 @@ import alf_like
 from alf_like import AlgStep, ConfigError, LossInfo, TrainingError
 from alf_like.data import Episode, save_demonstrations
 from alf_like.optimizers import SGD
-from alf_like.runtime._losses import Reduction
+from alf_like.runtime._losses import WindowReduction
 
 both_paths = pytest.mark.parametrize("compiles", [False, True], ids=["eager", "compiled"])
 
@@ -90,7 +90,7 @@ def test_fillers_are_drawn_once_and_never_again():
 def test_a_window_mixes_the_highest_and_the_mean_priority_of_its_valid_steps():
     valid = torch.tensor([[0, 0], [1, 1], [1, 0], [1, 1], [0, 0]]).bool()
     priority = torch.tensor([[1.0, 2.0], [2.0, torch.nan], [6.0, 4.0]])
-    reduction = Reduction(LossInfo(priority, priority=priority), valid, 1, 3)
+    reduction = WindowReduction(LossInfo(priority, priority=priority), valid, 1, 3)
     assert reduction.window_priority(0.9).tolist() == pytest.approx([5.7, 3.9])
 
 
