@@ -26,9 +26,11 @@ benchmark: $(VENV)/.installed-benchmark sbx
 	$(BIN)/python benchmarks/speed.py --output runs/speed.json
 	$(BIN)/python benchmarks/plot.py runs/speed.json runs/speed.png
 	$(BIN)/python benchmarks/off_policy_speed.py
+	$(BIN)/python benchmarks/search_speed.py
 	$(BIN)/python benchmarks/replay_size.py
 	$(BIN)/python benchmarks/collection.py
 	$(BIN)/python benchmarks/learning.py
+	$(BIN)/python benchmarks/muzero.py
 	$(BIN)/python benchmarks/atari.py
 	$(BIN)/python -m pip install --quiet --no-deps mlxtend==0.25.0 scattertext==0.2.2
 	$(BIN)/python benchmarks/epoch_speed.py

@@ -6,6 +6,8 @@ from alf_like.algorithms.classifier import Classifier
 from alf_like.algorithms.ddpg import DdpgAlgorithm, Td3Algorithm
 from alf_like.algorithms.dqn import DqnAlgorithm
 from alf_like.algorithms.hypernetwork import HyperNetwork
+from alf_like.algorithms.mcts import MCTS, GumbelMCTS, Search
+from alf_like.algorithms.muzero import MuzeroAlgorithm
 from alf_like.algorithms.ppo import PPOAlgorithm, PPOLoss
 from alf_like.algorithms.regularizers import ConditionalDecoder, CutMix, VirtualAdversarialLoss
 from alf_like.algorithms.sac import SacAlgorithm
@@ -14,6 +16,7 @@ from alf_like.algorithms.td_loss import NStepTDLoss, OneStepTDLoss
 from alf_like.algorithms.transitions import Transitions
 
 __all__ = [
+    "MCTS",
     "ActorCriticAlgorithm",
     "ActorCriticLoss",
     "Algorithm",
@@ -22,7 +25,9 @@ __all__ = [
     "CutMix",
     "DdpgAlgorithm",
     "DqnAlgorithm",
+    "GumbelMCTS",
     "HyperNetwork",
+    "MuzeroAlgorithm",
     "NStepTDLoss",
     "OffPolicyAlgorithm",
     "OnPolicyAlgorithm",
@@ -30,6 +35,7 @@ __all__ = [
     "PPOAlgorithm",
     "PPOLoss",
     "SacAlgorithm",
+    "Search",
     "SupervisedAlgorithm",
     "Td3Algorithm",
     "Transitions",

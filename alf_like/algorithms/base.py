@@ -29,11 +29,13 @@ class Algorithm(nn.Module):
             user sets none. A subclass adds to those of its parents.
         window: The steps that `train_step` needs from replay.
         random_initial_actions: Whether the initial collection takes uniformly random actions.
+        plays_games: Whether it knows that, in a two-player game, each reward is the mover's.
     """
 
     defaults: dict[str, Any] = {}
     window = Window()
     random_initial_actions = False
+    plays_games = False
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)

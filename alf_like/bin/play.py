@@ -12,11 +12,29 @@ flags.DEFINE_string("root_dir", None, "The run's folder.", flag_values=_FLAGS)
 flags.DEFINE_string(
     "checkpoint_step", "latest", "latest (the default), best or an iteration.", flag_values=_FLAGS
 )
-flags.DEFINE_integer("num_episodes", 10, "How many to play; 10 by default.", 1, flag_values=_FLAGS)
+flags.DEFINE_integer(
+    "num_episodes", None, "How many to play; 10 by default, or 1 with you.", 1, flag_values=_FLAGS
+)
 flags.DEFINE_integer("random_seed", 0, "Seeds the episodes; 0 by default.", 0, flag_values=_FLAGS)
 flags.DEFINE_bool("render", False, "Show the episodes in a window.", flag_values=_FLAGS)
 flags.DEFINE_string(
     "save_demonstrations", None, "A new .npz file to record the episodes in.", flag_values=_FLAGS
+)
+flags.DEFINE_enum(
+    "opponent",
+    None,
+    ["human", "random", "win_or_block", "perfect"],
+    "Who takes the other side of a game; the run's own opponent by default.",
+    case_sensitive=False,
+    flag_values=_FLAGS,
+)
+flags.DEFINE_enum(
+    "opponent_side",
+    None,
+    ["first", "second", "both"],
+    "When the opponent moves. By default it takes both sides in turn, the second side first.",
+    case_sensitive=False,
+    flag_values=_FLAGS,
 )
 
 
@@ -29,10 +47,12 @@ def _play() -> int:
     results = play(
         _FLAGS.root_dir,
         checkpoint,
-        _FLAGS.num_episodes,
+        _FLAGS.num_episodes or (1 if _FLAGS.opponent == "human" else 10),
         _FLAGS.random_seed,
         _FLAGS.render,
         _FLAGS.save_demonstrations,
+        _FLAGS.opponent,
+        _FLAGS.opponent_side,
     )
     print(json.dumps(results))
     return 0

@@ -70,3 +70,8 @@ def outer_shape(nest: Nest, spec: Nest) -> tuple[int, ...]:
 def action_mask(observation: Nest) -> Any:
     """A Dict observation's `action_mask`, which is non-zero for legal actions, or None."""
     return observation.get("action_mask") if isinstance(observation, dict) else None
+
+
+def is_game(observation: Nest) -> bool:
+    """Whether a Dict observation has `to_play`, which says which of two players is to move."""
+    return isinstance(observation, dict) and "to_play" in observation

@@ -3,7 +3,8 @@
 from alf_like.environments import _tasks
 from alf_like.environments.batched import BatchedEnvironment
 from alf_like.environments.create import create_environment
+from alf_like.environments.game import Game
 
-__all__ = ["BatchedEnvironment", "create_environment"]
+__all__ = ["BatchedEnvironment", "Game", "create_environment"]
 
 _tasks.register()

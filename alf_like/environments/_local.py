@@ -154,6 +154,9 @@ class LocalEnvironment(InProcessEnvironment):
         pairs = zip(flatten(other), flatten(self._arrays.observation))
         return all(np.array_equal(theirs[0], ours[row]) for theirs, ours in pairs)
 
+    def _unwrapped(self, row: int) -> Any:
+        return self._keepers[row].env.unwrapped
+
     def _render(self) -> Any:
         return self._keepers[0].env.render()
 

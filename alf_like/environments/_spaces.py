@@ -12,7 +12,7 @@ from gymnasium import spaces
 
 from alf_like.core.errors import ConfigError, TrainingError
 from alf_like.core.nest import Nest, flatten
-from alf_like.core.specs import TensorSpec, action_mask
+from alf_like.core.specs import TensorSpec, action_mask, is_game
 from alf_like.core.time_step import TimeStep
 
 _Array = np.ndarray[Any, Any]
@@ -128,6 +128,7 @@ class Interface:
         action = _describe(action_space, "action")
         interface = cls(observation, action, reward_shape, info_keys, max_episode_steps)
         interface._check_action_mask()
+        interface._check_players()
         return interface
 
     def _check_action_mask(self) -> None:
@@ -140,6 +141,20 @@ class Interface:
             raise ConfigError(
                 f"the observation's 'action_mask' {need}: one entry for each action. "
                 "If it is something else, rename it.",
+                _ENV_NAME,
+            )
+
+    def _check_players(self) -> None:
+        if not is_game(self.observation_spec):
+            return
+        specs = self.observation_spec["to_play"], self.action_spec
+        are_choices = all(
+            isinstance(s, TensorSpec) and s.is_discrete and not s.shape for s in specs
+        )
+        if not are_choices or specs[0].num_categories != (2,):
+            raise ConfigError(
+                "the observation's 'to_play' makes it a two-player game, so it must be "
+                "Discrete(2), and the action Discrete. If it is something else, rename it.",
                 _ENV_NAME,
             )
 

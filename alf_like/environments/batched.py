@@ -86,6 +86,10 @@ class BatchedEnvironment:
         """
         raise NotImplementedError
 
+    def _unwrapped(self, row: int) -> Any:
+        """One environment without its wrappers, if it is an object in this process."""
+        return None
+
     def _render(self) -> Any:
         """What the first environment's `render` returns."""
         raise NotImplementedError

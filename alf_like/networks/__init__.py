@@ -12,6 +12,7 @@ from alf_like.networks.critics import CriticNetwork, Ensemble, ValueNetwork
 from alf_like.networks.distributions import Categorical, Distribution, Normal, SquashedNormal
 from alf_like.networks.encoder import EncodingNetwork, Network
 from alf_like.networks.latent import VariationalLatent
+from alf_like.networks.muzero_models import Inference, MlpModel, OutputSizes, ResidualModel
 from alf_like.networks.particle_network import ParticleNetwork
 from alf_like.networks.projections import (
     CategoricalProjectionNetwork,
@@ -26,6 +27,7 @@ from alf_like.networks.q_heads import (
     QuantileReturns,
 )
 from alf_like.networks.q_network import QNetwork
+from alf_like.networks.supports import CategoricalSupport, ScalarSupport, Support
 from alf_like.networks.target import TargetNetwork
 from alf_like.networks.text import TransformerClassifier
 
@@ -37,21 +39,28 @@ __all__ = [
     "CategoricalProjectionNetwork",
     "CategoricalQHead",
     "CategoricalReturns",
+    "CategoricalSupport",
     "CriticNetwork",
     "Distribution",
     "EncodingNetwork",
     "Ensemble",
     "ImplicitQuantileQHead",
+    "Inference",
+    "MlpModel",
     "Network",
     "NoisyLinear",
     "Normal",
     "NormalProjectionNetwork",
+    "OutputSizes",
     "ParticleNetwork",
     "QNetwork",
     "QuantileQHead",
     "QuantileReturns",
     "ResNet",
+    "ResidualModel",
+    "ScalarSupport",
     "SquashedNormal",
+    "Support",
     "TargetNetwork",
     "TransformerClassifier",
     "ValueNetwork",

@@ -14,6 +14,7 @@ from alf_like.core.nest import Nest, flatten
 from alf_like.core.specs import TensorSpec
 from alf_like.networks._inputs import FlatInput, _has_channels_last
 from alf_like.networks._layers import Activation, head
+from alf_like.networks._residual import Block, normalized_convolution
 from alf_like.networks.encoder import LayerSize
 
 __all__ = ["MLP", "ResNet"]
@@ -62,25 +63,6 @@ class MLP(nn.Module):
         return self.head(self.features(inputs))
 
 
-def _normalized_convolution(in_size: int, out_size: int, kernel: int, stride: int) -> nn.Module:
-    convolution = nn.Conv2d(in_size, out_size, kernel, stride, kernel // 2, bias=False)
-    return nn.Sequential(convolution, nn.BatchNorm2d(out_size))
-
-
-class _Block(nn.Module):
-    def __init__(self, in_size: int, out_size: int, stride: int) -> None:
-        super().__init__()
-        self.first = _normalized_convolution(in_size, out_size, 3, stride)
-        self.second = _normalized_convolution(out_size, out_size, 3, 1)
-        keeps_shape = in_size == out_size and stride == 1
-        self.shortcut = (
-            nn.Identity() if keeps_shape else _normalized_convolution(in_size, out_size, 1, stride)
-        )
-
-    def forward(self, images: Tensor) -> Tensor:
-        return torch.relu(self.second(torch.relu(self.first(images))) + self.shortcut(images))
-
-
 @configurable(denylist=["input_spec", "num_classes"])
 class ResNet(nn.Module):
     """A small residual network (He et al., 2016) for `[C, H, W]` or `[H, W, C]` images.
@@ -113,13 +95,13 @@ class ResNet(nn.Module):
         sides = list(input_spec.shape)
         width = sides.pop(self._channel_axis)
         stride = stem_stride or min(4, math.ceil(min(sides) / 32))
-        self.stem = _normalized_convolution(width, channels[0], 2 * stride + 1, stride)
+        self.stem = normalized_convolution(width, channels[0], 2 * stride + 1, stride)
         self.blocks = nn.Sequential()
         width, side = channels[0], math.ceil(max(sides) / stride)
         for stage, block in itertools.product(range(len(channels)), range(blocks_per_stage)):
             # Batch norm needs more than one number, also from a last batch of one image.
             stride = 2 if stage and not block and side > 2 else 1
-            self.blocks.append(_Block(width, channels[stage], stride))
+            self.blocks.append(Block(width, channels[stage], stride))
             width, side = channels[stage], math.ceil(side / stride)
         self.feature_size = width
         self.head = head(width, num_classes)

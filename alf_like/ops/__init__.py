@@ -5,6 +5,7 @@ from alf_like.ops.losses import (
     clipped_surrogate_loss,
     element_wise_huber_loss,
     element_wise_squared_loss,
+    scale_gradient,
     standard_normal_divergence,
 )
 from alf_like.ops.masking import (
@@ -14,6 +15,7 @@ from alf_like.ops.masking import (
     random_legal_action,
     select,
 )
+from alf_like.ops.noise import dirichlet_noise, gumbel_noise
 from alf_like.ops.particles import Flow, gfsf_flow, rbf_kernel, svgd_flow
 from alf_like.ops.returns import (
     discounted_sum,
@@ -25,27 +27,36 @@ from alf_like.ops.returns import (
     rescale_value,
     unscale_value,
 )
+from alf_like.ops.search import Leaf, Plan, Root, gumbel_search, puct_search
 
 __all__ = [
     "Flow",
+    "Leaf",
+    "Plan",
+    "Root",
     "categorical_projection",
     "clipped_surrogate_loss",
+    "dirichlet_noise",
     "discounted_sum",
     "element_wise_huber_loss",
     "element_wise_squared_loss",
     "generalized_advantage",
     "gfsf_flow",
     "greedy_value",
+    "gumbel_noise",
+    "gumbel_search",
     "lambda_return",
     "mask_illegal",
     "masked_mean",
     "masked_normalize",
     "n_step_transition",
     "one_step_target",
+    "puct_search",
     "quantile_huber_loss",
     "random_legal_action",
     "rbf_kernel",
     "rescale_value",
+    "scale_gradient",
     "select",
     "standard_normal_divergence",
     "svgd_flow",

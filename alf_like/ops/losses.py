@@ -28,3 +28,8 @@ def clipped_surrogate_loss(ratio: Tensor, advantage: Tensor, epsilon: Tensor | f
 def standard_normal_divergence(mean: Tensor, log_std: Tensor) -> Tensor:
     """The KL divergence of a normal distribution from the standard one."""
     return 0.5 * (mean.square() + (2 * log_std).exp() - 1) - log_std
+
+
+def scale_gradient(value: Tensor, scale: float) -> Tensor:
+    """`value`, through which `scale` times the gradient flows back."""
+    return value.detach() + scale * (value - value.detach())

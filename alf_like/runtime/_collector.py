@@ -13,9 +13,11 @@ from torch import nn
 
 from alf_like.algorithms.base import Algorithm
 from alf_like.core._streams import Stream
+from alf_like.core.errors import TrainingError
 from alf_like.core.nest import Nest, map_structure
 from alf_like.core.schedulers import Progress
-from alf_like.core.time_step import AlgStep, TimeStep
+from alf_like.core.specs import is_game
+from alf_like.core.time_step import AlgStep, StepType, TimeStep
 from alf_like.data.unroll import Unroll
 from alf_like.environments.batched import BatchedEnvironment, _Episode
 from alf_like.runtime._actor import Actor
@@ -88,6 +90,7 @@ class Collector:
         self._algorithm = algorithm = agent.algorithm
         self._transformers = agent.transformers
         self._device = agent.device
+        self._needs_turns = algorithm.plays_games and is_game(agent.interface.observation_spec)
         size = environment.batch_size
         with leaving_no_trace(agent):
             trial = Actor(agent, size)
@@ -154,6 +157,8 @@ class Collector:
             unroll.rollout_info = act.finish()
         actor.note_upcoming_state()
         rows[-1] = actor.row
+        if self._needs_turns:
+            _check_turns(unroll._table.arrays.time_step, history)
         if transformers.has_statistics:
             seen = map_structure(lambda leaf: leaf[:-1].to(self._device), unroll._raw.time_step)
             transformers.observe(seen)
@@ -184,6 +189,15 @@ class Collector:
         self.recent_episodes.extend(_Episode(*episode) for episode in state["recent_episodes"])
         self._averages = None
         self._initial_steps_end = max(self._initial_steps_end, state["refill_until"])
+
+
+def _check_turns(steps: TimeStep, first: int) -> None:
+    to_play = steps.observation["to_play"][first:]
+    if ((to_play[1:] == to_play[:-1]) & (steps.step_type[first + 1 :] == StepType.MID)).any():
+        raise TrainingError(
+            "the observation's 'to_play' stayed the same after a move, but players must take "
+            "turns. Where one moves twice, give the other an action that passes."
+        )
 
 
 class _GradientActing:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import statistics
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 import numpy as np
 import torch
@@ -17,6 +17,7 @@ from alf_like.runtime._actor import Actor, Decide, where_rows
 from alf_like.runtime._agent import Agent
 from alf_like.runtime._collector import episode_metrics
 from alf_like.runtime._python_state import leaving_no_trace
+from alf_like.trainers._match import Match
 
 DEFAULT_EPISODE_CAP = 10_000
 
@@ -42,6 +43,7 @@ class Evaluator:
             environment without a time limit.
         after_step: Called after each step. It may raise to give up.
         on_time_step: Called with an environment's row for each time step of an episode that counts.
+        match: In a game, who plays the other side. Returns are then the policy's own.
     """
 
     def __init__(
@@ -52,7 +54,9 @@ class Evaluator:
         max_episode_steps: int | None,
         after_step: Callable[[], None] = lambda: None,
         on_time_step: Callable[[int], None] | None = None,
+        match: Match | None = None,
     ) -> None:
+        self._match = match
         self._agent = agent
         self._environment = environment
         self.epsilon_greedy = epsilon_greedy
@@ -62,41 +66,41 @@ class Evaluator:
         self._on_time_step = on_time_step
         self.num_cut_off = 0
 
-    def episodes(self, count: int, seed: int) -> tuple[list[_Episode], list[float]]:
-        """The episodes, and the values of their first states. Each has a seed of its own."""
-        episodes: list[_Episode] = []
-        values: list[float] = []
+    def episodes(self, count: int, seed: int) -> Iterator[tuple[_Episode, float | None]]:
+        """Each episode, with the value of its first state. Each has a seed of its own."""
         size = self._environment.batch_size
         self.num_cut_off = 0
         with leaving_no_trace(self._agent, seed), summary._recording_to(None):
             for first in range(0, count, size):
                 seeds = [derive_seed(seed, "episode", first + row) for row in range(size)]
-                self._play_round(seeds, min(size, count - first), episodes, values)
-        return episodes, values
+                self._environment._reset(seeds)
+                if self._match is not None:
+                    self._match.begin(self._environment, first, seeds)
+                yield from self._play_round(min(size, count - first))
 
-    def _play_round(
-        self, seeds: list[int], count: int, episodes: list[_Episode], values: list[float]
-    ) -> None:
-        environment = self._environment
+    def _play_round(self, count: int) -> Iterator[tuple[_Episode, float | None]]:
+        environment, match = self._environment, self._match
         actor = Actor(self._agent, environment.batch_size)
         decide = evaluation_policy(self._agent, self.epsilon_greedy)
-        environment._reset(seeds)
         environment._finished.clear()
         actor.observe(environment._table)
         with torch.no_grad():
             value = self._agent.algorithm.predict_value(*actor.inputs())
-        values += [] if value is None else value[:count].tolist()
+        values = [None] * count if value is None else value.tolist()
         totals = np.zeros(environment.batch_size)
         done: dict[int, _Episode] = {}
         length = 0
         self._show(count, done)
         while len(done) < count and length != self._cap:
             actor.act(decide)
+            playing = [row for row in range(count) if row not in done]
+            signs = np.ones(len(totals)) if match is None else match.answer(actor.action, playing)
             environment._step(actor.action)
             actor.observe(environment._table)
             self._show(count, done)
             length += 1
-            totals += environment._table.arrays.reward.reshape(len(totals), -1).sum(1)
+            rewards = environment._table.arrays.reward.reshape(len(totals), -1).sum(1)
+            totals[playing] += (signs * rewards)[playing]
             for episode in environment._finished:
                 if episode.env_id < count:
                     done.setdefault(episode.env_id, episode)
@@ -106,7 +110,12 @@ class Evaluator:
         has_success = any("SuccessRate" in episode.extras for episode in done.values())
         extras = {"SuccessRate": 0.0} if has_success else {}
         for row in range(count):
-            episodes.append(done.get(row) or _Episode(row, float(totals[row]), length, extras))
+            total = float(totals[row])
+            episode = done.get(row) or _Episode(row, total, length, extras)
+            if match is not None:
+                results = episode.extras | match.results(row, total)
+                episode = episode._replace(total_reward=total, extras=results)
+            yield episode, values[row]
 
     def _show(self, count: int, done: dict[int, _Episode]) -> None:
         if self._on_time_step is not None:
@@ -115,6 +124,7 @@ class Evaluator:
                     self._on_time_step(row)
 
     def metrics(self, count: int, seed: int) -> dict[str, float]:
-        episodes, values = self.episodes(count, seed)
-        initial_value = {"Metrics/InitialValue": statistics.fmean(values)} if values else {}
+        episodes, values = zip(*self.episodes(count, seed))
+        has_values = values[0] is not None
+        initial_value = {"Metrics/InitialValue": statistics.fmean(values)} if has_values else {}
         return episode_metrics(episodes) | initial_value

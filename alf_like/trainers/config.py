@@ -120,6 +120,7 @@ class TrainerConfig:
     num_eval_episodes: PositiveCount = 10
     max_eval_episode_steps: PositiveCount | None = None
     epsilon_greedy: Fraction = 0.0
+    opponent: Callable[..., Any] | None = None
     summary_interval: PositiveCount | None = None
     debug_summaries: bool = False
     summarize_grads_and_vars: bool = False

@@ -15,6 +15,7 @@ from alf_like.core._configurable import using_defaults
 from alf_like.core._streams import Stream, derive_seed, isolated_streams
 from alf_like.core.errors import ConfigError
 from alf_like.core.nest import flatten, flatten_with_names
+from alf_like.core.specs import is_game
 from alf_like.data.samples import DataFormat
 from alf_like.environments import BatchedEnvironment, create_environment
 from alf_like.environments._spaces import Interface
@@ -25,6 +26,7 @@ from alf_like.runtime._replay import Replay
 from alf_like.runtime._rl_learner import RLLearner
 from alf_like.trainers import _rl_settings, _settings
 from alf_like.trainers._evaluation import Evaluator
+from alf_like.trainers._match import GAME_TAGS, match_for
 from alf_like.trainers._parts import Parts
 from alf_like.trainers._phases import Phases, Stage
 from alf_like.trainers._start import Start
@@ -35,7 +37,7 @@ from alf_like.trainers.trainer import Trainer
 _log = logging.getLogger(__name__)
 
 _EVAL_BATCH_SIZE = 10
-_EVALUATION_SETTINGS = {"eval_interval", "num_eval_episodes"}
+_EVALUATION_SETTINGS = {"eval_interval", "num_eval_episodes", "opponent"}
 
 
 class RLTrainer(Trainer):
@@ -65,6 +67,13 @@ class RLTrainer(Trainer):
             raise ConfigError(
                 "the algorithm is supervised. Set TrainerConfig.ml_type = 'sl'.",
                 "TrainerConfig.ml_type",
+            )
+        is_played = is_game(agent.interface.observation_spec)
+        if is_played and not agent.algorithm.plays_games:
+            _log.warning(
+                "%s takes both players' rewards for its own, so it will not learn to win this "
+                "two-player game. MuzeroAlgorithm does.",
+                type(agent.algorithm).__name__,
             )
         is_off_policy = isinstance(agent.algorithm, OffPolicyAlgorithm)
         size = self._num_environments = environment.batch_size
@@ -103,7 +112,8 @@ class RLTrainer(Trainer):
         preprocessing = [replay.preprocessing] if replay and replay.preprocessing else []
         self._buffer = replay.buffer if replay else None
         self._average_tags = averages = episode_tags(agent.interface.info_keys)
-        tags = [f"eval/{tag}" for tag in (*averages, "Metrics/InitialValue") if config.evaluate]
+        measured = (*averages, "Metrics/InitialValue", *(GAME_TAGS if is_played else ()))
+        tags = [f"eval/{tag}" for tag in measured if config.evaluate]
         tags += [f"train/{tag}" for tag in (*averages, *self._counts())]
         earlier, last = _split_phases(config)
         dataset = self._open_dataset(start) if earlier else None
@@ -130,13 +140,18 @@ class RLTrainer(Trainer):
 
     def _build_evaluator(self, agent: Agent) -> Evaluator:
         config = self.config
+        match = match_for(agent.interface, config.opponent)
         with isolated_streams():
             environment = _evaluation_environment(
                 self._environment_ctor, agent.interface, self._seed, config.num_eval_episodes
             )
         self._cleanup.enter_context(environment)
-        limit = config.max_eval_episode_steps
-        return Evaluator(agent, environment, config.epsilon_greedy, limit, self._stop_if_signalled)
+        if match is not None:  # An opponent that cannot play says so now, and not after training.
+            with isolated_streams():
+                match.begin(environment, 0, [0])
+                match.opponents_move(0)
+        epsilon, limit = config.epsilon_greedy, config.max_eval_episode_steps
+        return Evaluator(agent, environment, epsilon, limit, self._stop_if_signalled, match=match)
 
     def _shrink_config(self) -> None:
         config: Any = self.config
@@ -268,6 +283,8 @@ def _evaluation_environment(
 ) -> BatchedEnvironment:
     """The environment of the scope `eval/`, which must look to the policy like the training one."""
     defaults = {"create_environment.num_parallel_environments": _EVAL_BATCH_SIZE}
+    if is_game(trained_on.observation_spec):  # An opponent looks at the environments themselves.
+        arguments["num_workers"] = 0
     with _gin_session.scoped("eval"), using_defaults(defaults):
         environment = ctor(
             seed=derive_seed(seed, "evaluation"), max_batch_size=max_batch_size, **arguments

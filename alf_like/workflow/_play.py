@@ -1,5 +1,6 @@
 """The work of the `play` command."""
 
+import contextlib
 import importlib.util
 import statistics
 import sys
@@ -9,11 +10,24 @@ import gymnasium
 
 from alf_like.core._streams import derive_seed
 from alf_like.core.errors import ConfigError
-from alf_like.environments import create_environment
+from alf_like.core.specs import is_game
+from alf_like.environments import create_environment, opponents
+from alf_like.environments.batched import _Episode
+from alf_like.runtime._collector import episode_metrics
 from alf_like.trainers._evaluation import Evaluator
+from alf_like.trainers._match import GAME_TAGS, match_for
 from alf_like.trainers.rl_trainer import _evaluation_environment
 from alf_like.workflow._loading import loaded_run
+from alf_like.workflow._person import Left, Person
 from alf_like.workflow._recording import Recording, writable_new_file
+
+_OPPONENTS: dict[str, Any] = {
+    "human": Person,
+    "random": opponents.RandomOpponent,
+    "win_or_block": opponents.WinOrBlockOpponent,
+    "perfect": opponents.PerfectOpponent,
+}
+_POLICY_SIDES = {"first": (1,), "second": (0,), "both": (0, 1)}
 
 
 def play(
@@ -23,12 +37,22 @@ def play(
     seed: int,
     render: bool = False,
     save_demonstrations: str | None = None,
+    opponent: str | None = None,
+    opponent_side: str | None = None,
 ) -> dict[str, Any]:
     """Run a checkpoint's policy on the run's evaluation environment, and sum up the episodes."""
     path = None if save_demonstrations is None else writable_new_file(save_demonstrations)
     with loaded_run(root_dir, checkpoint) as loaded:
         agent, config = loaded.agent, loaded.config
-        size, mode = (1, "human") if render else (num_episodes, None)
+        if (opponent or opponent_side) and not is_game(agent.interface.observation_spec):
+            raise ConfigError(
+                f"--opponent and --opponent_side are for two-player games, and the environment of "
+                f"{root_dir} is none. Leave them out."
+            )
+        player = _OPPONENTS[opponent]() if opponent else config.opponent
+        match = match_for(agent.interface, player, _POLICY_SIDES[opponent_side or "both"])
+        size = 1 if render or opponent == "human" else num_episodes
+        mode = "human" if render else None
         try:
             environment = _evaluation_environment(
                 create_environment, agent.interface, seed, size, render_mode=mode
@@ -45,9 +69,16 @@ def play(
             recording = Recording(environment, path) if path else None
             note = recording.note if recording else None
             evaluator = Evaluator(
-                agent, environment, config.epsilon_greedy, limit, on_time_step=note
+                agent, environment, config.epsilon_greedy, limit, on_time_step=note, match=match
             )
-            episodes, _ = evaluator.episodes(num_episodes, derive_seed(seed, "play"))
+            episodes: list[_Episode] = []
+            with contextlib.suppress(Left):
+                for episode, _ in evaluator.episodes(num_episodes, derive_seed(seed, "play")):
+                    episodes.append(episode)
+                    if isinstance(player, Person):
+                        player.show_ending(environment, episode.total_reward)
+            if not episodes:
+                return {"episodes": 0, "checkpoint_iteration": loaded.iteration}
             saved = recording.save() if recording else None
     returns = [episode.total_reward for episode in episodes]
     results: dict[str, Any] = {
@@ -57,8 +88,10 @@ def play(
         "mean_length": statistics.fmean(episode.length for episode in episodes),
         "checkpoint_iteration": loaded.iteration,
     }
-    if successes := [e.extras["SuccessRate"] for e in episodes if "SuccessRate" in e.extras]:
-        results["success_rate"] = statistics.fmean(successes)
+    metrics = episode_metrics(episodes)
+    for tag in ("Metrics/SuccessRate", *GAME_TAGS):
+        if tag in metrics:
+            results[tag.removeprefix("Metrics/").replace("Rate", "_rate").lower()] = metrics[tag]
     if saved:
         results["demonstrations"] = str(saved)
     if saved != path:

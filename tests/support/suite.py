@@ -15,14 +15,14 @@ import alf_like
 class Entry:
     """`small` is a quick set-up with a schedule in it. `gamma` names the discount's parameter.
 
-    `network` is the one that acts, and `memory` gives every network one.
+    `network` is the one that acts, if it can have a memory, and `memory` gives every network one.
     """
 
     small: str
     gamma: str
     continuous: bool = False
     iterations_to_learn: int = 500
-    network: str = "ActorDistributionNetwork"
+    network: str | None = "ActorDistributionNetwork"
     critic: str | None = None
     cell: str = "lstm"
 
@@ -63,6 +63,14 @@ _DQN = f"""TrainerConfig.algorithm_ctor = @DqnAlgorithm
 _DETERMINISTIC = f"""
     ActorNetwork.fc_layer_params = (16,)
     CriticNetwork.joint_fc_layer_params = (32, 32)
+    {_REPLAY}{_RATE}"""
+_MUZERO = f"""TrainerConfig.algorithm_ctor = @MuzeroAlgorithm
+    MuzeroAlgorithm.num_unroll_steps = 2
+    MuzeroAlgorithm.td_steps = 2
+    MlpModel.state_size = 8
+    MlpModel.representation_layers = (16,)
+    MlpModel.dynamics_layers = (16,)
+    MlpModel.prediction_layers = (16,)
     {_REPLAY}{_RATE}"""
 
 ALGORITHMS = {
@@ -172,6 +180,32 @@ ALGORITHMS = {
         "OneStepTDLoss.gamma",
         continuous=True,
         critic="CriticNetwork",
+    ),
+    "muzero": Entry(
+        f"""{_MUZERO}{_PRIORITIES}
+        MCTS.num_simulations = 5
+        MCTS.value_normalization = 'tree'
+        MuzeroAlgorithm.value_support = @CategoricalSupport()
+        MuzeroAlgorithm.reward_support = @ScalarSupport()
+        CategoricalSupport.min_value = 0
+        CategoricalSupport.max_value = 12
+        CategoricalSupport.num_bins = 9
+        """,
+        "MuzeroAlgorithm.discount",
+        iterations_to_learn=250,
+        network=None,
+    ),
+    "gumbel_muzero": Entry(
+        f"""{_MUZERO}
+        MuzeroAlgorithm.search = @GumbelMCTS()
+        GumbelMCTS.num_simulations = 2
+        MuzeroAlgorithm.reanalyze_ratio = 0.5
+        MuzeroAlgorithm.value_support = @ScalarSupport()
+        MuzeroAlgorithm.reward_support = @ScalarSupport()
+        """,
+        "MuzeroAlgorithm.discount",
+        iterations_to_learn=250,
+        network=None,
     ),
 }
 

@@ -11,3 +11,5 @@ def register() -> None:
         max_episode_steps=500,
     )
     gymnasium.register("alf_like/DeepChain-v0", f"{__name__}.deep_chain:DeepChain")
+    for game in ("TicTacToe", "ConnectFour"):
+        gymnasium.register(f"alf_like/{game}-v0", f"{__name__}.line_games:{game}")

@@ -8,7 +8,7 @@ from typing import NamedTuple, cast
 import torch
 
 from alf_like.runtime._compiler._schedule import Kernel, squeezed
-from alf_like.runtime._compiler._statements import C_TYPES, Map, Product, Reduce, Scatter
+from alf_like.runtime._compiler._statements import C_TYPES, Map, Product, Reduce, Scatter, Walk
 from alf_like.runtime._trace import View
 
 _SIMD = '_Pragma("omp simd")'
@@ -27,6 +27,8 @@ def write(kernel: Kernel) -> Code:
     first = kernel.statements[0]
     if isinstance(first, Product):
         return _product(first)
+    if isinstance(first, Walk):
+        return _walk(first)
     if isinstance(first, Reduce):
         return _Reduction(first).code()
     return _loop(cast(list[Map], kernel.statements), kernel)
@@ -40,6 +42,12 @@ def _product(product: Product) -> Code:
     pointers[2] = pointers[2] if product.start else "0"
     call = f"matmul({rows}, {columns}, {depth}, {', '.join(pointers)}, strides);"
     return Code(f"static const long strides[] = {{{strides}}};\n{_for('i', batch)} {call}", views)
+
+
+def _walk(walk: Walk) -> Code:
+    views = [argument for argument in walk.arguments if isinstance(argument, View)]
+    texts = (f"p{views.index(a)}" if isinstance(a, View) else a for a in walk.arguments)
+    return Code(f"{walk.function}({', '.join(texts)});", views)
 
 
 def _for(name: str, size: int) -> str:

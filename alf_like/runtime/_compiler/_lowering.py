@@ -20,6 +20,8 @@ from alf_like.runtime._compiler._statements import (
     Scatter,
     Statement,
     Unsupported,
+    Walk,
+    literal,
 )
 from alf_like.runtime._trace import Call, View, views_in
 
@@ -28,6 +30,7 @@ _LARGE_PRODUCT = 2**28  # Multiplications.
 _PRODUCT_FOR_THREADS = 2**22
 _LOOP_FOR_THREADS = 2**20  # Elements.
 _LONGEST_PLAIN_SUM = 4096  # Across rows, torch keeps more precision than a running sum does.
+_MOST_ACTIONS_ON_STACK = 2**15
 
 _Statements = Iterator[Statement]
 _Rule = Callable[..., _Statements]
@@ -38,6 +41,8 @@ _UNINITIALIZED = {"empty", "empty_like", "empty_strided", "new_empty", "new_empt
 def lower(call: Call) -> list[Statement]:
     operation, given = call.operation, call.given
     name, views = operation.overloadpacket.__name__.removesuffix("_"), call.views
+    if operation.namespace == "alf_like":
+        return [_walk(name, call)]
     if operation.namespace != "aten" or any(a.is_out for a in operation._schema.arguments):
         return [call]
     if name in _UNINITIALIZED or (call.writes and not any(view.numel for view in call.writes)):
@@ -74,6 +79,16 @@ def _rule(*names: str) -> Callable[[_Rule], _Rule]:
 
 def _copy(out: View, source: View) -> Map:
     return elementwise(out, "{source}", source=source)
+
+
+def _walk(name: str, call: Call) -> Statement:
+    """The operations of `ops/_tree.py`, all of whose tensors are contiguous."""
+    shape = call.args[0].shape
+    if shape[-1] > _MOST_ACTIONS_ON_STACK:
+        return call
+    values = (*call.args, *views_in(call.result))
+    arguments = (v if isinstance(v, View) else literal(v, torch.float64) for v in values)
+    return Walk(f"{name}<{', '.join(map(str, shape))}>", tuple(arguments), call.reads, call.writes)
 
 
 # Matrix products.

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from alf_like.runtime._compiler import _kernels, _library, _lowering, _schedule
 from alf_like.runtime._compiler._schedule import Kernel
-from alf_like.runtime._compiler._statements import C_TYPES
+from alf_like.runtime._compiler._statements import C_TYPES, Walk
 from alf_like.runtime._trace import Buffer, Call, Trace, View, with_tensors
 
 
@@ -53,7 +53,8 @@ class Program:
             members: Any = list(run)
             parts += [k.statements[0] for k in members] if is_torch else [self._segment(members)]
         self.left_to_torch = [part.operation for part in parts if isinstance(part, Call)]
-        library = _library.load(self._source(parts))
+        headers = ["prelude.h", *["tree.h"] * any(isinstance(s, Walk) for s in statements)]
+        library = _library.load(self._source(headers, parts))
         storages: Any = [self._arena, *(buffer.storage for buffer in self._lasting)]
         addresses = [ctypes.cast(matmul(), ctypes.c_void_p), *(s.data_ptr() for s in storages)]
         table = (ctypes.c_void_p * len(addresses))(*addresses)
@@ -93,14 +94,14 @@ class Program:
             lines.append(f"if ({call}) return 1;" if "fault" in body else f"{call};")
         return "\n".join(lines)
 
-    def _source(self, parts: Sequence[str | Call]) -> str:
+    def _source(self, headers: Sequence[str], parts: Sequence[str | Call]) -> str:
         kernels = (f"KERNEL {name}{function}" for function, name in self._functions.items())
         segments = (
             f'extern "C" SEGMENT segment{number}(char **memory) {{\n{part}\nreturn 0;\n}}'
             for number, part in enumerate(parts)
             if isinstance(part, str)
         )
-        return "\n\n".join([_bundled("prelude.h"), *kernels, *segments])
+        return "\n\n".join([*map(_bundled, headers), *kernels, *segments])
 
     def _torch_step(self, call: Call) -> Callable[[], None]:
         args, kwargs = with_tensors((call.args, call.kwargs), self._tensor)

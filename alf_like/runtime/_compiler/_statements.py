@@ -1,4 +1,4 @@
-"""What torch calls are lowered to: loops over views, matrix products, and calls left to torch."""
+"""What torch calls are lowered to: loops, matrix products, tree walks, and calls left to torch."""
 
 from __future__ import annotations
 
@@ -102,4 +102,14 @@ class Product:
         return [self.out]
 
 
-Statement = Map | Product | Call
+@dataclasses.dataclass(frozen=True)
+class Walk:
+    """A call of a function in `tree.h`. Each argument is a view, or the text of a literal."""
+
+    function: str
+    arguments: tuple[View | str, ...]
+    reads: list[View]
+    writes: list[View]
+
+
+Statement = Map | Product | Walk | Call
