@@ -1,8 +1,8 @@
 """MuZero's examples against their opponents: `python benchmarks/muzero.py`.
 
 Each run has a process of its own with one thread, and is timed from the start of that to the end of
-training, with compiling and evaluations. Then its last checkpoint plays fresh episodes. Exits with 1
-if fewer than two thirds of an example's seeds meet all of its targets.
+training, with compiling and evaluations. Then its last checkpoint plays fresh episodes. Exits with
+1 if fewer than two thirds of an example's seeds meet all of its targets.
 """
 
 import argparse
@@ -55,7 +55,9 @@ def one(example, seed):
         f"TrainerConfig.random_seed = {seed}",
         "TrainerConfig.callbacks = [@SaveUntrained()]",
     ]
-    checkpoints = {"": "latest"} | {"untrained": 0 for name in targets if "untrained" in name}
+    checkpoints = {"": "latest"}
+    if any(name.startswith("untrained") for name in targets):
+        checkpoints["untrained"] = 0
     with tempfile.TemporaryDirectory() as root:
         assert alf_like.train(example, bindings, root).compiled
         found = {"minutes": seconds_since_start() / 60}
