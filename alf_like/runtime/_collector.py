@@ -31,7 +31,7 @@ def episode_metrics(episodes: Iterable[_Episode]) -> dict[str, float]:
     values = collections.defaultdict(list)
     for episode in episodes:
         totals = {"AverageReturn": episode.total_reward, "AverageEpisodeLength": episode.length}
-        for name, value in (episode.extras | totals).items():
+        for name, value in (totals | episode.extras | totals).items():
             values[name].append(value)
     return {f"Metrics/{name}": statistics.fmean(found) for name, found in values.items()}
 

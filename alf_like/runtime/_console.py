@@ -23,6 +23,18 @@ _SHOWN = {
     "Metrics/Accuracy": "accuracy {:.1f}%",
 }
 
+_DETAILS = ("first", "second", "sum")
+
+
+def evaluation_line(results: Mapping[str, float]) -> str:
+    """Without the tags that break another down, such as `WinRate_first` beside `WinRate`."""
+    shown = []
+    for tag, value in results.items():
+        whole, _, detail = tag.rpartition("_")
+        if detail not in _DETAILS or whole not in results:
+            shown.append(f"{tag.rpartition('/')[2]} {value:.4g}")
+    return ", ".join(shown) or "there are no held-out samples"
+
 
 class Console(logging.Handler):
     def __init__(self) -> None:

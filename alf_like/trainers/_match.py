@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import inspect
 import numbers
 from collections.abc import Collection, Sequence
 from typing import Any
@@ -43,8 +42,8 @@ class Match:
         sides: The values of `to_play` that the policy takes, episode by episode in turn.
     """
 
-    def __init__(self, opponent: Opponent, sides: Sequence[int]) -> None:
-        self._opponent: Opponent = opponent() if inspect.isclass(opponent) else opponent
+    def __init__(self, opponent: Any, sides: Sequence[int]) -> None:
+        self._opponent: Opponent = opponent() if isinstance(opponent, type) else opponent
         self._turns = sides
 
     def begin(self, environment: BatchedEnvironment, first: int, seeds: Sequence[int]) -> None:

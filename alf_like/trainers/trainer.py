@@ -25,7 +25,7 @@ from alf_like.core.errors import ConfigError, TrainingError
 from alf_like.core.timing import record_time
 from alf_like.runtime._agent import Agent
 from alf_like.runtime._capture import CaptureMode
-from alf_like.runtime._console import Console
+from alf_like.runtime._console import Console, evaluation_line
 from alf_like.runtime._profiler import Profiler
 from alf_like.runtime._python_state import leaving_no_trace
 from alf_like.runtime._run_folder import RunLog, Status, locked, read_status
@@ -410,11 +410,10 @@ class Trainer:
             timed = results | {"time/test": time.perf_counter() - start}
             self._launch.reporter.write_evaluation(timed)
             self._status.fields["eval"] = timed
-            shown = ", ".join(f"{tag.rpartition('/')[2]} {v:.4g}" for tag, v in results.items())
             moment = f"at {self.progress.env_steps:,} steps"
             if self._parts.phases.current.supervision is not None:
                 moment = f"after epoch {self.progress.iteration:,}"
-            _log.info("Evaluation %s: %s", moment, shown or "there are no held-out samples")
+            _log.info("Evaluation %s: %s", moment, evaluation_line(results))
             self._call_callbacks("on_evaluation", dict(results))
             may_change = self._launch.live.journal.has_entries_ahead
             if not is_last and not may_change and self._launch.ending.is_reached:
