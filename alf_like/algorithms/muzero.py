@@ -92,6 +92,7 @@ class MuzeroAlgorithm(OffPolicyAlgorithm):
         value_support: Support | None = None,
         reward_support: Support | None = None,
         value_loss_weight: ScheduledWeight = 1.0,
+        reward_loss_weight: ScheduledWeight = 1.0,
         recurrent_gradient_scaling_factor: Fraction = 0.5,
         reanalyze_ratio: Fraction = 0.0,
         target_update_period: PositiveCount = 1,
@@ -112,6 +113,7 @@ class MuzeroAlgorithm(OffPolicyAlgorithm):
         )
         self.discount = Hyperparameter(usual_discount if discount is None else discount)
         self.value_loss_weight = Hyperparameter(value_loss_weight)
+        self.reward_loss_weight = Hyperparameter(reward_loss_weight)
         self.value_support = value_support or usual_support()
         self.reward_support = reward_support or usual_support()
         self._num_actions = action_spec.num_categories[0]
@@ -222,7 +224,7 @@ class MuzeroAlgorithm(OffPolicyAlgorithm):
         losses = {
             "policy": policy_loss[0] + policy_loss[1:].mean(0),
             "value": self.value_loss_weight.value * (value_loss[0] + value_loss[1:].mean(0)),
-            "reward": reward_loss.mean(0),
+            "reward": self.reward_loss_weight.value * reward_loss.mean(0),
         }
         predicted = self.value_support.number(value[0].detach())
         extra = {"value": predicted, "value_target": targets.value[0]}

@@ -31,10 +31,11 @@ class Game(gymnasium.Env[Any, Any]):
         self.render_mode = render_mode
         self.board, self.to_play = np.asarray(self.initial_board(), np.float32), 0
         self._mask = np.zeros(self.num_actions, np.int8)
+        shape = np.shape(self.observed(self.board))
         self.action_space = spaces.Discrete(self.num_actions)
         self.observation_space = spaces.Dict(
             {
-                "board": spaces.Box(*self.board_bounds, self.board.shape, np.float32),
+                "board": spaces.Box(*self.board_bounds, shape, np.float32),
                 "action_mask": spaces.Box(0, 1, (self.num_actions,), np.int8),
                 "to_play": spaces.Discrete(2),
             }
@@ -60,6 +61,10 @@ class Game(gymnasium.Env[Any, Any]):
     def passed(self, board: Board) -> Board:
         """The board as the other player would see it if the mover passed."""
         return -board
+
+    def observed(self, board: Board) -> Board:
+        """The observation's `board`, where a network learns better from another form."""
+        return board
 
     def describe(self) -> str:
         """The position now, as text for a person."""
@@ -96,7 +101,7 @@ class Game(gymnasium.Env[Any, Any]):
             )
         if self.render_mode == "human":
             print(self.describe(), end="\n\n")
-        board, mask = self.board.copy(), self._mask.copy()
+        board, mask = np.array(self.observed(self.board), np.float32), self._mask.copy()
         return {"board": board, "action_mask": mask, "to_play": self.to_play}
 
     def render(self) -> Any:

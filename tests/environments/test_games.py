@@ -73,7 +73,7 @@ def test_connect_four_ends_just_when_a_convolution_finds_four():
             observation, reward, is_over, *_ = env.step(column)
             assert (reward, is_over) == (bool(lines), bool(lines) or stones.all())
             stones, found = -stones, found | lines
-            assert np.array_equal(observation["board"], stones)
+            assert np.array_equal(observation["board"], [stones == 1, stones == -1, stones == 0])
     assert found == {0, 1, 2, 3}
 
 

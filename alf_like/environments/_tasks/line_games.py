@@ -72,6 +72,12 @@ class ConnectFour(_LineGame):
     """An action is a column, whose lowest empty cell gets the stone. Row 0 is the top."""
 
     num_actions, _shape, _length = 7, (6, 7), 4
+    board_bounds = (0, 1)
+    _stones = np.array([1, -1, 0], np.float32).reshape(3, 1, 1)
+
+    def observed(self, board: Board) -> Board:
+        """Planes of the mover's stones, the opponent's and the empty cells."""
+        return board == self._stones
 
     def legal_actions(self, board: Board) -> Any:
         return board[0] == 0
