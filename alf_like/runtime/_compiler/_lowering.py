@@ -343,3 +343,20 @@ def _scatter_add(out: View, self: View, dim: int, index: View, src: View) -> _St
     yield offsets
     values = dataclasses.replace(src, shape=index.shape)
     yield Scatter(table, "{table}[{0}] += {1}", (offsets.out, values), table)
+
+
+@_rule("index_add")
+def _index_add(
+    out: View, self: View, dim: int, index: View, source: View, alpha: float
+) -> _Statements:
+    if alpha != 1 or out.dtype == torch.bool or index.ndim != 1 or not out.ndim:
+        raise Unsupported
+    dim %= out.ndim
+    offsets = _offsets(index.shape, "checked", (index, out.axes[dim]))
+    axes = [(size, 0) for size in source.shape]
+    axes[dim] = offsets.out.axes[0]
+    table = out.with_axes([*out.axes[:dim], (index.numel, 0), *out.axes[dim + 1 :]])
+    if out != self:
+        yield _copy(out, self)
+    yield offsets
+    yield Scatter(table, "{table}[{0}] += {1}", (offsets.out.with_axes(axes), source), table)

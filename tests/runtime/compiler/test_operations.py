@@ -112,6 +112,13 @@ def test_indexing_matches():
     assert not assert_matches_torch(function).left_to_torch
 
 
+@pytest.mark.parametrize("dim", [0, 1, -1])
+def test_adding_at_repeated_indices_matches(dim):
+    x, index = torch.rand(4, 4, 4).transpose(0, 2), torch.tensor([3, 9, 0, 9, 3, 9, 1])[::2]
+    program = assert_matches_torch(lambda: [x.index_add(dim, index, x.sin())])
+    assert not program.left_to_torch
+
+
 def test_ranges_are_constants_that_writing_to_them_does_not_spoil():
     def function():
         return [torch.arange(5).mul_(2), torch.arange(1, 2, 0.25), torch.arange(3, 0, -1) / 2]
@@ -160,9 +167,10 @@ def test_operations_without_a_kernel_run_in_torch_between_the_others():
         lambda x, i: functional.embedding(i, x[:, None]),
         lambda x, i: x.gather(0, i),
         lambda x, i: x.scatter_add(0, i, x),
+        lambda x, i: x.index_add(0, i, x[: len(i)]),
         lambda x, i: i % (i - 10**9),
     ],
-    ids=["index", "in_torch", "gather", "scatter", "modulo"],
+    ids=["index", "in_torch", "gather", "scatter", "index_add", "modulo"],
 )
 def test_bad_index_or_divisor_stops_the_graph_before_it_writes(use):
     x, index, out = torch.ones(3), torch.tensor([1]), torch.zeros(())
