@@ -13,15 +13,27 @@ if TYPE_CHECKING:
     from alf_like.core._configurable import configurable
     from alf_like.core.batch import Batch, Prediction
     from alf_like.core.errors import ConfigError, TrainingError
+    from alf_like.core.followers import Follower, FollowLeaderScheduler, RunningAverageScheduler
     from alf_like.core.hyperparameter import Hyperparameter
     from alf_like.core.schedulers import (
+        ConstantScheduler,
         ExponentialScheduler,
+        GaussianDecayScheduler,
         LinearScheduler,
         Scheduler,
+        StepDecayScheduler,
         StepScheduler,
     )
     from alf_like.core.specs import TensorSpec
-    from alf_like.core.time_step import AlgStep, Experience, LossInfo, StepType, TimeStep, Window
+    from alf_like.core.time_step import (
+        AlgStep,
+        EpisodeLayout,
+        Experience,
+        LossInfo,
+        StepType,
+        TimeStep,
+        Window,
+    )
     from alf_like.core.timing import record_time
     from alf_like.environments import create_environment
     from alf_like.trainers import Callback, Phase, RLTrainer, Run, SLTrainer, Trainer, TrainerConfig
@@ -36,9 +48,13 @@ _NAMES_BY_MODULE = {
     "core._configurable": "configurable",
     "core.errors": "ConfigError TrainingError",
     "core.hyperparameter": "Hyperparameter",
-    "core.schedulers": "ExponentialScheduler LinearScheduler Scheduler StepScheduler",
+    "core.followers": "Follower FollowLeaderScheduler RunningAverageScheduler",
+    "core.schedulers": (
+        "ConstantScheduler ExponentialScheduler GaussianDecayScheduler LinearScheduler Scheduler "
+        "StepDecayScheduler StepScheduler"
+    ),
     "core.specs": "TensorSpec",
-    "core.time_step": "AlgStep Experience LossInfo StepType TimeStep Window",
+    "core.time_step": "AlgStep EpisodeLayout Experience LossInfo StepType TimeStep Window",
     "core.timing": "record_time",
     "environments": "create_environment",
     "trainers": "Callback Phase RLTrainer Run SLTrainer Trainer TrainerConfig",
@@ -57,8 +73,13 @@ __all__ = [
     "Batch",
     "Callback",
     "ConfigError",
+    "ConstantScheduler",
+    "EpisodeLayout",
     "Experience",
     "ExponentialScheduler",
+    "FollowLeaderScheduler",
+    "Follower",
+    "GaussianDecayScheduler",
     "Hyperparameter",
     "LinearScheduler",
     "LossInfo",
@@ -70,8 +91,10 @@ __all__ = [
     "Prediction",
     "RLTrainer",
     "Run",
+    "RunningAverageScheduler",
     "SLTrainer",
     "Scheduler",
+    "StepDecayScheduler",
     "StepScheduler",
     "StepType",
     "SupervisedAlgorithm",

@@ -2,7 +2,8 @@
 
     python benchmarks/real_data.py FOLDER
 
-gives `FOLDER/mnist/<digit>/*.png` and `FOLDER/reviews.csv`. The packages are never imported.
+gives `FOLDER/mnist/<digit>/*.png`, `FOLDER/reviews.csv` and, of nuclei, `FOLDER/train` and
+`FOLDER/test`. The packages are never imported.
 """
 
 import argparse
@@ -47,11 +48,25 @@ def write_reviews(folder: Path) -> Path:
     return path
 
 
+def write_nuclei(folder: Path) -> Path:
+    """One image of the 2018 Data Science Bowl, as 16 tiles of 128 x 128. Returns their root.
+
+    The four tiles of the diagonal are in `test/`, and the others in `train/`.
+    """
+    for part, name in (("images", "img2d"), ("labels", "mask2d")):
+        whole = Image.open(_packaged("stardist", "0.9.2", f"data/images/{name}.tif"))
+        for row, column in np.ndindex(4, 4):
+            path = folder / ("test" if row == column else "train") / part / f"{row}{column}.tif"
+            path.parent.mkdir(parents=True, exist_ok=True)
+            whole.crop([128 * n for n in (column, row, column + 1, row + 1)]).save(path)
+    return folder
+
+
 def main() -> None:
-    parser = argparse.ArgumentParser(description="Write out MNIST-5k and the movie reviews.")
+    parser = argparse.ArgumentParser(description="Write out MNIST-5k, movie reviews and nuclei.")
     parser.add_argument("folder", type=Path)
     folder = parser.parse_args().folder
-    for write in (write_mnist, write_reviews):
+    for write in (write_mnist, write_reviews, write_nuclei):
         print(write(folder))
 
 

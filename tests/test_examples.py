@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import runs
 from PIL import Image
+from toy_images import write_folder
 
 import alf_like
 from alf_like.core._gin_file import examples_folder
@@ -11,7 +12,8 @@ from alf_like.workflow._play import play
 from alf_like.workflow.training import _check
 
 TEXTS = {path.stem: path.read_text() for path in sorted(examples_folder().glob("*.gin"))}
-SUPERVISED = [name for name, text in TEXTS.items() if "data_ctor" in text]
+GRAPHS = [name for name in TEXTS if name.startswith("graph_sac")]
+SUPERVISED = [name for name, text in TEXTS.items() if "data_ctor" in text and name not in GRAPHS]
 SHORTER = {
     "rainbow_atari": """TrainerConfig.num_env_steps = 60
         TrainerConfig.initial_collect_steps = 40
@@ -41,7 +43,7 @@ def test_supervised_example_trains_and_predicts(name):
     assert len(alf_like.load_model(run.root_dir).predict(inputs)) == len(inputs)
 
 
-@pytest.mark.parametrize("name", [name for name in TEXTS if name not in SUPERVISED])
+@pytest.mark.parametrize("name", [name for name in TEXTS if name not in SUPERVISED + GRAPHS])
 def test_example_trains_and_plays(name):
     text = f"TrainerConfig.num_env_steps = 1100\n{SHORTER.get(name, '')}"
     run = alf_like.train(name, runs.bindings(text, compile=True))
@@ -49,6 +51,21 @@ def test_example_trains_and_plays(name):
     assert run.compiled and run.updates > 0
     assert "eagerly" not in runs.log(run.root_dir)
     assert play(run.root_dir, "latest", num_episodes=2, seed=0)["episodes"] == 2
+
+
+@pytest.mark.parametrize("name", GRAPHS)
+def test_segmentation_example_trains_plays_and_predicts(name):
+    write_folder("in")
+    source = "discs.num_images = 9" if "discs" in name else "segmentation_folder.root = 'in'"
+    text = f"""{source}
+        image_tiles.size = 16
+        image_tiles.num_tiles = 9
+        warm_start/Phase.num_epochs = 1"""
+    settings = {"initial_collect_steps": 10, "num_env_steps": 20, "num_eval_episodes": 1}
+    run = alf_like.train(name, runs.bindings(text, evaluate=True, **settings))
+    assert 0 <= run.eval["Metrics/rand_error"] <= 1 and "WARNING" not in runs.log(run.root_dir)
+    assert play(run.root_dir, "latest", num_episodes=2, seed=0)["mean_length"] == 3
+    assert alf_like.load_model(run.root_dir).predict("in/images/1.png")[0].shape == (16, 20)
 
 
 def test_the_algorithm_of_the_docs_learns_cart_pole():

@@ -5,6 +5,8 @@ from alf_like.algorithms.base import Algorithm, OffPolicyAlgorithm, OnPolicyAlgo
 from alf_like.algorithms.classifier import Classifier
 from alf_like.algorithms.ddpg import DdpgAlgorithm, Td3Algorithm
 from alf_like.algorithms.dqn import DqnAlgorithm
+from alf_like.algorithms.feature_extractor import FeatureExtractor
+from alf_like.algorithms.graph_sac import GraphSacAlgorithm
 from alf_like.algorithms.hypernetwork import HyperNetwork
 from alf_like.algorithms.mcts import MCTS, GumbelMCTS, Search
 from alf_like.algorithms.muzero import MuzeroAlgorithm
@@ -25,6 +27,8 @@ __all__ = [
     "CutMix",
     "DdpgAlgorithm",
     "DqnAlgorithm",
+    "FeatureExtractor",
+    "GraphSacAlgorithm",
     "GumbelMCTS",
     "HyperNetwork",
     "MuzeroAlgorithm",

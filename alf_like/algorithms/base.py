@@ -12,7 +12,7 @@ from alf_like.core._configurable import using_defaults
 from alf_like.core.errors import ConfigError
 from alf_like.core.nest import Nest, flatten
 from alf_like.core.specs import TensorSpec
-from alf_like.core.time_step import AlgStep, Experience, LossInfo, TimeStep, Window
+from alf_like.core.time_step import AlgStep, EpisodeLayout, Experience, LossInfo, TimeStep, Window
 from alf_like.core.timing import record_time
 from alf_like.data.unroll import Unroll
 from alf_like.optimizers._groups import Declaration
@@ -28,14 +28,18 @@ class Algorithm(nn.Module):
         defaults: Values for gin parameters, named `Configurable.parameter`, that apply when the
             user sets none. A subclass adds to those of its parents.
         window: The steps that `train_step` needs from replay.
+        episode_layout: With one, replay stores an episode's constants once, or draws episodes.
         random_initial_actions: Whether the initial collection takes uniformly random actions.
         plays_games: Whether it knows that, in a two-player game, each reward is the mover's.
+        needs_a_phase: Whether, as a child of another, it is frozen unless a `Phase` names it.
     """
 
     defaults: dict[str, Any] = {}
     window = Window()
+    episode_layout: EpisodeLayout | None = None
     random_initial_actions = False
     plays_games = False
+    needs_a_phase = False
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
@@ -133,6 +137,10 @@ class Algorithm(nn.Module):
 
     def after_update(self) -> None:
         """Runs after the optimizers, as part of the update. Move target networks here."""
+
+    def tuned_values(self) -> dict[str, Tensor]:
+        """Scalars that follow from the weights alone, for schedulers to follow as `values/...`."""
+        return {}
 
     def summarize_rollout(self, experience: Experience) -> None:
         """Call `alf_like.summary` on an unroll. Runs when summaries are due."""

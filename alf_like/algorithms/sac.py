@@ -174,9 +174,12 @@ class SacAlgorithm(OffPolicyAlgorithm):
         entropy = off * (others.clamp(min=1) / off).log() - on * math.log(on)
         return self.target_entropy.or_else(entropy) * (others > 0)
 
+    def tuned_values(self) -> dict[str, Tensor]:
+        return {"temperature": self.fixed_temperature.or_else(self.log_alpha.detach().exp())}
+
     def train_step(self, batch: Experience) -> LossInfo:
         steps = self.td_loss.transitions(batch)
-        alpha = self.fixed_temperature.or_else(self.log_alpha.detach().exp())
+        alpha = self.tuned_values()["temperature"]
         outlook = functools.partial(self._outlook, self.critics)
         observation, state, step_type = steps.inputs(outlook)
 

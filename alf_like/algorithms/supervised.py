@@ -2,6 +2,8 @@
 
 from typing import Any
 
+from torch import Tensor
+
 from alf_like.algorithms._protocols import Supervision
 from alf_like.algorithms.base import Algorithm
 from alf_like.core.batch import Batch, Prediction
@@ -40,6 +42,14 @@ class SupervisedAlgorithm(Algorithm):
     def predict(self, inputs: Nest) -> Prediction:
         """In one evaluation, each batch starts from the same state of torch's random stream."""
         raise NotImplementedError(f"{type(self).__name__} must define predict")
+
+    def evaluate_batch(self, batch: Batch) -> dict[str, Tensor]:
+        """Override it where targets are neither classes nor values to regress on.
+
+        It gives `[B]` values of `loss` and optionally `acc`, in percent, in place of those that
+        follow from `predict`.
+        """
+        raise NotImplementedError
 
     def train_iter(self, **options: Any) -> int:
         """Train to the end of the epoch. `options`, which must be hashable, go to `train_step`."""

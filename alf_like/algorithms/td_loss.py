@@ -84,7 +84,7 @@ class NStepTDLoss(nn.Module):
             )
         if isinstance(value, Tensor):
             # A filler's action may be illegal, and its value of -1e30 would overflow the loss.
-            value = torch.where(steps.now.valid, value, 0)
+            value = torch.where(ops.align(steps.now.valid, value), value, 0)
             target = self._scaled(ops.one_step_target(steps.reward, steps.discount, next_value))
             return self._td_error_loss_fn(target, value), (target - value.detach()).abs()
         if self._td_error_loss_fn is not ops.element_wise_squared_loss:

@@ -18,7 +18,8 @@ _Network = Callable[[Nest, Nest, Tensor], tuple[Any, Nest]]
 class Transitions:
     """The `[T, B]` transitions of a batch that has `burn_in + T + num_steps` steps.
 
-    Each goes `num_steps` on, or to the end of its episode if that is nearer.
+    Each goes `num_steps` on, or to the end of its episode if that is nearer. With a vector
+    reward, `reward` is `[T, B, R]` and `discount` is `[T, B, 1]`.
 
     Attributes:
         now: The steps that start them.
@@ -34,15 +35,20 @@ class Transitions:
         self._steps = steps = batch.steps(burn_in) if burn_in else batch
         self._warm_states: dict[_Network, Nest] = {}
         self.now = steps.steps(stop=-num_steps)
-        self._num_steps, self._step_discount = num_steps, gamma * steps.discount[1:]
+        self._num_steps = num_steps
+        self._step_discount = gamma * ops.align(steps.discount[1:], steps.reward)
         self.reward, self.discount = steps.reward[1:], self._step_discount
         self._ends: Any = slice(1, None)
         if num_steps > 1:
             self.reward, self.discount, span = ops.n_step_transition(
-                self.reward, self.discount, steps.time_step.is_last()[1:], num_steps
+                self.reward, self.discount, self._is_last()[1:], num_steps
             )
+            span = span.reshape(span.shape[:2])
             rows, columns = (torch.arange(size, device=span.device) for size in span.shape)
             self._ends = (rows.unsqueeze(1) + span, columns)
+
+    def _is_last(self) -> Tensor:
+        return ops.align(self._steps.time_step.is_last(), self._steps.reward)
 
     def _at_ends(self, nest: Nest) -> Nest:
         return map_structure(lambda leaf: leaf[self._ends], nest)
@@ -72,7 +78,7 @@ class Transitions:
         with torch.no_grad():
             step_type = steps.time_step.step_type
             bonus, _ = network(steps.observation, self._state_for(network), step_type)
-        discount, is_last = self._step_discount[:-1], steps.time_step.is_last()[1:]
+        discount, is_last = self._step_discount[:-1], self._is_last()[1:-1]
         earned = torch.where(is_last, 0, discount * bonus[1:])
         total, _, _ = ops.n_step_transition(earned, discount, is_last, self._num_steps - 1)
         self.reward = self.reward + weight * total

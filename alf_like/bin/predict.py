@@ -1,4 +1,4 @@
-"""Apply a supervised run's model to images, texts or an array, and write its answers as CSV."""
+"""Apply a run's model to images, texts or an array, and write CSV or label images."""
 
 from absl import flags
 
@@ -13,7 +13,12 @@ flags.DEFINE_string(
     "An image, a folder of images, a table or .txt file of texts, or a .npy file.",
     flag_values=_FLAGS,
 )
-flags.DEFINE_string("output", None, "The CSV file to write; stdout by default.", flag_values=_FLAGS)
+flags.DEFINE_string(
+    "output",
+    None,
+    "The CSV file to write; stdout by default. For segmentation, a folder.",
+    flag_values=_FLAGS,
+)
 flags.DEFINE_string(
     "checkpoint_step",
     None,

@@ -22,6 +22,15 @@ _NAMES_BY_MODULE = {
     "alf_like.networks.muzero_models": "MlpModel ResidualModel",
     "alf_like.networks.supports": "ScalarSupport CategoricalSupport",
     "alf_like.environments.opponents": "RandomOpponent WinOrBlockOpponent PerfectOpponent",
+    "alf_like.algorithms.graph_sac": "GraphSacAlgorithm",
+    "alf_like.algorithms.feature_extractor": "FeatureExtractor",
+    "alf_like.networks.graph": "EdgeNetwork GraphActorNetwork GraphCriticNetwork",
+    "alf_like.networks.unet": "UNet",
+    "alf_like.environments.segmentation": "SegmentationEnv",
+    "alf_like.data.superpixels": "Superpixels",
+    "alf_like.data.sources.tiles": "image_tiles",
+    "alf_like.data.sources.discs": "discs",
+    "alf_like.data.sources.segmentation_folder": "segmentation_folder",
     "alf_like.environments.create": "create_environment",
     "alf_like.environments.atari": "AtariPreprocessing",
     "alf_like.data.replay_buffer": "ReplayBuffer",
@@ -49,7 +58,11 @@ _NAMES_BY_MODULE = {
     ),
     "alf_like.optimizers.rules": "Adam AdamW RAdam SGD",
     "alf_like.ops.losses": "element_wise_squared_loss element_wise_huber_loss",
-    "alf_like.core.schedulers": "LinearScheduler StepScheduler ExponentialScheduler",
+    "alf_like.core.schedulers": (
+        "ConstantScheduler LinearScheduler StepScheduler ExponentialScheduler StepDecayScheduler "
+        "GaussianDecayScheduler"
+    ),
+    "alf_like.core.followers": "RunningAverageScheduler FollowLeaderScheduler",
 }
 _MODULES = {name: module for module, names in _NAMES_BY_MODULE.items() for name in names.split()}
 

@@ -2,10 +2,11 @@
 
 import bisect
 import dataclasses
+import math
 from collections.abc import Sequence
-from typing import Literal
+from typing import Any, Literal
 
-from alf_like.core._checks import NonNegative, Positive
+from alf_like.core._checks import Fraction, NonNegative, Positive
 from alf_like.core._configurable import configurable
 from alf_like.core.errors import ConfigError
 
@@ -20,6 +21,7 @@ class Progress:
     """A run's counters, and its budget. A budget of 0 is no limit.
 
     `samples` counts supervised ones, and `epoch_share` is how much of its updates an epoch has had.
+    `followed` holds what the schedulers that follow a metric remember of it.
     """
 
     iteration: int = 0
@@ -31,6 +33,7 @@ class Progress:
     num_episodes: int = 0
     samples: int = 0
     epoch_share: float = 0.0
+    followed: dict[str, list[float]] = dataclasses.field(default_factory=dict)
 
     @property
     def has_budget(self) -> bool:
@@ -53,16 +56,17 @@ class Progress:
             self.num_episodes and self.episodes * num_parts // self.num_episodes,
         )
 
-    def state_dict(self) -> dict[str, int]:
+    def state_dict(self) -> dict[str, Any]:
         return {
             "iteration": self.iteration,
             "env_steps": self.env_steps,
             "updates": self.updates,
             "episodes": self.episodes,
             "samples": self.samples,
+            "followed": dict(self.followed),
         }
 
-    def load_state_dict(self, state: dict[str, int]) -> None:
+    def load_state_dict(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
 
 
@@ -90,6 +94,18 @@ class Scheduler:
     def __repr__(self) -> str:
         settings = ", ".join(f"{k}={v!r}" for k, v in vars(self).items() if k[0] != "_")
         return f"{type(self).__name__}({settings})"
+
+
+@configurable
+class ConstantScheduler(Scheduler):
+    """Always `value`."""
+
+    def __init__(self, value: float) -> None:
+        super().__init__("iterations")
+        self.value = value
+
+    def value_at(self, progress: float) -> float:
+        return self.value
 
 
 class _Piecewise(Scheduler):
@@ -163,3 +179,43 @@ class ExponentialScheduler(Scheduler):
 
     def value_at(self, progress: float) -> float:
         return self.initial_value * self.decay_rate ** (progress / self.decay_time)
+
+
+@configurable
+class StepDecayScheduler(Scheduler):
+    """`initial_value * decay_rate ** floor(progress / decay_time)`, down to `final_value`."""
+
+    def __init__(
+        self,
+        progress_type: ProgressType,
+        initial_value: NonNegative,
+        decay_rate: Fraction,
+        decay_time: Positive,
+        final_value: NonNegative = 0.0,
+    ) -> None:
+        super().__init__(progress_type)
+        self.initial_value, self.final_value = initial_value, final_value
+        self.decay_rate, self.decay_time = decay_rate, decay_time
+
+    def value_at(self, progress: float) -> float:
+        steps = math.floor(progress / self.decay_time + 1e-9)  # 0.3 / 0.1 is just under 3.
+        return max(self.final_value, self.initial_value * self.decay_rate**steps)
+
+
+@configurable
+class GaussianDecayScheduler(Scheduler):
+    """From `initial_value` to `final_value`, as `exp(-(progress / width) ** 2 / 2)` falls to 0."""
+
+    def __init__(
+        self, progress_type: ProgressType, initial_value: float, final_value: float, width: Positive
+    ) -> None:
+        super().__init__(progress_type)
+        self.initial_value, self.final_value, self.width = initial_value, final_value, width
+
+    def value_at(self, progress: float) -> float:
+        distance = progress / self.width
+        share = math.exp(-distance * distance / 2)
+        return self.final_value + share * (self.initial_value - self.final_value)
+
+    def extremes(self) -> Sequence[float]:
+        return [self.initial_value, self.final_value]

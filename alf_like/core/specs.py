@@ -75,3 +75,8 @@ def action_mask(observation: Nest) -> Any:
 def is_game(observation: Nest) -> bool:
     """Whether a Dict observation has `to_play`, which says which of two players is to move."""
     return isinstance(observation, dict) and "to_play" in observation
+
+
+def is_superpixel_graph(inputs: Nest) -> bool:
+    """Whether an observation or a sample is an image with a graph of its superpixels."""
+    return isinstance(inputs, dict) and {"image", "superpixels", "edges"} <= inputs.keys()

@@ -139,3 +139,20 @@ class Window:
     @property
     def num_steps(self) -> int:
         return self.burn_in + self.length + self.look_ahead
+
+
+@dataclasses.dataclass(frozen=True)
+class EpisodeLayout:
+    """What an algorithm knows of its episodes, so that replay can store and draw by them.
+
+    Attributes:
+        max_length: The most actions that an episode has.
+        constant: The parts of an `Experience` that stay the same through an episode, and so are
+            stored once. Each is a path, such as `time_step/observation/image` or `rollout_info`.
+        whole: Whether each window is an episode: it starts with a FIRST step, and no step of a
+            later episode is valid. Set the `Window.length` to `max_length + 1`.
+    """
+
+    max_length: int
+    constant: tuple[str, ...] = ()
+    whole: bool = False

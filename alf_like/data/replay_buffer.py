@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import optree
@@ -16,6 +16,20 @@ from alf_like.core.nest import flatten, map_structure
 from alf_like.core.time_step import Experience, StepType, Window
 from alf_like.data._priorities import Priorities
 from alf_like.data._ring_copy import RingCopy
+
+
+class _Ring(NamedTuple):
+    """Rows that never change once they are `in_use`. Row r lies at r modulo their number."""
+
+    rows: np.ndarray[Any, Any]
+    in_use: range
+
+    def memory(self, start: int, stop: int) -> list[memoryview]:
+        """The storage of rows `start` to `stop - 1`: two pieces if they wrap around."""
+        first = start % len(self.rows)
+        last = first + stop - start
+        pieces = [self.rows[first:last], self.rows[: max(0, last - len(self.rows))]]
+        return [piece.reshape(-1).data for piece in pieces if len(piece)]
 
 
 @configurable(denylist=["spec", "num_environments", "max_length", "window", "history"])
@@ -186,15 +200,10 @@ class ReplayBuffer:
         if self._copy is not None:
             self._copy.invalidate()
 
-    def _rows_in_use(self) -> range:
-        return range(max(0, self.oldest - self._lead), self.count)
-
-    def _memory(self, start: int, stop: int) -> list[memoryview]:
-        """The storage of rows `start` to `stop - 1`: two pieces if they wrap around the ring."""
-        first = start % self._capacity
-        last = first + stop - start
-        pieces = [self._table.bytes[first:last], self._table.bytes[: max(0, last - self._capacity)]]
-        return [piece.reshape(-1).data for piece in pieces if len(piece)]
+    def _rings(self) -> dict[str, _Ring]:
+        """What a checkpoint saves in chunks."""
+        rows = range(max(0, self.oldest - self._lead), self.count)
+        return {"steps": _Ring(self._table.bytes, rows)}
 
     def _forget(self) -> None:
         """Start again from nothing, after the saved rows turned out to be unusable."""

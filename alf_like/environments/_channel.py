@@ -27,7 +27,7 @@ _HEADER = struct.Struct("qq")  # A code, and the size of the pickle that follows
 class Command:
     """The codes of the trainer's messages."""
 
-    START, SHARE, STEP, RESET, SAVE, RESTORE, RENDER = range(7)
+    START, SHARE, STEP, RESET, SAVE, RESTORE, RENDER, SET = range(8)
 
 
 class Outcome:

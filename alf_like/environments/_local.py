@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from alf_like.core._streams import derive_seed
 from alf_like.core._table import Table
-from alf_like.core.errors import TrainingError
+from alf_like.core.errors import ConfigError, TrainingError, _suggest
 from alf_like.core.nest import flatten
 from alf_like.core.time_step import StepType
 from alf_like.environments._in_process import LARGEST_REWARD, InProcessEnvironment
@@ -153,6 +153,17 @@ class LocalEnvironment(InProcessEnvironment):
         self._interface.observation_writer(other)(0, observation)
         pairs = zip(flatten(other), flatten(self._arrays.observation))
         return all(np.array_equal(theirs[0], ours[row]) for theirs, ours in pairs)
+
+    def _set_attributes(self, values: Mapping[str, float]) -> None:
+        for env in (keeper.env for keeper in self._keepers):
+            for name, value in values.items():
+                if not env.set_wrapper_attr(name, value, force=False):
+                    raise ConfigError(
+                        f"TrainerConfig.env_attributes has '{name}', which is no attribute of the "
+                        "environment or of its wrappers."
+                        + (_suggest(name, vars(env.unwrapped)) or " Set it in the constructor."),
+                        "TrainerConfig.env_attributes",
+                    )
 
     def _unwrapped(self, row: int) -> Any:
         return self._keepers[row].env.unwrapped

@@ -50,6 +50,7 @@ def _commands(batch: LocalEnvironment) -> dict[int, Callable[[Any], Any]]:
         Command.RESET: reset,
         Command.SAVE: save,
         Command.RESTORE: restore,
+        Command.SET: batch._set_attributes,
         Command.RENDER: lambda _: batch._render(),
     }
 
@@ -76,6 +77,8 @@ def _start(channel: Channel, memory: int) -> None:
                 _serve(channel, batch, shared, slice(ids.start, ids.stop))
             except HungUp:
                 pass
+            except ConfigError as error:
+                channel.send(Outcome.REFUSED, (error.message, error.parameter))
             except Exception as error:  # Reported before closing, which may fail as well.
                 _report(channel, error)
 

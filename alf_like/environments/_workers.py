@@ -11,7 +11,7 @@ import subprocess
 import sys
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import cloudpickle
@@ -196,6 +196,11 @@ class WorkerEnvironment(BatchedEnvironment):
 
     def _restore(self, states: Sequence[dict[str, Any]]) -> list[str]:
         return [problem for problems in self._call(Command.RESTORE, states) for problem in problems]
+
+    def _set_attributes(self, values: Mapping[str, float]) -> None:
+        for worker in self._workers:
+            worker.send(Command.SET, values)
+        self._gather()
 
     def _render(self) -> Any:
         return self._call(Command.RENDER)[0]

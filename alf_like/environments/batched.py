@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, Self
 
 import numpy as np
 
 from alf_like.core._table import Table
+from alf_like.core.errors import ConfigError
 from alf_like.core.nest import Nest, map_structure
 from alf_like.core.specs import TensorSpec
 from alf_like.core.time_step import TimeStep
@@ -85,6 +86,14 @@ class BatchedEnvironment:
         Such an environment ends its episode as if at a time limit, so no transition is false.
         """
         raise NotImplementedError
+
+    def _set_attributes(self, values: Mapping[str, float]) -> None:
+        """Set them in each environment, or in the wrapper that has them."""
+        raise ConfigError(
+            "TrainerConfig.env_attributes needs single environments. Use "
+            "create_environment.backend = 'gymnasium'.",
+            "TrainerConfig.env_attributes",
+        )
 
     def _unwrapped(self, row: int) -> Any:
         """One environment without its wrappers, if it is an object in this process."""

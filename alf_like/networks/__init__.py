@@ -11,6 +11,7 @@ from alf_like.networks.classifiers import MLP, ResNet
 from alf_like.networks.critics import CriticNetwork, Ensemble, ValueNetwork
 from alf_like.networks.distributions import Categorical, Distribution, Normal, SquashedNormal
 from alf_like.networks.encoder import EncodingNetwork, Network
+from alf_like.networks.graph import EdgeNetwork, GraphActorNetwork, GraphCriticNetwork
 from alf_like.networks.latent import VariationalLatent
 from alf_like.networks.muzero_models import Inference, MlpModel, OutputSizes, ResidualModel
 from alf_like.networks.particle_network import ParticleNetwork
@@ -30,6 +31,7 @@ from alf_like.networks.q_network import QNetwork
 from alf_like.networks.supports import CategoricalSupport, ScalarSupport, Support
 from alf_like.networks.target import TargetNetwork
 from alf_like.networks.text import TransformerClassifier
+from alf_like.networks.unet import UNet
 
 __all__ = [
     "MLP",
@@ -42,8 +44,11 @@ __all__ = [
     "CategoricalSupport",
     "CriticNetwork",
     "Distribution",
+    "EdgeNetwork",
     "EncodingNetwork",
     "Ensemble",
+    "GraphActorNetwork",
+    "GraphCriticNetwork",
     "ImplicitQuantileQHead",
     "Inference",
     "MlpModel",
@@ -63,6 +68,7 @@ __all__ = [
     "Support",
     "TargetNetwork",
     "TransformerClassifier",
+    "UNet",
     "ValueNetwork",
     "VariationalLatent",
     "clipped_exp",

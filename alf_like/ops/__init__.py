@@ -1,6 +1,16 @@
 """Stateless maths. Time is the first axis."""
 
 from alf_like.ops.distributional import categorical_projection, quantile_huber_loss, two_hot
+from alf_like.ops.graphs import (
+    dice_loss,
+    discriminative_loss,
+    mean_where,
+    segment_mean,
+    segment_sizes,
+    segment_sum,
+    smooth_norm,
+    take_rows,
+)
 from alf_like.ops.losses import (
     clipped_surrogate_loss,
     element_wise_huber_loss,
@@ -9,6 +19,7 @@ from alf_like.ops.losses import (
     standard_normal_divergence,
 )
 from alf_like.ops.masking import (
+    align,
     mask_illegal,
     masked_mean,
     masked_normalize,
@@ -34,10 +45,13 @@ __all__ = [
     "Leaf",
     "Plan",
     "Root",
+    "align",
     "categorical_projection",
     "clipped_surrogate_loss",
+    "dice_loss",
     "dirichlet_noise",
     "discounted_sum",
+    "discriminative_loss",
     "element_wise_huber_loss",
     "element_wise_squared_loss",
     "generalized_advantage",
@@ -49,6 +63,7 @@ __all__ = [
     "mask_illegal",
     "masked_mean",
     "masked_normalize",
+    "mean_where",
     "n_step_transition",
     "one_step_target",
     "puct_search",
@@ -57,9 +72,14 @@ __all__ = [
     "rbf_kernel",
     "rescale_value",
     "scale_gradient",
+    "segment_mean",
+    "segment_sizes",
+    "segment_sum",
     "select",
+    "smooth_norm",
     "standard_normal_divergence",
     "svgd_flow",
+    "take_rows",
     "two_hot",
     "unscale_value",
 ]

@@ -7,6 +7,12 @@ from torch import Tensor
 _ILLEGAL = -1e30
 
 
+def align(leading: Tensor, like: Tensor) -> Tensor:
+    """`leading`, which has the first axes of `like`, with axes of size 1 for the others."""
+    missing = like.ndim - leading.ndim
+    return leading.reshape(*leading.shape, *[1] * missing) if missing else leading
+
+
 def masked_mean(values: Tensor, mask: Tensor) -> Tensor:
     """The mean of `values` where the boolean `mask` is set; 0 if it is set nowhere."""
     return torch.where(mask, values, 0).sum() / mask.sum().clamp(min=1)

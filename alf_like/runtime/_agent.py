@@ -34,6 +34,7 @@ class Agent(nn.Module):
     Args:
         settings: The trainer's own values that may follow a schedule or change while running.
         optimizers: Those of the run's phases, by name.
+        env_attributes: Such values for the training environments.
     """
 
     def __init__(
@@ -44,6 +45,7 @@ class Agent(nn.Module):
         device: torch.device,
         settings: Mapping[str, float | Scheduler] | None = None,
         optimizers: Mapping[str, Optimizer] | None = None,
+        env_attributes: Mapping[str, float | Scheduler] | None = None,
     ) -> None:
         super().__init__()
         self.interface: Any = interface
@@ -51,6 +53,9 @@ class Agent(nn.Module):
         inputs, outputs, more = _arguments(algorithm_ctor, interface)
         self.device = device
         self.settings = nn.ModuleDict({k: Hyperparameter(v) for k, v in (settings or {}).items()})
+        self.env_attributes: Any = nn.Module()
+        for name, source in (env_attributes or {}).items():
+            self.env_attributes._modules[name] = Hyperparameter(source)
         with using_defaults(getattr(algorithm_ctor, "defaults", {})):
             self.transformers = _Chain(inputs, transformer_ctors)
             inputs = self.transformers.transformed_observation_spec

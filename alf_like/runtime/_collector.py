@@ -91,6 +91,9 @@ class Collector:
         self._transformers = agent.transformers
         self._device = agent.device
         self._needs_turns = algorithm.plays_games and is_game(agent.interface.observation_spec)
+        self._attributes = dict(agent.env_attributes.named_children())
+        self._sent: dict[str, float] = {}
+        self._send_attributes()  # One that the environment lacks is refused before the run starts.
         size = environment.batch_size
         with leaving_no_trace(agent):
             trial = Actor(agent, size)
@@ -130,7 +133,15 @@ class Collector:
     def collect_initial_steps_again(self) -> None:
         self._initial_steps_end = self._progress.env_steps + self._settings.initial_collect_steps
 
+    def _send_attributes(self) -> None:
+        values = {name: float(attribute.value) for name, attribute in self._attributes.items()}
+        if values != self._sent:
+            self._environment._set_attributes(values)
+            self._sent = values
+
     def unroll(self) -> Unroll:
+        if self._attributes:
+            self._send_attributes()
         actor, environment, unroll = self._actor, self._environment, self.latest
         transformers, rows = self._transformers, unroll._table.bytes
         history = transformers.history
@@ -185,6 +196,7 @@ class Collector:
         self.acting.load_state_dict(state["acting"])
         self._stream.load_state_dict(state["stream"])
         self.inexact = self._environment._restore(state["environments"])
+        self._sent = {}
         self._actor.replace_time_step(self._environment._table)
         self.recent_episodes.extend(_Episode(*episode) for episode in state["recent_episodes"])
         self._averages = None

@@ -17,6 +17,7 @@ from alf_like.core.errors import ConfigError
 from alf_like.core.nest import flatten, map_structure
 from alf_like.core.specs import TensorSpec
 from alf_like.core.time_step import Experience, TimeStep, Window
+from alf_like.data._episode_buffer import EpisodeBuffer, bytes_a_step
 from alf_like.data.replay_buffer import ReplayBuffer
 from alf_like.data.unroll import Unroll
 from alf_like.runtime._agent import Agent
@@ -63,7 +64,8 @@ class Replay:
         self._stream = stream
         self._history = agent.transformers.history
         self._unroll = unroll
-        self._rows = unroll._table.bytes[self._history :]
+        self._rows: Any = unroll._table.bytes[self._history :]
+        steps = unroll._raw.steps(self._history)
         self.preprocessing: Captured | None = None
         spec: Experience = unroll._table.spec
         if agent.algorithm._overrides("preprocess_experience"):
@@ -73,13 +75,15 @@ class Replay:
                 rollout_info=map_structure(lambda x: TensorSpec.from_tensor(x, 2), info)
             )
             self._prepared = Table(spec, self._rows.shape[:2])
-            self._rows = self._prepared.bytes
+            self._rows, steps = self._prepared.bytes, self._prepared.tensors
             self._prepared_leaves = flatten(self._prepared.tensors)
             self.preprocessing = Captured(
                 "preprocess_experience", self._prepare, agent, stream, CaptureMode(mode.enabled)
             )
         num_environments = unroll._table.shape[1]
-        needed, free = row_bytes(spec) * settings.length * num_environments, free_bytes()
+        layout = agent.algorithm.episode_layout
+        step_bytes = row_bytes(spec) if layout is None else bytes_a_step(spec, layout)
+        needed, free = step_bytes * settings.length * num_environments, free_bytes()
         if needed > free:
             raise ConfigError(
                 f"the replay buffer needs {describe_bytes(needed)}, and {describe_bytes(free)} is "
@@ -88,10 +92,12 @@ class Replay:
                 f"{settings.length * free // needed:,}.",
                 "TrainerConfig.replay_buffer_length",
             )
-        self.buffer = ReplayBuffer(
-            spec, num_environments, settings.length, settings.window, self._history
-        )
-        if agent.device.type == "cuda":
+        sizes = (num_environments, settings.length, settings.window, self._history)
+        if layout is None:
+            self.buffer = ReplayBuffer(spec, *sizes)
+        else:
+            self.buffer, self._rows = EpisodeBuffer(spec, *sizes, layout), steps
+        if agent.device.type == "cuda" and layout is None:
             self._place_on_gpu(needed)
         self._batch_size = settings.mini_batch_size
         if settings.whole_buffer:

@@ -5,17 +5,25 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from alf_like.data.replay_buffer import ReplayBuffer
+from alf_like.data.replay_buffer import ReplayBuffer, _Ring
 from alf_like.runtime._checkpoints import Damaged
 from alf_like.runtime._files import sync_folder, write_durably
 
 _CHUNK_BYTES = 64 * 2**20
 
-Chunk = dict[str, Any]  # start, stop, sha256
+Chunk = dict[str, Any]  # start, stop, sha256 and, for any but that of the steps, its ring
 
 
 def _file_name(chunk: Chunk) -> str:
     return f"{int(chunk['start'])}-{int(chunk['stop'])}-{int(chunk['sha256'][:16], 16):016x}.bin"
+
+
+def _ring_name(chunk: Chunk) -> str:
+    return chunk.get("ring", "steps")
+
+
+def _in_use(chunks: Iterable[Chunk], rings: dict[str, _Ring]) -> list[Chunk]:
+    return [chunk for chunk in chunks if chunk["stop"] > rings[_ring_name(chunk)].in_use.start]
 
 
 class ReplayChunks:
@@ -25,44 +33,49 @@ class ReplayChunks:
         self._folder = root / "replay"
         self._buffer = buffer
         self._saved: list[Chunk] = []
-        self._row_bytes = buffer._table.bytes[0].nbytes
 
     def save(self) -> list[Chunk]:
         """Write the rows that no chunk has yet. Returns the chunks that cover the buffer."""
-        rows = self._buffer._rows_in_use()
-        self._saved = [chunk for chunk in self._saved if chunk["stop"] > rows.start]
+        rings = self._buffer._rings()
+        self._saved = _in_use(self._saved, rings)
         if not all((self._folder / _file_name(chunk)).exists() for chunk in self._saved):
             self._saved = []
-        first_new = self._saved[-1]["stop"] if self._saved else rows.start
-        per_chunk = max(1, _CHUNK_BYTES // self._row_bytes)
-        for start in range(first_new, rows.stop, per_chunk):
-            stop = min(start + per_chunk, rows.stop)
-            pieces, digest = self._buffer._memory(start, stop), hashlib.sha256()
-            for piece in pieces:
-                digest.update(piece)
-            chunk = {"start": start, "stop": stop, "sha256": digest.hexdigest()}
-            self._folder.mkdir(exist_ok=True)
-            partial = self._folder / "partial"
-            try:
-                write_durably(partial, pieces)
-                partial.replace(self._folder / _file_name(chunk))
-            finally:
-                partial.unlink(missing_ok=True)
-            self._saved.append(chunk)
-        if first_new < rows.stop:
+        num_old = len(self._saved)
+        for name, ring in rings.items():
+            stops = (chunk["stop"] for chunk in self._saved if _ring_name(chunk) == name)
+            per_chunk = max(1, _CHUNK_BYTES // ring.rows[0].nbytes)
+            for start in range(max(stops, default=ring.in_use.start), ring.in_use.stop, per_chunk):
+                self._write(name, ring, start, min(start + per_chunk, ring.in_use.stop))
+        if len(self._saved) > num_old:
             sync_folder(self._folder)
         return list(self._saved)
 
+    def _write(self, name: str, ring: _Ring, start: int, stop: int) -> None:
+        pieces, digest = ring.memory(start, stop), hashlib.sha256()
+        for piece in pieces:
+            digest.update(piece)
+        chunk = {"start": start, "stop": stop, "sha256": digest.hexdigest()}
+        chunk |= {} if name == _ring_name(chunk) else {"ring": name}
+        self._folder.mkdir(exist_ok=True)
+        partial = self._folder / "partial"
+        try:
+            write_durably(partial, pieces)
+            partial.replace(self._folder / _file_name(chunk))
+        finally:
+            partial.unlink(missing_ok=True)
+        self._saved.append(chunk)
+
     def load(self, chunks: list[Chunk]) -> None:
         """Fill the rows that the buffer's cursor says it has. Raises `Damaged`."""
-        rows = self._buffer._rows_in_use()
-        for chunk in (chunk for chunk in chunks if chunk["stop"] > rows.start):
+        rings = self._buffer._rings()
+        for chunk in _in_use(chunks, rings):
+            ring = rings[_ring_name(chunk)]
             path, digest = self._folder / _file_name(chunk), hashlib.sha256()
-            start = max(chunk["start"], rows.start)
+            start = max(chunk["start"], ring.in_use.start)
             try:
                 with path.open("rb") as file:
-                    digest.update(file.read((start - chunk["start"]) * self._row_bytes))
-                    for piece in self._buffer._memory(start, chunk["stop"]):
+                    digest.update(file.read((start - chunk["start"]) * ring.rows[0].nbytes))
+                    for piece in ring.memory(start, chunk["stop"]):
                         digest.update(piece[: file.readinto(piece)])
             except FileNotFoundError:
                 raise Damaged(f"{path} is missing") from None

@@ -113,7 +113,8 @@ class Status:
             self.write()
 
     def snapshot(self) -> dict[str, Any]:
-        return _as_json(self.fields | vars(self._progress) | {"time": round(time.time(), 1)})
+        counters = {k: v for k, v in vars(self._progress).items() if k != "followed"}
+        return _as_json(self.fields | counters | {"time": round(time.time(), 1)})
 
     def write(self, **changes: Any) -> None:
         # A full disk must not end the run, and the next checkpoint reports it.

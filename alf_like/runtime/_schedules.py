@@ -1,11 +1,13 @@
 """Keeps an agent's scheduled values in step with the run."""
 
 import logging
-from collections.abc import Callable, Iterable
+import math
+from collections.abc import Callable, Iterable, Mapping
 
 from torch import nn
 
-from alf_like.core.errors import ConfigError
+from alf_like.core.errors import ConfigError, _suggest
+from alf_like.core.followers import Follower
 from alf_like.core.schedulers import Progress, Scheduler
 from alf_like.runtime._agent import Agent
 
@@ -28,6 +30,7 @@ class Schedules:
     ) -> None:
         self._bounded = {module for optimizer in bounded for module in optimizer.modules()}
         self._local = local
+        self._algorithm = agent.algorithm
         self.by_tag = agent.hyperparameters()
         self._progress = progress
         self.refresh()
@@ -36,6 +39,8 @@ class Schedules:
         """Take note of the values' sources, and write them all."""
         progress = self._local(self._progress)
         self._scheduled = [h for h in self.by_tag.values() if isinstance(h.source, Scheduler)]
+        sources = (hyperparameter.source for hyperparameter in self._scheduled)
+        self._followers = {s.memory_name: s for s in sources if isinstance(s, Follower)}
         for tag, hyperparameter in self.by_tag.items():
             source = hyperparameter.source
             is_percent = isinstance(source, Scheduler) and source.progress_type == "percent"
@@ -47,6 +52,33 @@ class Schedules:
                     f"{type(source).__name__}.progress_type",
                 )
             hyperparameter.follow(progress)
+
+    def _leading_values(self) -> dict[str, float]:
+        tuned = {f"values/{name}": v for name, v in self._algorithm.tuned_values().items()}
+        return self.values(()) | {tag: float(value) for tag, value in tuned.items()}
+
+    def check_followers(self, metric_tags: Iterable[str]) -> None:
+        """Refuse to follow what the state tree lacks, since a resumed run would then differ."""
+        known = [tag.removeprefix("train/") for tag in metric_tags if tag.startswith("train/")]
+        known += self._leading_values() if self._followers else ()
+        for follower in self._followers.values():
+            if follower.metric not in known:
+                name = f"{type(follower).__name__}.metric"
+                raise ConfigError(
+                    f"{name} is {follower.metric!r}, which is no training metric of this run. "
+                    "Evaluations and summaries cannot be followed."
+                    f"{_suggest(follower.metric, known)} Use one of: {', '.join(known)}.",
+                    name,
+                )
+
+    def note_metrics(self, metrics: Callable[[], Mapping[str, float]]) -> None:
+        """At the end of an iteration, show the followers their metrics."""
+        if not self._followers:
+            return
+        values, followed = {**metrics(), **self._leading_values()}, self._progress.followed
+        for name, follower in self._followers.items():
+            if math.isfinite(value := values.get(follower.metric, math.nan)):
+                followed[name] = follower.remember(followed.get(name, ()), value)
 
     def advance(self) -> None:
         for hyperparameter in self._scheduled:

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import copy
 import statistics
 from collections.abc import Callable, Iterator
+from typing import Any
 
 import numpy as np
 import torch
@@ -44,6 +46,9 @@ class Evaluator:
         after_step: Called after each step. It may raise to give up.
         on_time_step: Called with an environment's row for each time step of an episode that counts.
         match: In a game, who plays the other side. Returns are then the policy's own.
+
+    Attributes:
+        pictures: The first image of each name that the environments have given to `summary`.
     """
 
     def __init__(
@@ -65,11 +70,12 @@ class Evaluator:
         self._after_step = after_step
         self._on_time_step = on_time_step
         self.num_cut_off = 0
+        self.pictures: dict[str, Any] = {}
 
     def episodes(self, count: int, seed: int) -> Iterator[tuple[_Episode, float | None]]:
         """Each episode, with the value of its first state. Each has a seed of its own."""
         size = self._environment.batch_size
-        self.num_cut_off = 0
+        self.num_cut_off, self.pictures = 0, {}
         with leaving_no_trace(self._agent, seed), summary._recording_to(None):
             for first in range(0, count, size):
                 seeds = [derive_seed(seed, "episode", first + row) for row in range(size)]
@@ -95,7 +101,8 @@ class Evaluator:
             actor.act(decide)
             playing = [row for row in range(count) if row not in done]
             signs = np.ones(len(totals)) if match is None else match.answer(actor.action, playing)
-            environment._step(actor.action)
+            with summary._recording_to(self._keep_picture):
+                environment._step(actor.action)
             actor.observe(environment._table)
             self._show(count, done)
             length += 1
@@ -116,6 +123,10 @@ class Evaluator:
                 results = episode.extras | match.results(row, total)
                 episode = episode._replace(total_reward=total, extras=results)
             yield episode, values[row]
+
+    def _keep_picture(self, item: summary._Item) -> None:
+        if item.kind == "image" and item.name not in self.pictures:
+            self.pictures[item.name] = copy.deepcopy(item.value)
 
     def _show(self, count: int, done: dict[int, _Episode]) -> None:
         if self._on_time_step is not None:

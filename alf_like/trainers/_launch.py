@@ -73,6 +73,7 @@ class Launch:
         self.schedules = Schedules(
             parts.agent, progress, config._bounded_optimizers, parts.phases.local
         )
+        self.schedules.check_followers(parts.metric_tags)
         self.live = LiveChanges(
             root, config, self.record, parts, self.schedules, progress, self._note_change
         )

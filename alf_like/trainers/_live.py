@@ -257,6 +257,7 @@ class LiveChanges:
             config = TrainerConfig(**unnamed)
             twin = config._agent(self._agent.interface, self._agent.device)
             schedules = Schedules(twin, budget_of(config), config._bounded_optimizers)
+            schedules.check_followers(self._metric_tags)
             sources = {tag: h.source for tag, h in schedules.by_tag.items()}
         if sources.keys() != self._schedules.by_tag.keys():
             raise ConfigError("it changes the structure of the algorithm.")

@@ -67,11 +67,13 @@ class Parts:
         trainable = sum(p.numel() for p in self.agent.parameters() if p.requires_grad)
         replay = "There is no replay buffer." if self.dataset is None else self.dataset.description
         if self.buffer is not None:
-            rows = self.buffer._table.bytes
+            rows, *others = (ring.rows for ring in self.buffer._rings().values())
+            total = rows.nbytes + sum(ring.nbytes for ring in others)
+            episodes = "".join(f", and {len(e):,} episodes x {e.shape[1]:,} bytes" for e in others)
             replay = (
-                f"Replay will need {describe_bytes(rows.nbytes)} of memory: "
+                f"Replay will need {describe_bytes(total)} of memory: "
                 f"{self.buffer.max_length:,} steps x {rows.shape[1]} environments x "
-                f"{rows.shape[2]:,} bytes."
+                f"{rows.shape[2]:,} bytes{episodes}."
             )
         path = "compiled" if self.learner.update.is_compiled else "eagerly"
         if len(self.phases.stages) > 1:

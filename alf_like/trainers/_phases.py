@@ -71,9 +71,11 @@ class Phases:
             stage.supervision.begin()
 
     def _own_modules(self) -> list[nn.Module]:
-        """All that the current algorithm holds, except through the algorithms of other phases."""
+        """All that the current algorithm holds, except through algorithms that phases train."""
         algorithm = self.current.algorithm
-        others = {stage.algorithm for stage in self.stages} - {algorithm}
+        others: set[nn.Module] = {stage.algorithm for stage in self.stages}
+        others |= {m for m in algorithm.modules() if isinstance(m, Algorithm) and m.needs_a_phase}
+        others -= {algorithm}
         found: dict[nn.Module, None] = {}
         pending: list[nn.Module] = [algorithm]
         while pending:

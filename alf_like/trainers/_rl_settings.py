@@ -31,6 +31,15 @@ def replay_settings(config: Any, agent: Agent, num_environments: int) -> ReplayS
                 "whole_replay_buffer_training takes each once. Unset one of them.",
                 f"TrainerConfig.{name}",
             )
+    layout = agent.algorithm.episode_layout
+    ways_to_draw = ("priority_replay", "demonstrations", "whole_replay_buffer_training")
+    for name in (*ways_to_draw, "mini_batch_length") if layout and layout.whole else ():
+        if getattr(config, name):
+            raise ConfigError(
+                f"{type(agent.algorithm).__name__} is set to draw whole episodes, each with the "
+                f"same chance. Unset TrainerConfig.{name}, or have it draw transitions.",
+                f"TrainerConfig.{name}",
+            )
     if is_whole and clears and window.look_ahead:
         raise ConfigError(
             f"each step needs the {window.look_ahead + 1} after it, so clearing the replay buffer "
@@ -38,7 +47,9 @@ def replay_settings(config: Any, agent: Agent, num_environments: int) -> ReplayS
             "use one-step returns.",
             "TrainerConfig.clear_replay_buffer",
         )
-    length = _replay_length(config, window, num_environments)
+    # Any stretch of this many more rows has the start of an episode in it.
+    extra = layout.max_length if layout and layout.whole else 0
+    length = _replay_length(config, window, num_environments, extra)
     priority = PrioritySettings(
         config.priority_replay, config.priority_replay_eta, config.priority_replay_eps
     )
@@ -48,7 +59,7 @@ def replay_settings(config: Any, agent: Agent, num_environments: int) -> ReplayS
     )
 
 
-def _replay_length(config: Any, window: Window, num_environments: int) -> int:
+def _replay_length(config: Any, window: Window, num_environments: int, extra: int) -> int:
     if config.replay_buffer_length == 0:
         if config.demonstrations:
             return 0
@@ -58,7 +69,8 @@ def _replay_length(config: Any, window: Window, num_environments: int) -> int:
             "TrainerConfig.replay_buffer_length",
         )
     is_whole, clears = config.whole_replay_buffer_training, config.clear_replay_buffer
-    needed = max(config.unroll_length, 0 if is_whole else window.length + window.look_ahead)
+    rows = 0 if is_whole else window.length + window.look_ahead + extra
+    needed = max(config.unroll_length, rows)
     length = config.replay_buffer_length
     if is_whole and clears:  # It never holds more than the initial collection and one unroll.
         initial = -(-config.initial_collect_steps // num_environments)

@@ -28,6 +28,7 @@ FOR_REPLAY = {
 }
 FOR_RL = FOR_REPLAY | {
     *("unroll_length", "unroll_with_grad", "use_rollout_state", "demonstration_ratio"),
+    "env_attributes",
     *(f"priority_replay_{name}" for name in ("alpha", "beta", "eta", "eps")),
     *("num_eval_episodes", "max_eval_episode_steps", "epsilon_greedy", "opponent"),
 }

@@ -6,6 +6,7 @@ import dataclasses
 import secrets
 from collections.abc import Set
 from pathlib import Path
+from typing import Any
 
 from alf_like.core.schedulers import _LIMITS, Progress
 from alf_like.runtime._checkpoints import Checkpoint, CheckpointStore, Damaged
@@ -41,7 +42,8 @@ class Start:
 
 
 def budget_of(config: TrainerConfig) -> Progress:
-    return Progress(**{limit: getattr(config, limit) or 0 for limit in _LIMITS})
+    limits: Any = {limit: getattr(config, limit) or 0 for limit in _LIMITS}
+    return Progress(**limits)
 
 
 def plan_start(config: TrainerConfig, root: Path) -> Start:
@@ -78,7 +80,7 @@ def _still_finished(
     changed = {change.key.removeprefix("TrainerConfig.") for change in changes}
     if any(change.is_of_phase_length for change in changes):  # Their sum may be the budget.
         changed.add("num_iterations")
-    budget = {name: getattr(config, name) or 0 for name in _LIMITS if name in changed}
+    budget: Any = {name: getattr(config, name) or 0 for name in _LIMITS if name in changed}
     bounds = {name: getattr(config, name) for name in THRESHOLD_SETTINGS if name in changed}
     threshold = Threshold.of(last.manifest.get("threshold", {}) | bounds)
     passed = threshold.passed_by(last.manifest.get("metrics", {}).get(threshold.stop_metric))

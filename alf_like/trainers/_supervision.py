@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
 from torch.nn import functional
 
 from alf_like.algorithms.supervised import SupervisedAlgorithm
@@ -49,6 +50,7 @@ class Supervision:
         self._dataset, self._epochs, self._progress = dataset, dataset.epochs, progress
         self._batch_size = batch_size
         self._safe_point = safe_point
+        self._measures_itself = type(algorithm).evaluate_batch != SupervisedAlgorithm.evaluate_batch
 
     def begin(self) -> None:
         self._algorithm._supervision = self
@@ -74,7 +76,7 @@ class Supervision:
         with contextlib.closing(self._epochs.updates()) as updates:
             first = next(updates)[0]
         self._learner.train_on([self._prepared(first)], {})
-        predicted(self._algorithm, first.inputs, self._agent.device, seed=0)
+        self._measure_batch(first, 0, {})
 
     def _prepared(self, raw: Batch) -> Batch:
         algorithm, device = self._algorithm, self._agent.device
@@ -90,7 +92,8 @@ class Supervision:
     def tags(self, evaluates: bool) -> list[str]:
         """All that `stop_metric` may name."""
         data = self._dataset.data
-        kinds = ["loss", "uncertainty", *["acc"] * bool(data.format.class_names)]
+        has_accuracy = bool(data.format.class_names) or self._measures_itself
+        kinds = ["loss", "uncertainty", *["acc"] * has_accuracy]
         splits = [split for split in _SPLITS if getattr(data, split) and evaluates]
         trained = [f"train/Metrics/{name}" for name in ("Loss", "Accuracy", "Samples")]
         return [f"eval/{split}_{kind}" for split in splits for kind in kinds] + trained
@@ -124,21 +127,32 @@ class Supervision:
         with contextlib.closing(self._dataset.fetch(jobs)) as batches:
             for inputs, targets in batches:
                 assert targets is not None
-                with summary._recording_to(None):
-                    answer = predicted(self._algorithm, inputs, self._agent.device, seed, **options)
-                output = answer.output.double()
-                if names is None:
-                    values = {"loss": (output - targets).square().reshape(len(output), -1).mean(1)}
-                else:
-                    loss = functional.cross_entropy(output, targets, reduction="none")
-                    values = {"acc": 100 * (answer.classes() == targets), "loss": loss}
-                if answer.uncertainty is not None:
-                    values["uncertainty"] = answer.uncertainty
+                values, classes = self._measure_batch(Batch(inputs, targets), seed, options)
                 for name, value in values.items():
                     sums[name] = sums.get(name, 0) + value.sum(dtype=torch.float64).item()
-                if matrix is not None:
-                    np.add.at(matrix, (targets.numpy(), answer.classes().numpy()), 1)
+                if matrix is not None and classes is not None:
+                    np.add.at(matrix, (targets.numpy(), classes.numpy()), 1)
                 self._dataset.stop_if_signalled()
-        if names and matrix is not None and summary.should_record_summaries():
+        if names and matrix is not None and matrix.any() and summary.should_record_summaries():
             _confusion.summarize_confusion(f"eval/{split}_confusion", matrix, names)
         return {name: value / count for name, value in sums.items()}
+
+    def _measure_batch(
+        self, batch: Batch, seed: int, options: dict[str, Any]
+    ) -> tuple[dict[str, Tensor], Tensor | None]:
+        """Each sample's values and, if there are classes, the one that it is taken for."""
+        algorithm, targets, classes = self._algorithm, batch.targets, None
+        with summary._recording_to(None), torch.no_grad():
+            if self._measures_itself:
+                return algorithm.evaluate_batch(self._prepared(batch)), None
+            answer = predicted(algorithm, batch.inputs, self._agent.device, seed, **options)
+        output = answer.output.double()
+        if self._dataset.data.format.class_names is None:
+            values = {"loss": (output - targets).square().reshape(len(output), -1).mean(1)}
+        else:
+            classes = answer.classes()
+            loss = functional.cross_entropy(output, targets, reduction="none")
+            values = {"acc": 100 * (classes == targets), "loss": loss}
+        if answer.uncertainty is not None:
+            values["uncertainty"] = answer.uncertainty
+        return values, classes

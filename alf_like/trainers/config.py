@@ -3,7 +3,7 @@
 import dataclasses
 import inspect
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Annotated, Any, Literal
 
 import torch
@@ -15,6 +15,7 @@ from alf_like.core._checks import Count, Fraction, NonNegative, Positive, Positi
 from alf_like.core._configurable import configurable
 from alf_like.core.errors import ConfigError, _suggest
 from alf_like.core.hyperparameter import ScheduledFraction
+from alf_like.core.schedulers import Scheduler
 from alf_like.data.transformers import DataTransformer
 from alf_like.optimizers import Optimizer
 from alf_like.runtime._agent import Agent
@@ -104,6 +105,7 @@ class TrainerConfig:
     priority_replay_eps: Positive = 1e-6
     demonstrations: _Demonstrations | Sequence[_Demonstrations] = ()
     demonstration_ratio: ScheduledFraction = 0.25
+    env_attributes: Mapping[str, float | Scheduler] | None = None
 
     data_ctor: Callable[[], Any] | None = None
     phases: Sequence[Phase] = ()
@@ -156,7 +158,10 @@ class TrainerConfig:
     def _agent(self, interface: Any, device: torch.device) -> Agent:
         optimizers = {phase.name: phase.optimizer for phase in self.phases if phase.optimizer}
         ctors, settings = self._transformer_ctors, self._scheduled_settings
-        return Agent(interface, self.algorithm_ctor, ctors, device, settings, optimizers)
+        attributes = self.env_attributes
+        return Agent(
+            interface, self.algorithm_ctor, ctors, device, settings, optimizers, attributes
+        )
 
     def _take_defaults(self, defaults: dict[str, Any]) -> None:
         """Fill the unset training settings. Done again once the algorithm's class is known."""

@@ -10,7 +10,7 @@ from typing import Any
 from alf_like.algorithms._protocols import Attachments
 from alf_like.algorithms.base import OffPolicyAlgorithm
 from alf_like.algorithms.supervised import SupervisedAlgorithm
-from alf_like.core import _gin_session
+from alf_like.core import _gin_session, summary
 from alf_like.core._configurable import using_defaults
 from alf_like.core._streams import Stream, derive_seed, isolated_streams
 from alf_like.core.errors import ConfigError
@@ -157,6 +157,8 @@ class RLTrainer(Trainer):
         config: Any = self.config
         buffer = self._parts.buffer
         needed = 0 if buffer is None else buffer.window.length + buffer.window.look_ahead
+        layout = self.algorithm.episode_layout
+        needed += layout.max_length if layout else 0
         config.unroll_length = config.replay_buffer_length = max(4, needed)
         config.mini_batch_size = min(config.mini_batch_size, 16)
         config.initial_collect_steps, config.num_updates_per_train_iter = 0, 1
@@ -222,6 +224,9 @@ class RLTrainer(Trainer):
         seed = derive_seed(self._seed, "evaluation", self.progress.iteration)
         self._evaluator.epsilon_greedy = self.config.epsilon_greedy
         results = self._evaluator.metrics(self.config.num_eval_episodes, seed)
+        with self._launch.reporter.recording_evaluation():
+            for name, pixels in self._evaluator.pictures.items():
+                summary.image(name, pixels)
         if self._evaluator.num_cut_off:
             _log.info(
                 "%d evaluation episodes were cut off (TrainerConfig.max_eval_episode_steps).",

@@ -363,6 +363,7 @@ class Trainer:
                 with reporter.recording():
                     callback.on_iteration(self)
         reporter.write()
+        launch.schedules.note_metrics(self._metrics)
         launch.schedules.advance()
         launch.timetable.end_iteration()
         if precedes_rl:

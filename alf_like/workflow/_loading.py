@@ -14,8 +14,11 @@ from alf_like.core import _gin_session
 from alf_like.core._gin_file import Configuration, parse_configuration
 from alf_like.core._streams import isolated_streams
 from alf_like.core.errors import ConfigError
+from alf_like.core.nest import Nest
 from alf_like.core.schedulers import Progress
+from alf_like.core.specs import is_superpixel_graph
 from alf_like.data.samples import DataFormat
+from alf_like.environments._spaces import Interface
 from alf_like.runtime._agent import Agent, saved_interface
 from alf_like.runtime._checkpoints import CheckpointStore
 from alf_like.runtime._schedules import Schedules
@@ -31,6 +34,14 @@ class Loaded:
     config: TrainerConfig
     iteration: int
     record: RunRecord
+
+    @property
+    def input_spec(self) -> Nest:
+        return _input_spec(self.agent.interface)
+
+
+def _input_spec(interface: Interface | DataFormat) -> Nest:
+    return interface.input_spec if isinstance(interface, DataFormat) else interface.observation_spec
 
 
 @contextlib.contextmanager
@@ -48,7 +59,8 @@ def loaded_run(
         which = "best" if newest and newest.manifest["best"] else "latest"
     checkpoint, state = store.read_policy(which)
     interface = saved_interface(state)
-    if isinstance(interface, DataFormat) != supervised:
+    is_both = supervised and is_superpixel_graph(_input_spec(interface))
+    if isinstance(interface, DataFormat) != supervised and not is_both:
         raise ConfigError(
             f"{root} holds a reinforcement learning run, which has a policy and no model. Use the "
             "play command, or alf_like.load_policy."

@@ -8,6 +8,7 @@ from typing import Any
 
 import gymnasium
 
+from alf_like.core._configurable import using_defaults
 from alf_like.core._streams import derive_seed
 from alf_like.core.errors import ConfigError
 from alf_like.core.specs import is_game
@@ -54,9 +55,10 @@ def play(
         size = 1 if render or opponent == "human" else num_episodes
         mode = "human" if render else None
         try:
-            environment = _evaluation_environment(
-                create_environment, agent.interface, seed, size, render_mode=mode
-            )
+            with using_defaults(agent.algorithm.defaults):
+                environment = _evaluation_environment(
+                    create_environment, agent.interface, seed, size, render_mode=mode
+                )
         except gymnasium.error.DependencyNotInstalled as error:
             if importlib.util.find_spec("pygame"):
                 raise ConfigError(str(error)) from None

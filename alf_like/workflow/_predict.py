@@ -15,14 +15,18 @@ from alf_like.core.batch import Prediction
 from alf_like.core.errors import ConfigError
 from alf_like.workflow._csv import csv_bytes, write_csv
 from alf_like.workflow._input_files import read_input
-from alf_like.workflow.model import load_model
+from alf_like.workflow.model import Model, load_model
 
 
 def predict(root_dir: str, checkpoint: str | None, source: str, output: str | None) -> None:
-    """Write a row of CSV for each input in `source`."""
+    """Write a row of CSV for each input in `source`, or label images for a segmentation run."""
     path = Path(os.path.expanduser(source))
     with contextlib.redirect_stdout(sys.stderr):  # What the user's code prints is no part of it.
         model = load_model(root_dir, checkpoint)
+    if not isinstance(model, Model):
+        from alf_like.workflow._predict_labels import predict_labels  # It needs an extra.
+
+        return predict_labels(model, path, output)
     heading, given = read_input(path, model)
     inputs, names = model._inputs(given), model.class_names
     if not inputs.size:

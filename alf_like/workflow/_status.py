@@ -41,7 +41,7 @@ def _state(status: dict[str, Any]) -> str:
 
 
 def _progress(status: dict[str, Any]) -> Progress:
-    return Progress(**{key: status.get(key, 0) for key in vars(Progress())})
+    return Progress(**{key: status[key] for key in vars(Progress()) if key in status})
 
 
 def _row(name: str, run: Path, status: dict[str, Any]) -> tuple[str, ...]:

@@ -15,6 +15,7 @@ from alf_like.core._streams import derive_seed
 from alf_like.core.batch import Prediction
 from alf_like.core.errors import ConfigError
 from alf_like.core.nest import map_structure
+from alf_like.core.specs import is_superpixel_graph
 from alf_like.data.samples import DataFormat
 from alf_like.data.sources._punctuation import made_plain
 from alf_like.runtime._inference import predicted
@@ -95,10 +96,15 @@ class Model:
             yield answer
 
 
-def load_model(root_dir: str | os.PathLike[str], checkpoint: str | int | None = None) -> Model:
-    """The model of a supervised run, at its `"latest"` or `"best"` checkpoint, or at an epoch.
+def load_model(root_dir: str | os.PathLike[str], checkpoint: str | int | None = None) -> Any:
+    """The `Model` of a supervised run, or the `Segmenter` of a segmentation run.
 
-    Unset, `checkpoint` is the best if the run has one, and otherwise the latest.
+    `checkpoint` is `"latest"`, `"best"` or an iteration. Unset, it is the best if the run has one,
+    and otherwise the latest.
     """
     with loaded_run(root_dir, checkpoint, supervised=True) as loaded:
-        return Model(loaded)
+        if not is_superpixel_graph(loaded.input_spec):
+            return Model(loaded)
+        from alf_like.workflow.segmenter import Segmenter  # It needs an extra.
+
+        return Segmenter(loaded)

@@ -3,6 +3,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+import alf_like
 from alf_like.core.errors import ConfigError
 from alf_like.core.schedulers import ExponentialScheduler, LinearScheduler, Progress, StepScheduler
 
@@ -61,3 +62,24 @@ def test_restored_progress_keeps_the_new_budget():
 def test_a_bad_schedule_is_refused(kind, progress_type, schedule, message):
     with pytest.raises(ConfigError, match=message):
         kind(progress_type, schedule)
+
+
+def test_constant_stepwise_and_gaussian_rules_give_the_values_of_their_formulas():
+    def values(scheduler, *iterations):
+        return [scheduler(Progress(iteration=n, num_iterations=100)) for n in iterations]
+
+    assert values(alf_like.ConstantScheduler(0.25), 0, 99) == [0.25, 0.25]
+    stepwise = alf_like.StepDecayScheduler("percent", 8, 0.5, 0.1, final_value=0.75)
+    assert values(stepwise, 0, 9, 10, 29, 30, 40, 100) == [8, 8, 4, 2, 1, 0.75, 0.75]
+    gaussian = alf_like.GaussianDecayScheduler("iterations", 3, 1, width=10)
+    expected = [3, 1 + 2 * 0.60653066, 1 + 2 * 0.13533528, 1]
+    assert values(gaussian, 0, 10, 20, 10**200) == pytest.approx(expected)
+
+
+def test_follower_starts_at_its_initial_value_and_keeps_to_its_bounds():
+    rule = alf_like.FollowLeaderScheduler("Metrics/x", 7, 2, scale=2, minimum=0, maximum=9)
+    progress, seen, memory = Progress(), [], []
+    for value in (1, 2, -9, 30, 0):
+        seen.append(rule(progress))
+        progress.followed[rule.memory_name] = memory = rule.remember(memory, value)
+    assert seen == [7, 2, 3, 0, 9]

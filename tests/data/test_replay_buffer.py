@@ -135,8 +135,10 @@ def test_an_unroll_far_longer_than_the_buffer_leaves_its_last_steps():
 def test_a_buffer_restored_from_its_state_and_rows_reads_the_same(lengths):
     saved, restored = (filled(each, 2, 8, Window(3, burn_in=1), 1) for each in (lengths, []))
     restored.load_state_dict(saved.state_dict())
-    rows = saved._rows_in_use()
-    for source, target in zip(*(b._memory(rows.start, rows.stop) for b in (saved, restored))):
+    rows = saved._rings()["steps"].in_use
+    for source, target in zip(
+        *(b._rings()["steps"].memory(rows.start, rows.stop) for b in (saved, restored))
+    ):
         target[:] = source
     batches = (flatten(b.gather(b.window_starts())) for b in (saved, restored))
     assert all(map(torch.equal, *batches))

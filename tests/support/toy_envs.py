@@ -136,5 +136,17 @@ class Everything(gymnasium.Env):
         return self.observation_space.sample(), float(np.sum(action)), ends, False, {}
 
 
-for _kind in (Constant, Cue, Masked, ShortOrLong, Wage, TwoPeaks, Everything):
+class Dial(Constant):
+    """Episodes of one step, whose reward is the attribute `dial`."""
+
+    def __init__(self):
+        super().__init__(length=1, terminates=True)
+        self.dial = 0.0
+
+    def step(self, action):
+        observation, _, *rest = super().step(action)
+        return observation, self.dial, *rest
+
+
+for _kind in (Constant, Dial, Cue, Masked, ShortOrLong, Wage, TwoPeaks, Everything):
     gymnasium.register(f"{_kind.__name__}-v0", _kind)

@@ -13,3 +13,8 @@ def register() -> None:
     gymnasium.register("alf_like/DeepChain-v0", f"{__name__}.deep_chain:DeepChain")
     for game in ("TicTacToe", "ConnectFour"):
         gymnasium.register(f"alf_like/{game}-v0", f"{__name__}.line_games:{game}")
+    gymnasium.register(
+        "alf_like/Segmentation-v0",
+        "alf_like.environments.segmentation:SegmentationEnv",
+        disable_env_checker=True,  # It takes only a number for a reward.
+    )

@@ -1,0 +1,154 @@
+"""From an image to a graph of superpixels, and from weights on its edges back to segments.
+
+An edge's weight says how much to cut it: 0 joins its two superpixels, and 1 parts them.
+"""
+
+import importlib.util
+from typing import Annotated, Any, NamedTuple
+
+import numpy as np
+
+from alf_like.core._checks import NonNegative, Positive, Range
+from alf_like.core._configurable import configurable
+from alf_like.core.errors import ConfigError
+
+if not all(map(importlib.util.find_spec, ("skimage", "bioimage_cpp"))):
+    raise ConfigError(
+        "segmentation needs the 'segmentation' extra. In alf_like's folder, run: "
+        'pip install -c constraints.txt ".[segmentation]"'
+    )
+
+from bioimage_cpp import graph as graphs
+from skimage import measure, metrics, segmentation
+
+__all__ = ["Graph", "Superpixels", "normalized", "segmentation_errors"]
+
+_Array = np.ndarray[Any, Any]
+
+
+def normalized(image: _Array) -> _Array:
+    """float32, with the 1st percentile at 0 and the 99.8th at 1, whatever the bit depth."""
+    low, high = np.percentile(image, [1, 99.8])
+    span = (high - low) or (float(image.max()) - float(image.min())) or 1.0
+    return np.clip((image.astype(np.float32) - np.float32(low)) / np.float32(span), -1, 4)
+
+
+def _objects(values: _Array) -> _Array:
+    """A label for each connected patch of one value, with 0 for the value 0."""
+    return measure.label(values, background=0).astype(np.int32)
+
+
+class Graph(NamedTuple):
+    """
+    Attributes:
+        superpixels: `[H, W]`: each pixel's node, from 0.
+        edges: `[E, 2]`: the pairs of nodes that touch along a side.
+    """
+
+    superpixels: _Array
+    edges: _Array
+
+    @property
+    def num_nodes(self) -> int:
+        return int(self.superpixels.max()) + 1
+
+    def node_labels(self, labels: _Array) -> _Array:
+        """For each node, the label that most of its pixels have in `labels`, `[H, W]`."""
+        count = int(labels.max()) + 1
+        codes = self.superpixels.astype(np.int64) * count + labels.astype(np.int64)
+        pairs, sizes = np.unique(codes, return_counts=True)
+        nodes, own = np.divmod(pairs[np.argsort(sizes, kind="stable")], count)
+        _, last = np.unique(nodes[::-1], return_index=True)
+        return own[::-1][last]
+
+    def true_weights(self, labels: _Array) -> _Array:
+        """1 for the edges between nodes with different labels, and 0 for the others."""
+        ends = self.node_labels(labels)[self.edges]
+        return (ends[:, 0] != ends[:, 1]).astype(np.float32)
+
+    def segments(self, weights: _Array) -> _Array:
+        """The multicut by greedy contraction (Keuper et al., 2015), as labels `[H, W]` from 0.
+
+        It joins two segments while the weights between them average less than a half. The largest
+        segment gets the label 0, and the others follow by size.
+        """
+        graph = graphs.UndirectedGraph.from_edges(self.num_nodes, self.edges)
+        problem = graphs.multicut.MulticutObjective(graph, 0.5 - weights.astype(np.float64))
+        nodes = graphs.multicut.GreedyAdditiveMulticut().optimize(problem)
+        labels = np.unique(nodes, return_inverse=True)[1][self.superpixels]
+        by_size = np.argsort(-np.bincount(labels.ravel()), kind="stable")
+        return np.argsort(by_size).astype(np.int32)[labels]
+
+    def padded(self, image: _Array, shape: tuple[int, ...], max_edges: int) -> dict[str, _Array]:
+        """What networks take, for an `image` `[C, H, W]` in the top left corner of `shape`."""
+        margins = [(0, size - own) for size, own in zip(shape, self.superpixels.shape)]
+        count = len(self.edges)
+        return {
+            "image": np.pad(image, [(0, 0), *margins]),
+            "superpixels": np.pad(self.superpixels, margins, constant_values=-1),
+            "edges": np.pad(self.edges, [(0, max_edges - count), (0, 0)]),
+            "edge_mask": np.arange(max_edges) < count,
+            "node_mask": np.arange(_room_for_nodes(max_edges)) < self.num_nodes,
+        }
+
+    @property
+    def _size(self) -> int:
+        """The least `max_edges` that it can be padded to."""
+        return max(len(self.edges), 2 * self.num_nodes - 2, 1)
+
+    @classmethod
+    def _unpadded(cls, padded: dict[str, _Array]) -> "Graph":
+        is_real = padded["superpixels"] >= 0
+        height, width = is_real[:, 0].sum(), is_real[0].sum()
+        return cls(padded["superpixels"][:height, :width], padded["edges"][padded["edge_mask"]])
+
+
+def _room_for_nodes(max_edges: int) -> int:
+    return max_edges // 2 + 1  # Superpixels have 2 to 3 edges each.
+
+
+@configurable
+class Superpixels:
+    """SLIC (Achanta et al., 2012), on a `normalized` image.
+
+    Args:
+        size: The side of a superpixel in pixels, on average. No smaller object can be found.
+        compactness: The difference in brightness that counts as much as a distance of `size`.
+        sigma: The width of the smoothing before it, against noise.
+    """
+
+    def __init__(
+        self,
+        size: Annotated[int, Range(2, 1000)] = 4,
+        compactness: Positive = 0.2,
+        sigma: NonNegative = 0.5,
+    ) -> None:
+        self.size, self.compactness, self.sigma = size, compactness, sigma
+
+    def __call__(self, image: _Array, stiffness: float = 1.0) -> Graph:
+        """`image` is `[C, H, W]`. `stiffness` multiplies the compactness."""
+        span = float(np.ptp(image)) or 1.0  # SLIC stretches each image to the range of 0 to 1.
+        labels = segmentation.slic(
+            image,
+            n_segments=max(1, round(image[0].size / self.size**2)),
+            compactness=stiffness * self.compactness / span,
+            sigma=self.sigma,
+            min_size_factor=0.2,  # Larger fragments would be joined to a neighbour across an edge.
+            convert2lab=False,
+            start_label=0,
+            channel_axis=0,
+        )
+        adjacency = graphs.region_adjacency_graph(labels.astype(np.uint32), number_of_threads=1)
+        return Graph(labels.astype(np.int32), adjacency.uv_ids().astype(np.int32))
+
+
+def segmentation_errors(truth: _Array, prediction: _Array) -> dict[str, float]:
+    """The adapted Rand error, background included, and the variation of information in bits."""
+    table = metrics.contingency_table(truth, prediction, sparse_type="array")
+    with np.errstate(invalid="ignore"):  # With a single pixel there are no pairs.
+        rand = metrics.adapted_rand_error(table=table)[0]
+    information = metrics.variation_of_information(truth, prediction).sum()
+    return {
+        "rand_error": float(np.nan_to_num(rand)),
+        "variation_of_information": float(information),
+    }

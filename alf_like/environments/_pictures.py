@@ -1,0 +1,44 @@
+"""Pictures of a segmentation."""
+
+from typing import Any
+
+import numpy as np
+
+from alf_like.data.superpixels import Graph
+
+_Array = np.ndarray[Any, Any]
+_SIDE = 256  # Smaller pictures are enlarged, so that lines hide little of them.
+_LINE_COLOUR = (1.0, 0.85, 0.0)
+
+
+def segmentation_pictures(
+    image: _Array, graph: Graph, prediction: _Array, truth: _Array
+) -> dict[str, _Array]:
+    """uint8 `[H, W, 3]` by name, for a normalized `image` `[C, H, W]`."""
+    scale = max(1, _SIDE // max(truth.shape))
+
+    def enlarged(array: _Array) -> _Array:
+        return array.repeat(scale, 0).repeat(scale, 1)
+
+    plain = enlarged(np.broadcast_to(image.clip(0, 1).transpose(1, 2, 0), (*truth.shape, 3)))
+    pictures = {
+        "input": plain,
+        "superpixels": _outlined(plain, enlarged(graph.superpixels)),
+        "prediction": _tinted(plain, enlarged(prediction)),
+        "truth": _tinted(plain, enlarged(truth)),
+    }
+    return {name: (255 * picture).astype(np.uint8) for name, picture in pictures.items()}
+
+
+def _outlined(picture: _Array, labels: _Array) -> _Array:
+    below, beside = (
+        np.diff(labels, axis=0, append=labels[-1:]),
+        np.diff(labels, append=labels[:, -1:]),
+    )
+    return np.where(((below != 0) | (beside != 0))[..., None], _LINE_COLOUR, picture)
+
+
+def _tinted(picture: _Array, labels: _Array) -> _Array:
+    hues = labels[..., None] * 0.618 + np.arange(3) / 3  # The golden ratio keeps colours apart.
+    colours = np.where(labels[..., None] > 0, 0.5 + 0.5 * np.cos(2 * np.pi * hues), 0)
+    return _outlined((picture + colours) / 2, labels)

@@ -1,0 +1,84 @@
+import os
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+from toy_images import box, write_folder
+
+from alf_like import ConfigError
+from alf_like.data.sources.segmentation_folder import segmentation_folder
+
+IMAGE, LABELS = box(0, 20, 24)
+
+
+def tile(root, image_name="images/a.png", image=IMAGE, label_name="labels/a.png", labels=LABELS):
+    for name, pixels in ((image_name, image), (label_name, labels)):
+        Path(root, name).parent.mkdir(parents=True, exist_ok=True)
+        (pixels if isinstance(pixels, Image.Image) else Image.fromarray(pixels)).save(
+            Path(root, name)
+        )
+    np.random.seed(0)
+    return segmentation_folder(root).train.take(np.array([0]))
+
+
+@pytest.mark.parametrize(
+    "variant",
+    [
+        {"image": IMAGE.astype(np.uint16) * 16, "labels": LABELS.astype(np.uint16) * 40_000},
+        {"image_name": "Images/A.TIF", "image": IMAGE.astype(np.uint16) * 257},
+        {"image_name": "images/a.tiff", "image": IMAGE.astype(np.float32) - 500},
+        {"label_name": "LABELS/a.tif", "labels": LABELS.astype(np.int32) * 100_000},
+        {"labels": LABELS.astype(bool)},
+        {"labels": LABELS[..., None] * np.uint8([0, 200, 9])},
+        {"labels": Image.fromarray(LABELS).convert("P")},
+        {"image": Image.fromarray(IMAGE).convert("LA")},
+    ],
+)
+def test_files_as_users_save_them_give_the_same_tile(variant):
+    torch.testing.assert_close(tile("other", **variant), tile("clean"))
+
+
+def test_a_small_image_is_padded_and_keeps_its_labels_under_its_pixels():
+    inputs, targets = tile("in")
+    is_real = inputs["superpixels"][0] >= 0
+    assert is_real.sum() == IMAGE.size and (targets[0, :, ~is_real] == -1).all()
+    assert torch.equal(targets[0, 0] == 1, inputs["image"][0, 0] > 0.5)
+
+
+def test_each_patch_of_a_binary_mask_is_an_object_and_colour_is_kept():
+    mask = np.zeros((20, 24), np.uint8)
+    mask[2:5, 2:5] = mask[10:, 10:] = 255
+    inputs, targets = tile("in", image=IMAGE[..., None] * np.uint8([1, 0, 1]), labels=mask)
+    assert targets[0, 0].unique().tolist() == [-1, 0, 1, 2]
+    assert inputs["image"].shape[1] == 3
+
+
+def stack():
+    pages = [Image.fromarray(IMAGE)] * 2
+    os.remove("in/images/1.png")
+    pages[0].save("in/images/1.tif", save_all=True, append_images=pages[1:])
+
+
+@pytest.mark.parametrize(
+    ("spoil", "message"),
+    [
+        (lambda: os.remove("in/labels/2.png"), r"images/2\.png has no label image"),
+        (
+            lambda: Image.new("L", (9, 5)).save("in/labels/1.png"),
+            r"labels/1\.png is 9 x 5 pixels, but images/1\.png is 20 x 16",
+        ),
+        (lambda: os.rename("in/labels", "in/masks"), "no images in labels/"),
+        (lambda: os.rename("in/labels/0.png", "in/labels/0.jpg"), r"0\.jpg: labels must be PNG"),
+        (lambda: Path("in/images/3.png").write_text("no"), r"3\.png: this is no image"),
+        (lambda: Image.new("L", (9, 5)).save("in/images/1.tif"), r"1\.tif and images/1\.png"),
+        (lambda: Image.new("1", (5000, 4001)).save("in/images/0.png"), "up to 20,000,000"),
+        (stack, r"1\.tif: this is a stack"),
+    ],
+)
+def test_a_bad_file_is_named(spoil, message):
+    write_folder("in")
+    spoil()
+    with pytest.raises(ConfigError, match=message):
+        segmentation_folder("in")

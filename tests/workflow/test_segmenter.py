@@ -1,0 +1,76 @@
+from pathlib import Path
+
+import numpy as np
+import pytest
+import runs
+from PIL import Image
+from toy_images import GRAPH_SAC, box, boxes, write_folder
+
+import alf_like
+from alf_like import ConfigError
+from alf_like.environments.segmentation import SegmentationEnv
+from alf_like.workflow import segmenter
+from alf_like.workflow._predict import predict
+
+
+@pytest.fixture(scope="module")
+def root(tmp_path_factory):
+    root = tmp_path_factory.mktemp("segmentation") / "run"
+    runs.train(root, GRAPH_SAC, num_iterations=80)
+    return str(root)
+
+
+def test_prediction_is_what_the_policy_does_in_the_environment(root):
+    model, policy = alf_like.load_model(root), alf_like.load_policy(root)
+    with policy._bindings():
+        env = SegmentationEnv(boxes)
+    observation, is_over = env.reset(seed=0)[0], False
+    while not is_over:
+        observation, _, is_over, *_ = env.step(policy.act(observation))
+    height, width = env.state_dict()["labels"].shape
+    _, weights = model.edge_weights(observation["image"][0, :height, :width])
+    assert weights.std() > 0.01
+    assert weights == pytest.approx(observation["weights"][observation["edge_mask"]], abs=1e-4)
+
+
+def test_every_form_of_an_image_gives_the_same_labels(root):
+    model, image = alf_like.load_model(root), box(0, 37, 21)[0]
+    Image.fromarray(image.astype(np.uint16) * 16).save("deep.tif")
+    colour = Image.fromarray(image).convert("RGBA")
+    first, *others = model.predict([image, "deep.tif", colour, np.asarray(colour)])
+    assert first.shape == image.shape and first.any()
+    assert all(np.array_equal(first, other) for other in others)
+    assert [x.shape for x in model.predict([np.zeros((1, 1)), np.zeros((2, 50))])] == [
+        (1, 1),
+        (2, 50),
+    ]
+
+
+def test_bad_input_is_refused(root, monkeypatch):
+    model = alf_like.load_model(root)
+    monkeypatch.setattr(segmenter, "_MAX_EDGES", 10)
+    for given, message in [
+        ("a.png", r"a\.png: the image cannot be read"),
+        ([np.zeros((3, 9, 9))], r"\[H, W, C\]"),
+        ([np.full((9, 9), np.nan)], "NaN"),
+        ([box(0)[0]], "the limit is 10"),
+    ]:
+        with pytest.raises(ConfigError, match=message):
+            model.predict(given)
+
+
+def test_predict_writes_label_images_and_replaces_only_its_own(root):
+    write_folder("in")
+    for _ in range(2):
+        predict(root, None, "in/images", "in/images/out")
+    written = sorted(Path("in/images/out").rglob("*"))
+    expected = alf_like.load_model(root).predict(f"in/images/{n}.png" for n in range(4))
+    np.testing.assert_equal([np.asarray(Image.open(path)) for path in written], expected)
+    for _ in range(2):
+        predict(root, None, "in/images/3.png", "one.tif")
+    assert np.array_equal(Image.open("one.tif"), expected[3])
+    before = Path("in/labels/0.png").read_bytes()
+    for output, message in [("in/labels", "is no prediction"), (None, "--output")]:
+        with pytest.raises(ConfigError, match=message):
+            predict(root, None, "in/images", output)
+    assert Path("in/labels/0.png").read_bytes() == before
