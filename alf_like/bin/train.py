@@ -60,7 +60,10 @@ def _train() -> int:
         return _EXIT_TRY_AGAIN
     command, root = _program("alf-like"), shlex.quote(str(run.root_dir))
     status = read_status(run.root_dir)
-    if status.get("samples") and not run.env_steps:
+    if (error := run.eval.get("Metrics/rand_error")) is not None:
+        print(f"Finished after {run.env_steps:,} steps, with a Rand error of {error:.3f}.")
+        print(f"  Use it:         {command} predict --root_dir {root} --input PATH --output FOLDER")
+    elif status.get("samples") and not run.env_steps:
         epochs = f"{run.iteration:,} epoch{'s' * (run.iteration != 1)}"
         print(f"Finished after {epochs}{_test_result(run.eval)}.")
         if (best := status.get("best")) and best["iteration"] != run.iteration:
