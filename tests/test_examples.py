@@ -62,6 +62,7 @@ def test_segmentation_example_trains_plays_and_predicts(name):
         image_tiles.num_tiles = 9
         warm_start/Phase.num_epochs = 1"""
     settings = {"initial_collect_steps": 10, "num_env_steps": 20, "num_eval_episodes": 1}
+    _check([name], runs.bindings(text), None)
     run = alf_like.train(name, runs.bindings(text, evaluate=True, **settings))
     assert 0 <= run.eval["Metrics/rand_error"] <= 1 and "WARNING" not in runs.log(run.root_dir)
     assert play(run.root_dir, "latest", num_episodes=2, seed=0)["mean_length"] == 3

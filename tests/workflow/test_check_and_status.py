@@ -22,7 +22,8 @@ def test_check_describes_the_run_and_writes_nothing():
 
 
 EXAMPLES = {path.stem for path in examples_folder().glob("*.gin")}
-NEED_DATA = {"image_classifier", "text_classifier"}  # Checked by the tests that train them.
+# These are checked by the tests that train them.
+NEED_DATA = {"image_classifier", "text_classifier", "graph_sac_folder"}
 
 
 @pytest.mark.parametrize("name", sorted(EXAMPLES - NEED_DATA))
