@@ -23,9 +23,10 @@ def one(work, side):
     import numpy as np
 
     import alf_like
+    from alf_like.data.intensity import IntensityScale
     from alf_like.data.sources.discs import disc_image
     from alf_like.data.sources.tiles import image_tiles
-    from alf_like.data.superpixels import Superpixels, normalized
+    from alf_like.data.superpixels import Superpixels
 
     repeats = -(-side // 64)
     small, labels = disc_image(0)
@@ -58,7 +59,7 @@ def one(work, side):
             model.predict([image])
             times.append(time.process_time())
     figures = {"seconds": (times[-1] - times[0]) / (len(times) - 1), "memory": peak_megabytes()}
-    print(json.dumps(figures | {"edges": len(Superpixels()(normalized(image)[None]).edges)}))
+    print(json.dumps(figures | {"edges": len(Superpixels()(IntensityScale()(image)[None]).edges)}))
 
 
 def main():

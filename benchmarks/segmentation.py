@@ -55,9 +55,10 @@ def errors(folder, predictions):
 
 def without_learning(folder):
     """The threshold is the best for the test images themselves."""
-    from alf_like.data.superpixels import Superpixels, normalized
+    from alf_like.data.intensity import IntensityScale
+    from alf_like.data.superpixels import Superpixels
 
-    images = [normalized(image[None]) for image in images_in(folder / "test/images")]
+    images = [IntensityScale()(image[None]) for image in images_in(folder / "test/images")]
     graphs, differences = list(map(Superpixels(), images)), []
     for image, graph in zip(images, graphs):
         nodes = graph.superpixels.ravel()

@@ -12,7 +12,7 @@ from alf_like.workflow._play import play
 from alf_like.workflow.training import _check
 
 TEXTS = {path.stem: path.read_text() for path in sorted(examples_folder().glob("*.gin"))}
-GRAPHS = [name for name in TEXTS if name.startswith("graph_sac")]
+GRAPHS = [name for name in TEXTS if name.startswith(("graph_sac", "feature_extractor"))]
 SUPERVISED = [name for name, text in TEXTS.items() if "data_ctor" in text and name not in GRAPHS]
 SHORTER = {
     "rainbow_atari": """TrainerConfig.num_env_steps = 60
@@ -53,7 +53,7 @@ def test_example_trains_and_plays(name):
     assert play(run.root_dir, "latest", num_episodes=2, seed=0)["episodes"] == 2
 
 
-@pytest.mark.parametrize("name", GRAPHS)
+@pytest.mark.parametrize("name", ["graph_sac_discs", "graph_sac_folder"])
 def test_segmentation_example_trains_plays_and_predicts(name):
     write_folder("in")
     source = "discs.num_images = 9" if "discs" in name else "segmentation_folder.root = 'in'"
@@ -67,6 +67,16 @@ def test_segmentation_example_trains_plays_and_predicts(name):
     assert 0 <= run.eval["Metrics/rand_error"] <= 1 and "WARNING" not in runs.log(run.root_dir)
     assert play(run.root_dir, "latest", num_episodes=2, seed=0)["mean_length"] == 3
     assert alf_like.load_model(run.root_dir).predict("in/images/1.png")[0].shape == (16, 20)
+
+
+def test_extractor_example_starts_a_graph_sac_run_as_the_docs_say():
+    write_folder("in")
+    text = "segmentation_folder.root = 'in'\nimage_tiles.size = 16\nimage_tiles.num_tiles = 9\n"
+    alf_like.train("feature_extractor_folder", runs.bindings(text, num_iterations=1))
+    page = (Path(__file__).parents[1] / "docs" / "segmentation.md").read_text()
+    (lines,) = (block for block in page.split("```") if "@InitialWeights()" in block)
+    runs.train("run", text + lines, "graph_sac_folder", num_iterations=1, initial_collect_steps=9)
+    assert "Took" in runs.log("run") and runs.status("run")["samples"] == 0
 
 
 def test_the_algorithm_of_the_docs_learns_cart_pole():

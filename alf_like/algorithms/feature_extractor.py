@@ -122,7 +122,7 @@ class FeatureExtractor(SupervisedAlgorithm):
         if "l2_weight" in weights:
             squares = torch.stack([p.square().sum() for p in self.unet.parameters()])
             losses["l2"] = weights.l2_weight.value * squares.sum()
-        accuracy = ops.mean_where(((logits > 0) == (truth > 0)).float(), mask)
+        accuracy = 1 - ops.mean_where(((logits > 0) != (truth > 0)).float(), mask)
         return LossInfo(losses, extra={"accuracy": accuracy})
 
     def evaluate_batch(self, batch: Batch) -> dict[str, Tensor]:

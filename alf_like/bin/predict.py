@@ -16,7 +16,8 @@ flags.DEFINE_string(
 flags.DEFINE_string(
     "output",
     None,
-    "The CSV file to write; stdout by default. For segmentation, a folder.",
+    "The CSV file to write; stdout by default. For segmentation a folder, by default the run's "
+    "predictions/.",
     flag_values=_FLAGS,
 )
 flags.DEFINE_string(

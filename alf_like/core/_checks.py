@@ -42,6 +42,8 @@ class Range:
             at_excluded_end = number == self.low and not self.include_low
             if at_excluded_end or not self.low <= float(number) <= self.high:
                 raise BadValue(f"must be {self}, not {number!r}.")
+        if hasattr(value, "_keep_within"):  # What it follows is not known yet.
+            value._keep_within(self.low, self.high)
 
     def __str__(self) -> str:
         if self.high < math.inf:

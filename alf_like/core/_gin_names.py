@@ -27,6 +27,7 @@ _NAMES_BY_MODULE = {
     "alf_like.networks.graph": "EdgeNetwork GraphActorNetwork GraphCriticNetwork",
     "alf_like.networks.unet": "UNet",
     "alf_like.environments.segmentation": "SegmentationEnv",
+    "alf_like.data.intensity": "IntensityScale",
     "alf_like.data.superpixels": "Superpixels",
     "alf_like.data.sources.tiles": "image_tiles",
     "alf_like.data.sources.discs": "discs",

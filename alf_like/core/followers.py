@@ -11,9 +11,10 @@ from alf_like.core.schedulers import Progress, Scheduler
 
 
 class Follower(Scheduler):
-    """`scale * average + offset`, within the bounds. A subclass writes `remember`.
+    """`scale * average + offset`, within its bounds and those of the parameter that it sets.
 
-    The trainer shows it `metric` after each iteration in which that has a value.
+    A subclass writes `remember`. The trainer shows it `metric` after each iteration in which
+    that has a value.
 
     Args:
         metric: A tag of `train/` that begins with `Metrics/`, or one of `values/` that is
@@ -33,8 +34,9 @@ class Follower(Scheduler):
         super().__init__("iterations")
         self.metric = metric.removeprefix("train/")
         self.initial_value, self.scale, self.offset = initial_value, scale, offset
-        self.minimum, self.maximum = minimum, maximum
-        if minimum is not None and maximum is not None and minimum > maximum:
+        self.minimum = -math.inf if minimum is None else minimum
+        self.maximum = math.inf if maximum is None else maximum
+        if self.minimum > self.maximum:
             name = f"{type(self).__name__}.minimum"
             raise ConfigError(f"{name} is above the maximum of {maximum:g}. Lower it.", name)
 
@@ -48,15 +50,17 @@ class Follower(Scheduler):
         raise NotImplementedError
 
     def extremes(self) -> Sequence[float]:
-        return [v for v in (self.initial_value, self.minimum, self.maximum) if v is not None]
+        return [v for v in (self.initial_value, self.minimum, self.maximum) if math.isfinite(v)]
+
+    def _keep_within(self, low: float, high: float) -> None:
+        self.minimum, self.maximum = max(self.minimum, low), min(self.maximum, high)
 
     def __call__(self, progress: Progress) -> float:
         memory = progress.followed.get(self.memory_name)
         if not memory:
             return self.initial_value
         value = self.scale * math.fsum(memory) / len(memory) + self.offset
-        value = value if self.minimum is None else max(value, self.minimum)
-        return value if self.maximum is None else min(value, self.maximum)
+        return min(max(value, self.minimum), self.maximum)
 
 
 @configurable

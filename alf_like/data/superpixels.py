@@ -12,7 +12,7 @@ from alf_like.core._checks import NonNegative, Positive, Range
 from alf_like.core._configurable import configurable
 from alf_like.core.errors import ConfigError
 
-if not all(map(importlib.util.find_spec, ("skimage", "bioimage_cpp"))):
+if not all(map(importlib.util.find_spec, ("skimage", "bioimage_cpp", "imagecodecs"))):
     raise ConfigError(
         "segmentation needs the 'segmentation' extra. In alf_like's folder, run: "
         'pip install -c constraints.txt ".[segmentation]"'
@@ -21,21 +21,15 @@ if not all(map(importlib.util.find_spec, ("skimage", "bioimage_cpp"))):
 from bioimage_cpp import graph as graphs
 from skimage import measure, metrics, segmentation
 
-__all__ = ["Graph", "Superpixels", "normalized", "segmentation_errors"]
+__all__ = ["Graph", "Superpixels", "segmentation_errors"]
 
 _Array = np.ndarray[Any, Any]
 
 
-def normalized(image: _Array) -> _Array:
-    """float32, with the 1st percentile at 0 and the 99.8th at 1, whatever the bit depth."""
-    low, high = np.percentile(image, [1, 99.8])
-    span = (high - low) or (float(image.max()) - float(image.min())) or 1.0
-    return np.clip((image.astype(np.float32) - np.float32(low)) / np.float32(span), -1, 4)
-
-
 def _objects(values: _Array) -> _Array:
     """A label for each connected patch of one value, with 0 for the value 0."""
-    return measure.label(values, background=0).astype(np.int32)
+    labels, count = measure.label(values, background=0, return_num=True)
+    return labels.astype(np.min_scalar_type(count))
 
 
 class Graph(NamedTuple):
@@ -109,7 +103,7 @@ def _room_for_nodes(max_edges: int) -> int:
 
 @configurable
 class Superpixels:
-    """SLIC (Achanta et al., 2012), on a `normalized` image.
+    """SLIC (Achanta et al., 2012), on an image that an `IntensityScale` gave.
 
     Args:
         size: The side of a superpixel in pixels, on average. No smaller object can be found.

@@ -14,7 +14,7 @@ _LINE_COLOUR = (1.0, 0.85, 0.0)
 def segmentation_pictures(
     image: _Array, graph: Graph, prediction: _Array, truth: _Array
 ) -> dict[str, _Array]:
-    """uint8 `[H, W, 3]` by name, for a normalized `image` `[C, H, W]`."""
+    """uint8 `[H, W, 3]` by name, for an `image` `[C, H, W]` from 0 to 1."""
     scale = max(1, _SIDE // max(truth.shape))
 
     def enlarged(array: _Array) -> _Array:

@@ -26,7 +26,7 @@ def predict(root_dir: str, checkpoint: str | None, source: str, output: str | No
     if not isinstance(model, Model):
         from alf_like.workflow._predict_labels import predict_labels  # It needs an extra.
 
-        return predict_labels(model, path, output)
+        return predict_labels(model, path, output or os.path.join(root_dir, "predictions"))
     heading, given = read_input(path, model)
     inputs, names = model._inputs(given), model.class_names
     if not inputs.size:

@@ -11,7 +11,7 @@ from tqdm import tqdm
 
 from alf_like.core.errors import ConfigError
 from alf_like.data.sources._image_files import image_names
-from alf_like.data.sources.segmentation_folder import _header
+from alf_like.data.sources._raw_images import header
 from alf_like.runtime._files import write_durably
 from alf_like.workflow.segmenter import Segmenter
 
@@ -20,13 +20,11 @@ _MARK = "alf_like predict"  # In each file that is ours, which alone may be repl
 _SOFTWARE_TAG = 305
 
 
-def predict_labels(model: Segmenter, source: Path, output: str | None) -> None:
+def predict_labels(model: Segmenter, source: Path, output: str) -> None:
     """Write a 16-bit label image for each image in `source`."""
-    if output is None:
-        raise ConfigError("label images need a folder to go to. Give it as --output.")
     jobs = _jobs(source, Path(os.path.expanduser(output)))
     for target, path in jobs.items():
-        _header(path)
+        header(path)
         if target.exists() and not _is_ours(target):
             raise ConfigError(f"{target} exists, and is no prediction. Choose another --output.")
     for target, path in tqdm(jobs.items(), disable=None, leave=False, file=sys.stderr):

@@ -15,11 +15,14 @@ from alf_like.core import _gin_session, summary
 from alf_like.core.errors import ConfigError
 from alf_like.core.nest import map_structure
 from alf_like.core.time_step import StepType, TimeStep
-from alf_like.data.sources.segmentation_folder import _check_size, _pixels, _read_image
-from alf_like.data.superpixels import Graph, Superpixels, normalized
+from alf_like.data.intensity import IntensityScale
+from alf_like.data.superpixels import Graph, Superpixels
 from alf_like.environments.segmentation import _first_observation
 from alf_like.runtime._python_state import leaving_no_trace
 from alf_like.workflow._loading import Loaded
+
+# isort: split
+from alf_like.data.sources import _raw_images  # After the check for the extra, in superpixels.
 
 __all__ = ["Segmenter"]
 
@@ -43,11 +46,13 @@ class Segmenter:
         self.iteration = loaded.iteration
         self._channels = loaded.input_spec["image"].shape[0]
         self._bindings = _gin_session.keeping_bindings()
-        self._superpixels = Superpixels()
+        self._scale, self._superpixels = IntensityScale(), Superpixels()
 
     def predict(self, inputs: Any) -> list[_Array]:
         """int32 `[H, W]` for each image. The largest segment is 0, and the rest follow by size."""
-        is_one_array = isinstance(inputs, np.ndarray) and inputs.ndim < 3
+        is_one_array = isinstance(inputs, np.ndarray) and (
+            inputs.ndim < 3 or (inputs.ndim == 3 and inputs.shape[2] <= 4)
+        )
         if is_one_array or isinstance(inputs, str | os.PathLike | Image.Image):
             inputs = [inputs]
         return [graph.segments(weights) for graph, weights in map(self.edge_weights, inputs)]
@@ -55,7 +60,7 @@ class Segmenter:
     def edge_weights(self, image: Any) -> tuple[Graph, _Array]:
         """The graph of one image, and how much each of its edges is to be cut, from 0 to 1."""
         name = str(image) if isinstance(image, str | os.PathLike) else "the input"
-        pixels = normalized(self._read(image, name))
+        pixels = self._scale(_raw_images.as_planes(_read(image, name), self._channels, name))
         graph = self._superpixels(pixels)
         if len(graph.edges) > _MAX_EDGES:
             raise ConfigError(
@@ -75,26 +80,6 @@ class Segmenter:
                 weights = self._refined(_as_batch(_first_observation(padded)))
         return graph, weights[0, : len(graph.edges)].float().numpy()
 
-    def _read(self, image: Any, name: str) -> _Array:
-        if isinstance(image, str | os.PathLike):
-            return _read_image(os.path.expanduser(image), self._channels)
-        if isinstance(image, Image.Image):
-            _check_size(name, image.width * image.height)
-            return _pixels(image, self._channels)
-        values = np.atleast_3d(image) if np.ndim(image) in (2, 3) else np.zeros((0, 0, 0))
-        if not values.size or values.shape[2] not in (1, 3, 4) or values.dtype.kind not in "biuf":
-            raise ConfigError(
-                f"an image must be numbers of the shape [H, W] or [H, W, C], with 1, 3 or 4 "
-                f"channels, not {type(image).__name__} of the shape {np.shape(image)}."
-            )
-        _check_size(name, values[..., 0].size)
-        if not np.isfinite(values).all():
-            raise ConfigError("an image has NaN or infinite pixels. Fill them in.")
-        planes = values[..., :3].transpose(2, 0, 1).astype(np.float32)
-        if len(planes) > self._channels:  # As Pillow makes grey (ITU-R 601).
-            planes = np.tensordot([0.299, 0.587, 0.114], planes, 1)[None]
-        return np.broadcast_to(planes, (self._channels, *planes.shape[1:]))
-
     def _refined(self, observation: dict[str, Tensor]) -> Tensor:
         """The weights after a whole episode, as the environment would lead it without rewards."""
         state, action = self.algorithm.initial_state(1), torch.zeros_like(observation["weights"])
@@ -105,6 +90,21 @@ class Segmenter:
             weights = (action.clamp(-1, 1) + 1) / 2 * observation["edge_mask"]
             observation = observation | {"weights": weights, "round": observation["round"] + 1}
         return observation["weights"]
+
+
+def _read(image: Any, name: str) -> _Array:
+    """`[H, W, C]`."""
+    if isinstance(image, str | os.PathLike):
+        return _raw_images.read(os.path.expanduser(image))
+    values = _raw_images.from_pillow(image) if isinstance(image, Image.Image) else image
+    values = np.atleast_3d(values) if np.ndim(values) in (2, 3) else np.zeros((0, 0, 0))
+    if not values.size or values.shape[2] > 4 or values.dtype.kind not in "biuf":
+        raise ConfigError(
+            f"an image must be numbers of the shape [H, W] or [H, W, C], with up to 4 channels, "
+            f"not {type(image).__name__} of the shape {np.shape(image)}."
+        )
+    _raw_images.check_size(name, values[..., 0].size)
+    return values
 
 
 def _as_batch(arrays: dict[str, Any]) -> dict[str, Tensor]:

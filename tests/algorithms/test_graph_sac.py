@@ -16,7 +16,8 @@ from toy_supervised import assert_resumes_in_mid_epoch
 import alf_like
 from alf_like import Batch, ConfigError, Experience, StepType, TensorSpec, TimeStep, nest
 from alf_like.algorithms import FeatureExtractor, GraphSacAlgorithm, feature_extractor
-from alf_like.data.superpixels import Graph, Superpixels, normalized, segmentation_errors
+from alf_like.data.intensity import IntensityScale
+from alf_like.data.superpixels import Graph, Superpixels, segmentation_errors
 
 EPISODES = "GraphSacAlgorithm.replay = 'episodes'\n"
 STOP_QUALITY = """
@@ -118,7 +119,7 @@ def test_what_cannot_work_is_refused(text, message):
 
 # The maths, on one graph that is padded and numbered in several ways.
 
-IMAGE, LABELS = normalized(box(0, 17, 22)[0])[None], box(0, 17, 22)[1]
+IMAGE, LABELS = IntensityScale()(box(0, 17, 22)[0])[None], box(0, 17, 22)[1]
 GRAPH = Superpixels(4)(IMAGE)
 COUNT = len(GRAPH.edges)
 ACTIONS, REWARDS, NOISE = torch.rand(3, 6, 1, COUNT, generator=torch.Generator().manual_seed(0))
@@ -227,7 +228,7 @@ def test_temperature_is_tuned_to_an_entropy_for_each_real_edge_or_rests(temperat
 
 
 def test_a_large_image_gets_the_same_features_in_strips(monkeypatch):
-    image = normalized(np.random.default_rng(0).random((1, 301, 21)))
+    image = IntensityScale()(np.random.default_rng(0).random((1, 301, 21)))
     graph = Superpixels()(image)
     tile = nest.map_structure(
         lambda array: torch.from_numpy(array)[None], graph.padded(image, (301, 21), graph._size)

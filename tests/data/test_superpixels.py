@@ -3,13 +3,14 @@ import pytest
 from skimage import graph as peer
 from skimage import measure, metrics
 
+from alf_like.data.intensity import IntensityScale
 from alf_like.data.sources.discs import disc_image
-from alf_like.data.superpixels import Superpixels, normalized, segmentation_errors
+from alf_like.data.superpixels import Superpixels, segmentation_errors
 
 
 def discs_with_graph(seed):
     image, labels = disc_image(seed)
-    return Superpixels()(normalized(image)[None]), labels
+    return Superpixels()(IntensityScale()(image)[None]), labels
 
 
 def test_discs_follow_their_seed_and_touch():
@@ -49,5 +50,13 @@ def test_errors_are_scikit_images_with_the_background_included():
 
 @pytest.mark.parametrize("shape", [(1, 1), (1, 40), (3, 2), (30, 30)])
 def test_a_blank_image_of_any_shape_is_one_segment(shape):
-    graph = Superpixels()(normalized(np.full((1, *shape), 7)))
+    graph = Superpixels()(IntensityScale()(np.full((1, *shape), 7)))
     assert not graph.segments(np.zeros(len(graph.edges))).any()
+
+
+def test_one_small_object_sets_the_scale_of_a_large_image_and_hot_pixels_do_not():
+    image = np.random.default_rng(0).normal(100, 5, (700, 700))
+    image[:10, :10], image[99, :9] = 200, 60_000
+    scaled = IntensityScale()(image)
+    assert scaled[0, 0] == 1 and scaled[100:].std() < 0.05
+    assert IntensityScale((100, 500))(image)[0, 0] == 0.25

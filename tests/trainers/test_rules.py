@@ -76,6 +76,15 @@ def test_temperature_follows_the_last_values_of_a_leader():
     assert curve("values/temperature") == pytest.approx([0.5, *expected], rel=1e-5)
 
 
+def test_a_follower_keeps_to_the_range_of_its_parameter():
+    text = f"""{SAC}{LEADER}FollowLeaderScheduler.scale = 1
+        OneStepTDLoss.gamma = @gamma/FollowLeaderScheduler()
+        gamma/FollowLeaderScheduler.metric = 'Metrics/AverageEpisodeLength'"""
+    runs.train("run", text, num_iterations=3)
+    assert curve("values/temperature").tolist() == [0.5, 0, 0]
+    assert curve("values/gamma").tolist() == [0.5, 1, 1]
+
+
 def test_reward_noise_is_switched_live_to_scale_with_the_tuned_temperature(at_once):
     def edit(text):
         return lambda trainer: (trainer.root_dir / "live.gin").write_text(text)

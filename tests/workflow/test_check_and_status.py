@@ -23,7 +23,7 @@ def test_check_describes_the_run_and_writes_nothing():
 
 EXAMPLES = {path.stem for path in examples_folder().glob("*.gin")}
 # These are checked by the tests that train them.
-NEED_DATA = {"image_classifier", "text_classifier", "graph_sac_folder"}
+NEED_DATA = {"image_classifier", "text_classifier", "graph_sac_folder", "feature_extractor_folder"}
 
 
 @pytest.mark.parametrize("name", sorted(EXAMPLES - NEED_DATA))

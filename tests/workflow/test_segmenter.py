@@ -38,6 +38,7 @@ def test_every_form_of_an_image_gives_the_same_labels(root):
     Image.fromarray(image.astype(np.uint16) * 16).save("deep.tif")
     colour = Image.fromarray(image).convert("RGBA")
     first, *others = model.predict([image, "deep.tif", colour, np.asarray(colour)])
+    others += model.predict(np.asarray(colour)) + model.predict(image[None])
     assert first.shape == image.shape and first.any()
     assert all(np.array_equal(first, other) for other in others)
     assert [x.shape for x in model.predict([np.zeros((1, 1)), np.zeros((2, 50))])] == [
@@ -53,6 +54,7 @@ def test_bad_input_is_refused(root, monkeypatch):
         ("a.png", r"a\.png: the image cannot be read"),
         ([np.zeros((3, 9, 9))], r"\[H, W, C\]"),
         ([np.full((9, 9), np.nan)], "NaN"),
+        (Image.fromarray(np.full((9, 9), np.nan, np.float32)), "NaN"),
         ([box(0)[0]], "the limit is 10"),
     ]:
         with pytest.raises(ConfigError, match=message):
@@ -70,7 +72,8 @@ def test_predict_writes_label_images_and_replaces_only_its_own(root):
         predict(root, None, "in/images/3.png", "one.tif")
     assert np.array_equal(Image.open("one.tif"), expected[3])
     before = Path("in/labels/0.png").read_bytes()
-    for output, message in [("in/labels", "is no prediction"), (None, "--output")]:
-        with pytest.raises(ConfigError, match=message):
-            predict(root, None, "in/images", output)
+    with pytest.raises(ConfigError, match="is no prediction"):
+        predict(root, None, "in/images", "in/labels")
     assert Path("in/labels/0.png").read_bytes() == before
+    predict(root, None, "in/images/3.png", None)
+    assert np.array_equal(Image.open(f"{root}/predictions/3.png"), expected[3])

@@ -1,5 +1,6 @@
 """Noisy images of touching discs, with their labels."""
 
+import functools
 from typing import Annotated, Any
 
 import numpy as np
@@ -51,6 +52,7 @@ def disc_image(seed: int, size: int = _SIDE) -> tuple[_Array, _Array]:
 def discs(num_images: Annotated[int, Range(1, 1_000_000)] = 2000, first_seed: Count = 0) -> Data:
     """`disc_image` for `num_images` seeds in a row, as `image_tiles`."""
 
+    @functools.lru_cache(2000)
     def read(name: str) -> tuple[_Array, _Array]:
         image, labels = disc_image(int(name.removeprefix("discs ")))
         return image[None], labels

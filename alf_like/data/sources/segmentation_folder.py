@@ -1,26 +1,32 @@
 """Images with a label image each, from a folder."""
 
+import functools
 import os
-from collections.abc import Sequence
+import weakref
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from PIL import Image
 
 from alf_like.core._configurable import configurable
 from alf_like.core.errors import ConfigError
 from alf_like.data.samples import Data
 from alf_like.data.sources._image_files import image_names
-from alf_like.data.sources._pixels import shape_of
-from alf_like.data.sources.images import _opened
 from alf_like.data.sources.tiles import image_tiles
 from alf_like.data.superpixels import _objects
+
+# isort: split
+from alf_like.data.sources import _raw_images  # After the check for the extra, in superpixels.
 
 _Array = np.ndarray[Any, Any]
 _Path = str | os.PathLike[str]
 _ROOT = "segmentation_folder.root"
-_MAX_PIXELS = 20_000_000
+_KEPT_PIXELS = 2**27  # Of images that have been read: about 500 MB, if they are grey.
+_PARTS_OF_A_LONE_IMAGE = 4
+
+# A run's environments each open the folder, and share what has been read of it.
+_readers: weakref.WeakValueDictionary[Any, Any] = weakref.WeakValueDictionary()
 
 
 @configurable
@@ -42,14 +48,37 @@ def segmentation_folder(root: _Path) -> Data:
                 "remove the image.",
                 _ROOT,
             )
-        shape = _header(folder / name)
+        shape = _raw_images.header(folder / name)
         _check_labels(folder / labels[stem], shape[1:], name)
         areas[stem], channels = shape[1] * shape[2], max(channels, shape[0])
 
-    def read(stem: str) -> tuple[_Array, _Array]:
-        return _read_image(folder / images[stem], channels), _read_labels(folder / labels[stem])
+    files = {stem: (folder / name, folder / labels[stem]) for stem, name in images.items()}
 
-    return image_tiles(areas, read, channels)
+    @functools.lru_cache(_KEPT_PIXELS // max(areas.values()))
+    def read(stem: str) -> tuple[_Array, _Array]:
+        image, labels = files[stem]
+        planes = _raw_images.as_planes(_raw_images.read(image), channels, str(image))
+        return planes, _objects(_raw_images.read_label_values(labels))
+
+    stamps = tuple((path, path.stat().st_mtime_ns) for pair in files.values() for path in pair)
+    shared = _readers.setdefault(stamps, read)
+    if len(areas) == 1 and max(shape[1:]) >= _PARTS_OF_A_LONE_IMAGE:
+        return image_tiles(*_in_strips(*areas.popitem(), shared), channels)
+    return image_tiles(areas, shared, channels)
+
+
+def _in_strips(
+    stem: str, area: int, read: Callable[[str], Any]
+) -> tuple[dict[str, int], Callable[[str], Any]]:
+    """One image as several, so that one of them can be held out."""
+    names = [f"{stem}, part {number + 1}" for number in range(_PARTS_OF_A_LONE_IMAGE)]
+
+    def read_strip(name: str) -> tuple[_Array, ...]:
+        pair = read(stem)
+        axis = int(np.argmax(pair[1].shape)) - 2
+        return tuple(np.array_split(array, len(names), axis)[names.index(name)] for array in pair)
+
+    return dict.fromkeys(names, area), read_strip
 
 
 def _by_stem(folder: Path, names: Sequence[str], part: str) -> dict[str, str]:
@@ -76,25 +105,6 @@ def _stem(name: str) -> str:
     return os.path.splitext(name)[0].lower()
 
 
-def _header(path: _Path) -> tuple[int, int, int]:
-    """`(C, H, W)` as stored. Labels match the stored pixels, so no EXIF rotation is applied."""
-    with _opened(path) as image:
-        shape = (shape_of(image)[0], image.height, image.width)
-        is_stack = image.format == "TIFF" and getattr(image, "n_frames", 1) > 1
-    if is_stack:
-        raise ConfigError(f"{path}: this is a stack of images. Save each as a file of its own.")
-    _check_size(str(path), shape[1] * shape[2])
-    return shape
-
-
-def _check_size(name: str, num_pixels: int) -> None:
-    if num_pixels > _MAX_PIXELS:
-        raise ConfigError(
-            f"{name}: the image has {num_pixels:,} pixels, and up to {_MAX_PIXELS:,} can be "
-            "segmented. Cut it into pieces."
-        )
-
-
 def _check_labels(path: Path, size: tuple[int, ...], image_name: str) -> None:
     if path.suffix.lower() not in (".png", ".tif", ".tiff", ".bmp"):
         raise ConfigError(
@@ -102,36 +112,10 @@ def _check_labels(path: Path, size: tuple[int, ...], image_name: str) -> None:
             "them again.",
             _ROOT,
         )
-    _, height, width = _header(path)
+    _, height, width = _raw_images.header(path)
     if (height, width) != size:
         raise ConfigError(
             f"{path} is {width} x {height} pixels, but {image_name} is {size[1]} x {size[0]}. Give "
             "them one size.",
             _ROOT,
         )
-
-
-def _read_image(path: _Path, channels: int) -> _Array:
-    _header(path)
-    with _opened(path) as image:
-        return _pixels(image, channels)
-
-
-def _pixels(image: Image.Image, channels: int) -> _Array:
-    """`[C, H, W]`, with all the bits of a grey image."""
-    if image.mode[0] not in "IF":
-        image = image.convert("L" if channels == 1 else "RGB")
-    values = np.atleast_3d(np.asarray(image, np.float32))
-    if not np.isfinite(values).all():
-        raise ValueError("it has NaN or infinite pixels")
-    return np.broadcast_to(values.transpose(2, 0, 1), (channels, *values.shape[:2]))
-
-
-def _read_labels(path: Path) -> _Array:
-    with _opened(path) as image:
-        if len(image.getbands()) > 1:  # Each colour is a value, and black is 0.
-            return _objects(np.asarray(image.convert("RGB")) @ np.array([2**16, 2**8, 1]))
-        values = np.asarray(image)
-        if values.dtype.kind == "f" and (values != values.round()).any():
-            raise ValueError("its labels are not whole numbers")
-        return _objects(values.astype(np.int64))

@@ -1,6 +1,5 @@
 """Labelled images of any size, as samples of one size: random tiles with their graphs."""
 
-import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Annotated, Any
 
@@ -12,12 +11,12 @@ from alf_like.core._checks import PositiveCount, Range
 from alf_like.core._configurable import configurable
 from alf_like.core.errors import ConfigError
 from alf_like.core.nest import Nest
+from alf_like.data.intensity import IntensityScale
 from alf_like.data.samples import Data, DataFormat, Indices, Samples
-from alf_like.data.superpixels import Graph, Superpixels, normalized
+from alf_like.data.superpixels import Graph, Superpixels
 
 _Array = np.ndarray[Any, Any]
 _Reader = Callable[[str], tuple[_Array, _Array]]
-_KEPT_PIXELS = 2**22  # Of images that have been read.
 
 
 @configurable(denylist=["areas", "read", "channels"])
@@ -36,7 +35,8 @@ def image_tiles(
 
     Args:
         areas: The number of pixels in each image, by its name.
-        read: From a name to the image, `[channels, H, W]`, and its labels, `[H, W]`.
+        read: From a name to the image, `[channels, H, W]`, and its labels, `[H, W]`. It is called
+            for each tile, so a slow one should keep what it has read.
         size: The side of a tile. A smaller image is padded.
         num_tiles: About how many samples the images share, by area. Each has at least one.
         max_edges: What a tile's graph is padded to. Unset, 3 for each superpixel.
@@ -45,20 +45,11 @@ def image_tiles(
     max_edges = max_edges or 3 * (-(-size // superpixels.size)) ** 2
     total = sum(areas.values())
     names = [n for n, area in areas.items() for _ in range(max(1, round(num_tiles * area / total)))]
-    read = functools.lru_cache(_KEPT_PIXELS // max(areas.values()) + 1)(_prepared(read))
     empty = Graph(np.zeros((1, 1), np.int32), np.zeros((0, 2), np.int32))
     inputs = empty.padded(np.zeros((channels, 1, 1), np.float32), (size, size), max_edges)
     layout = {name: [str(array.dtype), list(array.shape)] for name, array in inputs.items()}
     tiles = _Tiles(names, read, size, superpixels, max_edges)
     return Data(DataFormat("array", layout, None, (2, size, size)), tiles)
-
-
-def _prepared(read: _Reader) -> _Reader:
-    def prepared(name: str) -> tuple[_Array, _Array]:
-        image, labels = read(name)
-        return normalized(image), labels
-
-    return prepared
 
 
 class _Tiles(Samples):
@@ -69,6 +60,8 @@ class _Tiles(Samples):
     ) -> None:
         self._names, self._read, self._size = names, read, size
         self._superpixels, self._max_edges = superpixels, max_edges
+        self._scale = IntensityScale()
+        self._limits: dict[str, tuple[float, float]] = {}
 
     def __len__(self) -> int:
         return len(self._names)
@@ -83,6 +76,8 @@ class _Tiles(Samples):
 
     def _tile(self, name: str) -> tuple[dict[str, _Array], _Array]:
         (image, labels), size = self._read(name), self._size
+        if name not in self._limits:
+            self._limits[name] = self._scale.limits_of(image)
         top, left = (np.random.randint(max(side - size, 0) + 1) for side in labels.shape)
         down, right, is_turned = np.random.choice([-1, 1], 3)
 
@@ -90,7 +85,8 @@ class _Tiles(Samples):
             tile = array[..., top : top + size, left : left + size][..., ::down, ::right]
             return np.ascontiguousarray(tile.swapaxes(-1, -2) if is_turned > 0 else tile)
 
-        image, labels = cut(image), np.unique(cut(labels), return_inverse=True)[1]
+        image = self._scale(cut(image), self._limits[name])
+        labels = np.unique(cut(labels), return_inverse=True)[1]
         graph = self._graph(name, image)
         target = np.full((2, size, size), -1, np.float32)
         height, width = labels.shape

@@ -1,26 +1,43 @@
 import os
 from pathlib import Path
 
+import imagecodecs
 import numpy as np
 import pytest
+import tifffile
 import torch
 from PIL import Image
 from toy_images import box, write_folder
 
 from alf_like import ConfigError
 from alf_like.data.sources.segmentation_folder import segmentation_folder
+from alf_like.data.splits import split_data
 
 IMAGE, LABELS = box(0, 20, 24)
 
 
+def save(path, pixels):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    if callable(pixels):
+        pixels(path)
+    else:
+        (pixels if isinstance(pixels, Image.Image) else Image.fromarray(pixels)).save(path)
+
+
 def tile(root, image_name="images/a.png", image=IMAGE, label_name="labels/a.png", labels=LABELS):
-    for name, pixels in ((image_name, image), (label_name, labels)):
-        Path(root, name).parent.mkdir(parents=True, exist_ok=True)
-        (pixels if isinstance(pixels, Image.Image) else Image.fromarray(pixels)).save(
-            Path(root, name)
-        )
+    files = {image_name: image, label_name: labels, "images/z.png": IMAGE, "labels/z.png": LABELS}
+    for name, pixels in files.items():
+        save(Path(root, name), pixels)
     np.random.seed(0)
     return segmentation_folder(root).train.take(np.array([0]))
+
+
+def tiff(pixels, **options):
+    return lambda path: tifffile.imwrite(path, pixels, **options)
+
+
+def deep_png(pixels):
+    return lambda path: path.write_bytes(imagecodecs.png_encode(pixels.astype(np.uint16)))
 
 
 @pytest.mark.parametrize(
@@ -31,6 +48,10 @@ def tile(root, image_name="images/a.png", image=IMAGE, label_name="labels/a.png"
         {"image_name": "images/a.tiff", "image": IMAGE.astype(np.float32) - 500},
         {"label_name": "LABELS/a.tif", "labels": LABELS.astype(np.int32) * 100_000},
         {"labels": LABELS.astype(bool)},
+        {"label_name": "labels/a.tif", "labels": tiff(LABELS.astype(np.int64), compression="lzw")},
+        {"label_name": "labels/a.tif", "labels": tiff(np.dstack([LABELS] * 3).astype(np.uint16))},
+        {"labels": deep_png(np.dstack([LABELS] * 3))},
+        {"image_name": "images/a.tif", "image": tiff(IMAGE / 1, extratags=[(274, 3, 1, 6)])},
         {"labels": LABELS[..., None] * np.uint8([0, 200, 9])},
         {"labels": Image.fromarray(LABELS).convert("P")},
         {"image": Image.fromarray(IMAGE).convert("LA")},
@@ -38,6 +59,22 @@ def tile(root, image_name="images/a.png", image=IMAGE, label_name="labels/a.png"
 )
 def test_files_as_users_save_them_give_the_same_tile(variant):
     torch.testing.assert_close(tile("other", **variant), tile("clean"))
+
+
+def test_colour_keeps_all_of_16_bits():
+    colour = np.dstack([IMAGE, IMAGE // 2, 255 - IMAGE])
+    planes = tiff(colour.transpose(2, 0, 1).astype(np.uint16), photometric="rgb", planarconfig=2)
+    expected = tile("clean", image=colour)
+    torch.testing.assert_close(tile("png", image=deep_png(colour)), expected)
+    torch.testing.assert_close(tile("tiff", "images/a.tif", planes), expected)
+
+
+def test_a_lone_image_is_cut_into_strips_so_that_one_is_held_out():
+    save(Path("in/images/a.png"), np.uint8(np.indices((9, 40))[1] % 2))
+    save(Path("in/labels/a.png"), np.zeros((9, 40), np.uint8))
+    data = split_data(segmentation_folder("in"), test_share=0)
+    assert (len(set(data.train.keys())), len(set(data.validation.keys()))) == (3, 1)
+    assert (data.validation.take(np.array([0]))[0]["superpixels"] >= 0).sum() == 90
 
 
 def test_a_small_image_is_padded_and_keeps_its_labels_under_its_pixels():
@@ -74,6 +111,7 @@ def stack():
         (lambda: Path("in/images/3.png").write_text("no"), r"3\.png: this is no image"),
         (lambda: Image.new("L", (9, 5)).save("in/images/1.tif"), r"1\.tif and images/1\.png"),
         (lambda: Image.new("1", (5000, 4001)).save("in/images/0.png"), "up to 20,000,000"),
+        (lambda: os.rename("in/images/1.png", "in/images/1.tif"), r"1\.tif: the image cannot be"),
         (stack, r"1\.tif: this is a stack"),
     ],
 )

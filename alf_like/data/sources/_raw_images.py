@@ -1,0 +1,98 @@
+"""Reads images with all their bits, and as they are stored, so that labels lie on their pixels."""
+
+import contextlib
+import os
+from collections.abc import Iterator
+from typing import Any
+
+import imagecodecs
+import numpy as np
+import tifffile
+from PIL import Image
+
+from alf_like.core.errors import ConfigError
+from alf_like.data.sources._pixels import shape_of
+from alf_like.data.sources.images import _opened
+
+_Array = np.ndarray[Any, Any]
+_Path = str | os.PathLike[str]
+_MAX_PIXELS = 20_000_000
+_LUMA = (0.299, 0.587, 0.114)  # ITU-R 601, as in Pillow.
+
+
+def _is_tiff(path: _Path) -> bool:
+    return os.fspath(path).lower().endswith((".tif", ".tiff"))
+
+
+@contextlib.contextmanager
+def _tiff_page(path: _Path) -> Iterator[Any]:
+    try:
+        with tifffile.TiffFile(path) as file:
+            if file.series[0].size != file.pages[0].size:
+                raise ConfigError(f"{path}: this is a stack of images. Save each as a file.")
+            yield file.pages[0]
+    except ConfigError:
+        raise
+    except Exception as error:  # Decoders raise errors of many types.
+        cause = getattr(error, "strerror", None) or error
+        raise ConfigError(
+            f"{path}: the image cannot be read: {cause}. Replace or remove it."
+        ) from None
+
+
+def header(path: _Path) -> tuple[int, int, int]:
+    """`(C, H, W)`, with 1 or 3 channels."""
+    if _is_tiff(path):
+        with _tiff_page(path) as page:
+            shape = (3 if page.samplesperpixel > 2 else 1, page.imagelength, page.imagewidth)
+    else:
+        with _opened(path) as image:
+            shape = (shape_of(image)[0], image.height, image.width)
+    check_size(str(path), shape[1] * shape[2])
+    return shape
+
+
+def check_size(name: str, num_pixels: int) -> None:
+    if num_pixels > _MAX_PIXELS:
+        raise ConfigError(
+            f"{name}: the image has {num_pixels:,} pixels, and up to {_MAX_PIXELS:,} can be "
+            "segmented. Cut it into pieces."
+        )
+
+
+def read(path: _Path, as_labels: bool = False) -> _Array:
+    """`[H, W, C]`. A palette's indices are labels, and its colours an image."""
+    header(path)
+    if _is_tiff(path):
+        with _tiff_page(path) as page:
+            values = page.asarray(squeeze=False)  # [planes, 1, H, W, samples]
+            return np.concatenate(values[:, 0], axis=-1)
+    with _opened(path) as image:
+        if image.format == "PNG" and image.mode in ("RGB", "RGBA"):  # Pillow keeps only 8 bits.
+            return imagecodecs.imread(path, codec="png")
+        return from_pillow(image, as_labels)
+
+
+def from_pillow(image: Image.Image, as_labels: bool = False) -> _Array:
+    is_plain = image.mode[0] in "IF" or image.mode == "L" or (as_labels and image.mode == "P")
+    return np.atleast_3d(np.asarray(image if is_plain else image.convert("RGB")))
+
+
+def as_planes(values: _Array, channels: int, name: str) -> _Array:
+    """`[H, W, C]` as `[channels, H, W]`, without alpha."""
+    planes = values[..., : 3 if values.shape[2] > 2 else 1].transpose(2, 0, 1)
+    if planes.dtype.kind == "f" and not np.isfinite(planes).all():
+        raise ConfigError(f"{name}: the image has NaN or infinite pixels. Fill them in.")
+    if len(planes) > channels:
+        planes = np.tensordot(_LUMA, planes, 1)[None].astype(np.float32)
+    planes = planes.view(np.uint8).clip(0, 1) if planes.dtype == bool else planes
+    return np.broadcast_to(planes, (channels, *planes.shape[1:]))
+
+
+def read_label_values(path: _Path) -> _Array:
+    """`[H, W]` whole numbers. Each colour is one, and black is 0."""
+    values = read(path, as_labels=True)
+    if values.dtype.kind == "f" and (values != values.round()).any():
+        raise ConfigError(f"{path}: the labels are not whole numbers. Export them again.")
+    values = values.astype(np.int64)
+    return values[..., :3] @ np.array([2**32, 2**16, 1]) if values.shape[2] > 2 else values[..., 0]
