@@ -27,7 +27,7 @@ from alf_like.data.sources import _raw_images  # After the check for the extra, 
 __all__ = ["Segmenter"]
 
 _Array = np.ndarray[Any, Any]
-_MAX_EDGES = 3_000_000
+_MAX_EDGES = 4_000_000
 
 
 class Segmenter:

@@ -44,6 +44,12 @@ def test_compiled_graphs_match_eager_code_in_both_phases():
     assert_paths_agree(GRAPH_SAC + WARM_START + EPISODES + "Adam.eps = 1e-3", tolerance=1e-3)
 
 
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+def test_cuda_graphs_match_eager_code_in_both_phases():
+    text = GRAPH_SAC + WARM_START + EPISODES + "Adam.eps = 1e-3\nTrainerConfig.device = 'cuda'"
+    assert_paths_agree(text, tolerance=1e-2)
+
+
 @pytest.mark.parametrize("compiles", [False, True], ids=["eager", "compiled"])
 def test_resume_is_exact_in_the_warm_start_at_its_end_and_after_it(compiles):
     text = GRAPH_SAC + WARM_START + EPISODES + STOP_QUALITY + "Adam.eps = 1e-3"
