@@ -1,6 +1,7 @@
 """Learns features for superpixels from labelled images, before or without reinforcement."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from itertools import product
 from typing import Annotated, Any
 
 import torch
@@ -20,7 +21,15 @@ from alf_like.core.time_step import LossInfo
 from alf_like.networks import EdgeNetwork, UNet
 from alf_like.optimizers import Adam, Optimizer
 
-_PIXELS_AT_A_TIME = 2**20
+_BLOCK_SIDE = 512
+
+
+def _blocks(side: int, reach: int) -> Iterator[tuple[slice, slice, slice]]:
+    """Along one axis: each block, all that it depends on, and its place within that."""
+    size = reach * max(4, _BLOCK_SIDE // reach)  # Blocks start where the U-Net's strides do.
+    for start in range(0, side, size):
+        first, end = max(0, start - reach), start + size
+        yield slice(start, end), slice(first, end + reach), slice(start - first, end - first)
 
 
 @configurable(denylist=["input_spec", "target_spec"])
@@ -77,16 +86,15 @@ class FeatureExtractor(SupervisedAlgorithm):
         return torch.cat([self.unet(image, superpixels >= 0), image], 1).movedim(1, -1)
 
     def features(self, graph: dict[str, Tensor]) -> Tensor:
-        """`[B, N, F]`. A large image goes through in strips, which gives the same result."""
+        """`[B, N, F]`. A large image goes through in blocks, which gives the same result."""
         image, ids, count = graph["image"], graph["superpixels"], graph["node_mask"].shape[1]
-        reach, sums = self.unet.reach, image.new_zeros(())
-        height = reach * max(4, _PIXELS_AT_A_TIME // (ids.shape[2] * reach))
-        for top in range(0, ids.shape[1], height):
-            seen = slice(max(0, top - reach), top + height + reach)
-            pixels = self._pixel_features(image[:, :, seen], ids[:, seen])[:, top - seen.start :]
-            own = pixels[:, :height].flatten(1, 2), ids[:, top : top + height].flatten(1)
-            sums = sums + ops.segment_sum(*own, count)
-        return sums / ops.segment_sizes(ids.flatten(1), count).clamp(min=1)
+        rows, columns = (list(_blocks(side, self.unet.reach)) for side in ids.shape[1:])
+        pixels = image.new_empty(*ids.shape, self.feature_size)
+        for (down, seen_down, own_down), (right, seen_right, own_right) in product(rows, columns):
+            seen = (..., seen_down, seen_right)
+            block = self._pixel_features(image[seen], ids[seen])
+            pixels[:, down, right] = block[:, own_down, own_right]
+        return ops.segment_mean(pixels.flatten(1, 2), ids.flatten(1), count)
 
     def _distance_logits(self, graph: dict[str, Tensor]) -> Tensor:
         """An edge is to be cut where its ends lie over `delta_dist` apart."""

@@ -101,7 +101,8 @@ class GraphSacAlgorithm(SacAlgorithm):
             self.window = dataclasses.replace(self.window, length=num_rounds + 1)
 
     def _act(self, time_step: TimeStep, state: Nest, is_greedy: bool) -> AlgStep:
-        nodes = self.extractor.features(time_step.observation)
+        graph = time_step.observation
+        nodes = graph["nodes"] if "nodes" in graph else self.extractor.features(graph)
         return super()._act(_seen(time_step, nodes), state, is_greedy)._replace(info=nodes)
 
     def predict_value(self, time_step: TimeStep, state: Nest) -> Tensor:

@@ -4,6 +4,8 @@ A graph is a dictionary with `nodes` `[..., N, F]`, `edges` `[..., E, 2]` and `e
 `[..., E]`. An actor also reads `weights` and `round`, and a critic `groups`.
 """
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -17,6 +19,8 @@ from alf_like.core.specs import TensorSpec
 from alf_like.networks._layers import head
 from alf_like.networks.distributions import SquashedNormal
 from alf_like.networks.encoder import LayerSize, Network
+
+_EDGES_AT_A_TIME = 2**15
 
 
 @configurable(denylist=["node_size", "edge_size", "output_size"])
@@ -52,17 +56,29 @@ class EdgeNetwork(Network):
         nodes = graph["nodes"].flatten(0, -3)
         count = nodes.shape[1]
         ends = torch.where(mask, graph["edges"].flatten(0, -3), -1).unbind(-1)
-        one, other = (ops.take_rows(nodes, end) for end in ends)
-        more = [ops.smooth_norm(one - other), *(x.flatten(0, -2) for x in inputs)]
-        features = torch.cat([(one - other).abs(), one + other, torch.stack(more, -1)], -1)
-        hidden = torch.relu(self.first(features))
+        hidden = _in_parts(partial(self._start, nodes), *ends, *(x.flatten(0, -2) for x in inputs))
         degrees = (ops.segment_sizes(ends[0], count) + ops.segment_sizes(ends[1], count)).clamp(1)
         for to_nodes, to_edges in zip(self.to_nodes, self.to_edges):
             sums = ops.segment_sum(hidden, ends[0], count) + ops.segment_sum(hidden, ends[1], count)
-            messages = to_nodes(sums / degrees)
-            heard = ops.take_rows(messages, ends[0]) + ops.take_rows(messages, ends[1])
-            hidden = hidden + torch.relu(to_edges(hidden) + heard)
+            hidden = _in_parts(partial(_updated, to_edges, to_nodes(sums / degrees)), hidden, *ends)
         return torch.where(mask, self.head(hidden), 0).view(*graph["edge_mask"].shape, -1)
+
+    def _start(self, nodes: Tensor, end: Tensor, other_end: Tensor, *inputs: Tensor) -> Tensor:
+        one, other = ops.take_rows(nodes, end), ops.take_rows(nodes, other_end)
+        more = torch.stack([ops.smooth_norm(one - other), *inputs], -1)
+        return torch.relu(self.first(torch.cat([(one - other).abs(), one + other, more], -1)))
+
+
+def _updated(layer: nn.Module, messages: Tensor, hidden: Tensor, *ends: Tensor) -> Tensor:
+    heard = ops.take_rows(messages, ends[0]) + ops.take_rows(messages, ends[1])
+    return hidden + torch.relu(layer(hidden) + heard)
+
+
+def _in_parts(function: Callable[..., Tensor], *edge_values: Tensor) -> Tensor:
+    """The same as one call, but with temporaries that fit the cache however large a graph is."""
+    if edge_values[0].shape[1] <= _EDGES_AT_A_TIME:
+        return function(*edge_values)
+    return torch.cat(list(map(function, *(x.split(_EDGES_AT_A_TIME, 1) for x in edge_values))), 1)
 
 
 class _OverRounds(Network):

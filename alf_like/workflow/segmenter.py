@@ -10,6 +10,7 @@ import torch
 from PIL import Image
 from torch import Tensor
 
+from alf_like.algorithms.graph_sac import GraphSacAlgorithm
 from alf_like.algorithms.supervised import SupervisedAlgorithm
 from alf_like.core import _gin_session, summary
 from alf_like.core.errors import ConfigError
@@ -82,6 +83,8 @@ class Segmenter:
 
     def _refined(self, observation: dict[str, Tensor]) -> Tensor:
         """The weights after a whole episode, as the environment would lead it without rewards."""
+        if isinstance(self.algorithm, GraphSacAlgorithm):  # Once is enough for all the rounds.
+            observation = observation | {"nodes": self.algorithm.extractor.features(observation)}
         state, action = self.algorithm.initial_state(1), torch.zeros_like(observation["weights"])
         for number in range(int(self._agent.interface.observation_spec["round"].maximum)):
             kind, zero = torch.tensor([StepType.MID if number else StepType.FIRST]), torch.zeros(1)

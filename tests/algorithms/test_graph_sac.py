@@ -191,6 +191,12 @@ def test_padding_changes_no_output_loss_or_gradient(monkeypatch):
     assert_equal_trees(padded, everything(GRAPH, monkeypatch), rtol=1e-4, atol=1e-5)
 
 
+def test_taking_the_edges_in_parts_changes_nothing(monkeypatch):
+    whole = everything(GRAPH, monkeypatch)
+    monkeypatch.setattr("alf_like.networks.graph._EDGES_AT_A_TIME", COUNT // 3)
+    assert_equal_trees(everything(GRAPH, monkeypatch), whole, rtol=1e-4, atol=1e-5)
+
+
 def test_renumbering_the_nodes_permutes_the_result_and_nothing_else(monkeypatch):
     numbers = np.random.default_rng(0).permutation(GRAPH.num_nodes).astype(np.int32)
     edges = np.sort(numbers[GRAPH.edges], axis=1)  # Some now run the other way.
@@ -233,18 +239,18 @@ def test_temperature_is_tuned_to_an_entropy_for_each_real_edge_or_rests(temperat
     assert losses["actor"].item() == pytest.approx(-(temperature or np.exp(-1)) * entropy, rel=1e-5)
 
 
-def test_a_large_image_gets_the_same_features_in_strips(monkeypatch):
-    image = IntensityScale()(np.random.default_rng(0).random((1, 301, 21)))
+def test_a_large_image_gets_the_same_features_in_blocks(monkeypatch):
+    image = IntensityScale()(np.random.default_rng(0).random((1, 301, 141)))
     graph = Superpixels()(image)
     tile = nest.map_structure(
-        lambda array: torch.from_numpy(array)[None], graph.padded(image, (301, 21), graph._size)
+        lambda array: torch.from_numpy(array)[None], graph.padded(image, (301, 141), graph._size)
     )
     extractor = FeatureExtractor(
         nest.map_structure(lambda x: TensorSpec.from_tensor(x, 1), tile), TensorSpec()
     )
     whole = extractor.features(tile)
-    monkeypatch.setattr(feature_extractor, "_PIXELS_AT_A_TIME", 1)
+    monkeypatch.setattr(feature_extractor, "_BLOCK_SIDE", 1)
     heights = []
     extractor.unet.register_forward_hook(lambda _, given, __: heights.append(given[0].shape[2]))
     torch.testing.assert_close(extractor.features(tile), whole, rtol=1e-4, atol=1e-5)
-    assert len(heights) > 2 and max(heights) < 301
+    assert len(heights) == 6 and max(heights) < 301
