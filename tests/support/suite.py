@@ -64,9 +64,14 @@ _DETERMINISTIC = f"""
     ActorNetwork.fc_layer_params = (16,)
     CriticNetwork.joint_fc_layer_params = (32, 32)
     {_REPLAY}{_RATE}"""
+# Its targets bootstrap from stored search values, so old steps have to leave the buffer. Searches
+# this small need more exploration than the default, or they settle on one action. It ends
+# half-way, since the values are those of the policy that explores.
 _MUZERO = f"""TrainerConfig.algorithm_ctor = @MuzeroAlgorithm
     MuzeroAlgorithm.num_unroll_steps = 2
     MuzeroAlgorithm.td_steps = 2
+    TrainerConfig.replay_buffer_length = 50
+    heat/StepScheduler.progress_type = 'percent'
     MlpModel.state_size = 8
     MlpModel.representation_layers = (16,)
     MlpModel.dynamics_layers = (16,)
@@ -184,6 +189,10 @@ ALGORITHMS = {
     "muzero": Entry(
         f"""{_MUZERO}{_PRIORITIES}
         MCTS.num_simulations = 5
+        MCTS.temperature = @heat/StepScheduler()
+        heat/StepScheduler.schedule = [(0.5, 1), (1, 0)]
+        MCTS.pb_c_init = 4
+        MCTS.root_exploration_fraction = 0.5
         MCTS.value_normalization = 'tree'
         MuzeroAlgorithm.value_support = @CategoricalSupport()
         MuzeroAlgorithm.reward_support = @ScalarSupport()
@@ -192,19 +201,21 @@ ALGORITHMS = {
         CategoricalSupport.num_bins = 9
         """,
         "MuzeroAlgorithm.discount",
-        iterations_to_learn=250,
+        iterations_to_learn=400,
         network=None,
     ),
     "gumbel_muzero": Entry(
         f"""{_MUZERO}
         MuzeroAlgorithm.search = @GumbelMCTS()
         GumbelMCTS.num_simulations = 2
+        GumbelMCTS.temperature = @heat/StepScheduler()
+        heat/StepScheduler.schedule = [(0.5, 4), (1, 0.5)]
         MuzeroAlgorithm.reanalyze_ratio = 0.5
         MuzeroAlgorithm.value_support = @ScalarSupport()
         MuzeroAlgorithm.reward_support = @ScalarSupport()
         """,
         "MuzeroAlgorithm.discount",
-        iterations_to_learn=250,
+        iterations_to_learn=400,
         network=None,
     ),
 }
