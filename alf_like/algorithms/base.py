@@ -32,6 +32,9 @@ class Algorithm(nn.Module):
         random_initial_actions: Whether the initial collection takes uniformly random actions.
         plays_games: Whether it knows that, in a two-player game, each reward is the mover's.
         needs_a_phase: Whether, as a child of another, it is frozen unless a `Phase` names it.
+        is_on_policy: Whether it takes new steps for those of its present policy, so that they must
+            not be collected asynchronously.
+        num_environments: How many a run trains on, which `env_id` numbers. An actor has only some.
     """
 
     defaults: dict[str, Any] = {}
@@ -40,6 +43,8 @@ class Algorithm(nn.Module):
     random_initial_actions = False
     plays_games = False
     needs_a_phase = False
+    is_on_policy = False
+    num_environments = 1
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
@@ -185,6 +190,7 @@ class Algorithm(nn.Module):
 class OnPolicyAlgorithm(Algorithm):
     """Takes one update on each unroll."""
 
+    is_on_policy = True
     defaults = {"create_environment.num_parallel_environments": 8}
 
     def train_iter(self) -> int:

@@ -101,7 +101,8 @@ class DqnAlgorithm(OffPolicyAlgorithm):
             q, state = self._act(time_step, state)
         epsilon = self.epsilon.value
         if self._epsilon_spread:
-            epsilon = epsilon ** (1 + self._epsilon_spread / max(len(q) - 1, 1) * time_step.env_id)
+            last = max(self.num_environments - 1, len(q) - 1, 1)
+            epsilon = epsilon ** (1 + self._epsilon_spread / last * time_step.env_id)
         explores = torch.rand(len(q), device=q.device) < epsilon
         random_action = ops.random_legal_action(q, action_mask(time_step.observation))
         return AlgStep(torch.where(explores, random_action, q.argmax(-1)), state)

@@ -50,6 +50,7 @@ class PPOLoss(ActorCriticLoss):
 class PPOAlgorithm(_ActorCritic, OffPolicyAlgorithm):
     """Several epochs of minibatch steps on each unroll. `loss_class` is `PPOLoss` by default."""
 
+    is_on_policy = True
     window = Window(length=1, bootstraps=False)
     defaults = {
         "create_environment.num_parallel_environments": 8,

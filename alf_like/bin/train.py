@@ -27,6 +27,9 @@ flags.DEFINE_bool(
     "Only build the run, try one tiny iteration and describe it.",
     flag_values=_FLAGS,
 )
+flags.DEFINE_integer(
+    "nproc", 1, "How many data-parallel ranks train on this machine.", flag_values=_FLAGS
+)
 
 _EXIT_TRY_AGAIN = 75
 
@@ -48,6 +51,7 @@ def _test_result(results: dict[str, float]) -> str:
 
 
 def _train() -> int:
+    from alf_like.runtime._group import launched_rank
     from alf_like.runtime._run_folder import read_status
     from alf_like.workflow.training import _check, train
 
@@ -55,9 +59,11 @@ def _train() -> int:
         print(_check(_FLAGS.gin_file, _FLAGS.gin_param, _FLAGS.root_dir))
         print("The configuration works. Nothing was written.")
         return 0
-    run = train(_FLAGS.gin_file, _FLAGS.gin_param, _FLAGS.root_dir)
+    run = train(_FLAGS.gin_file, _FLAGS.gin_param, _FLAGS.root_dir, _FLAGS.nproc)
     if run.state != "finished":
         return _EXIT_TRY_AGAIN
+    if launched_rank():
+        return 0
     command, root = _program("alf-like"), shlex.quote(str(run.root_dir))
     status = read_status(run.root_dir)
     if (error := run.eval.get("Metrics/rand_error")) is not None:

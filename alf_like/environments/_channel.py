@@ -6,6 +6,7 @@ commands are pickled.
 
 from __future__ import annotations
 
+import contextlib
 import mmap
 import os
 import pickle
@@ -77,6 +78,8 @@ class Channel:
         return b"".join(pieces)
 
     def close(self) -> None:
+        with contextlib.suppress(OSError):  # This also wakes a thread that is sending.
+            self._socket.shutdown(socket.SHUT_RDWR)
         self._socket.close()
 
 

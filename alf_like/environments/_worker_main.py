@@ -3,11 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-import importlib
-import io
 import os
-import pickle
-import socket
 import sys
 import time
 from collections.abc import Callable
@@ -16,17 +12,11 @@ from typing import Any
 from alf_like.core import _gin_session
 from alf_like.core._plain import decode, encode
 from alf_like.core._streams import GlobalStreams, derive_seed
-from alf_like.core.errors import ConfigError
-from alf_like.environments._channel import Channel, Command, HungUp, Outcome, SharedRows
+from alf_like.environments._channel import Channel, Command, Outcome, SharedRows
+from alf_like.environments._child import connect, report
 from alf_like.environments._local import LocalEnvironment
-from alf_like.environments._process import describe_error, live_as_long_as
 
 _AWAKE_SECONDS = 0.001
-
-
-class _Unpickler(pickle.Unpickler):
-    def persistent_load(self, name: str) -> Any:
-        return _gin_session.resolve_reference(name)
 
 
 def _commands(batch: LocalEnvironment) -> dict[int, Callable[[Any], Any]]:
@@ -56,31 +46,18 @@ def _commands(batch: LocalEnvironment) -> dict[int, Callable[[Any], Any]]:
 
 
 def _start(channel: Channel, memory: int) -> None:
-    configuration, scope, modules, recipe, seed, info_keys, batch_size, ids = channel.receive()[1]
-    # First, so that their bindings are not skipped, and so that torch is seeded if they load it.
-    for module in modules:
-        with contextlib.suppress(ImportError):  # If the environment needs it, that is reported.
-            importlib.import_module(module)
-    with _gin_session.activated(configuration, loaded_names_only=True, scope=scope):
+    parcel, seed, info_keys, batch_size, ids = channel.receive()[1]
+    with parcel.activated(loaded_names_only=True), contextlib.ExitStack() as cleanup:
         try:
-            make = _Unpickler(io.BytesIO(recipe)).load()
+            make = parcel.content()
             GlobalStreams.seed(derive_seed(seed, "worker", ids[0]))
-            batch = LocalEnvironment(make, ids, seed, info_keys)
-        except ConfigError as error:
-            channel.send(Outcome.REFUSED, (error.message, error.parameter))
-            return
-        with batch:
+            batch = cleanup.enter_context(LocalEnvironment(make, ids, seed, info_keys))
             channel.send(Outcome.DONE, (batch._interface, _gin_session.export_calls()))
-            try:
-                channel.receive()  # The trainer has now given the memory its size.
-                shared = SharedRows(memory, batch._interface, batch_size)
-                _serve(channel, batch, shared, slice(ids.start, ids.stop))
-            except HungUp:
-                pass
-            except ConfigError as error:
-                channel.send(Outcome.REFUSED, (error.message, error.parameter))
-            except Exception as error:  # Reported before closing, which may fail as well.
-                _report(channel, error)
+            channel.receive()  # The trainer has now given the memory its size.
+            shared = SharedRows(memory, batch._interface, batch_size)
+            _serve(channel, batch, shared, slice(ids.start, ids.stop))
+        except Exception as error:  # Reported before closing, which may fail as well.
+            report(channel, error)
 
 
 def _serve(channel: Channel, batch: LocalEnvironment, shared: SharedRows, rows: slice) -> None:
@@ -107,17 +84,8 @@ def _stay_awake(channel: Channel) -> None:
         os.sched_yield()
 
 
-def _report(channel: Channel, error: Exception) -> None:
-    with contextlib.suppress(HungUp):
-        channel.send(Outcome.FAILED, describe_error(error))
-
-
 def _main() -> None:
-    connection, memory, parent = map(int, sys.argv[1:4])
-    live_as_long_as(parent, "--from-main-thread" in sys.argv)
-    os.set_inheritable(connection, False)
-    os.set_inheritable(memory, False)
-    channel = Channel(socket.socket(fileno=connection))
+    channel, (memory,) = connect()
     if sys.platform == "linux":
         # A worker that took the trainer's core on waking would hold up the other workers' start.
         with contextlib.suppress(OSError):
@@ -126,7 +94,7 @@ def _main() -> None:
     try:
         _start(channel, memory)
     except Exception as error:
-        _report(channel, error)
+        report(channel, error)
 
 
 if __name__ == "__main__":

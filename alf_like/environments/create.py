@@ -53,6 +53,11 @@ def create_environment(
     """
     size = min(num_parallel_environments, max_batch_size or num_parallel_environments)
     keys = tuple(info_keys)
+
+    def whole(batch: BatchedEnvironment, modules: Sequence[str] = ()) -> BatchedEnvironment:
+        batch._whole_size, batch._modules = num_parallel_environments, modules
+        return batch
+
     with _blaming_this_scope():
         backend = _checked_backend(backend, gym_env_wrappers, num_workers)
         # A vector environment only draws frames, so the window is ours.
@@ -61,7 +66,7 @@ def create_environment(
         arguments = dict(env_kwargs or {}) | ({"render_mode": mode} if mode else {})
         if backend in VECTOR_BACKENDS:
             env, limit = VECTOR_BACKENDS[backend](env_name, size, arguments, max_episode_steps)
-            return VectorEnvironment(env, seed, keys, limit, has_window)
+            return whole(VectorEnvironment(env, seed, keys, limit, has_window))
         limit = -1 if max_episode_steps == 0 else max_episode_steps
         if (spec := registered(env_name)).entry_point is None:
             raise ConfigError(
@@ -71,8 +76,9 @@ def create_environment(
             )
         recipe = Recipe(env_name, spec, limit, arguments, tuple(gym_env_wrappers))
         if not num_workers:
-            return LocalEnvironment(recipe, range(size), seed, keys)
-        return WorkerEnvironment(recipe, size, seed, keys, min(num_workers, size), step_timeout)
+            return whole(LocalEnvironment(recipe, range(size), seed, keys), recipe.modules)
+        workers = WorkerEnvironment(recipe, size, seed, keys, min(num_workers, size), step_timeout)
+        return whole(workers, recipe.modules)
 
 
 def _checked_backend(name: str, wrappers: Sequence[Any], num_workers: int) -> str:

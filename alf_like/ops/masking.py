@@ -3,6 +3,8 @@
 import torch
 from torch import Tensor
 
+from alf_like.core import _ranks
+
 # Finite, so that a probability of 0 times its logarithm is 0 and not NaN.
 _ILLEGAL = -1e30
 
@@ -14,8 +16,14 @@ def align(leading: Tensor, like: Tensor) -> Tensor:
 
 
 def masked_mean(values: Tensor, mask: Tensor) -> Tensor:
-    """The mean of `values` where the boolean `mask` is set; 0 if it is set nowhere."""
-    return torch.where(mask, values, 0).sum() / mask.sum().clamp(min=1)
+    """The mean of `values` where the boolean `mask` is set; 0 if it is set nowhere.
+
+    In `train_step` and `preprocess_experience` it is over the batches of all ranks.
+    """
+    total, count = torch.where(mask, values, 0).sum(), mask.sum()
+    if _ranks.is_pooling():
+        total, count = _ranks.summed(torch.stack([total.float(), count.float()]))
+    return total / count.clamp(min=1)
 
 
 def masked_normalize(values: Tensor, mask: Tensor) -> Tensor:

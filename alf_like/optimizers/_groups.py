@@ -124,13 +124,7 @@ class ParameterGroup:
             self._flat.new_zeros(size) if part is None else part.reshape(-1)
             for part, size in zip(parts, self._sizes)
         ]
-        reached = None
-        if any(part is None for part in parts):
-            flags = (
-                self._flat.new_full((size,), part is not None, dtype=torch.bool)
-                for part, size in zip(parts, self._sizes)
-            )
-            reached = torch.cat(list(flags))
+        reached = self._elements([part is not None for part in parts])
         if onto is None:
             if is_traced():
                 return Gradient(torch.cat(pieces), reached)
@@ -140,6 +134,25 @@ class ParameterGroup:
             old.lerp_(piece, share)
         is_whole = reached is None or earlier.reached is None
         return Gradient(earlier.flat, None if is_whole else earlier.reached | reached)  # type: ignore[operator]
+
+    def _elements(self, is_reached: Sequence[bool]) -> Tensor | None:
+        if all(is_reached):
+            return None
+        flags = zip(self._sizes, is_reached)
+        return torch.cat([self._flat.new_full((n,), flag, dtype=torch.bool) for n, flag in flags])
+
+    def zeros(self) -> Tensor:
+        return torch.zeros_like(self._flat)
+
+    def reach(self, gradient: Gradient | None) -> Tensor:
+        """For each parameter, 1 if the gradient's loss depends on it, and otherwise 0."""
+        if gradient is None or gradient.reached is None:
+            return self._flat.new_full((len(self._sizes),), gradient is not None)
+        return torch.stack([part.any() for part in gradient.reached.split(self._sizes)]).float()
+
+    def with_reach(self, flat: Tensor, reach: Sequence[float]) -> Gradient | None:
+        reached = self._elements([number != 0 for number in reach])
+        return Gradient(flat.to(self._flat.dtype), reached) if any(reach) else None
 
     @functools.cached_property
     def _gradient_memory(self) -> Tensor:

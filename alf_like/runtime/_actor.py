@@ -13,7 +13,7 @@ from alf_like.core.errors import ConfigError
 from alf_like.core.nest import Nest, flatten, map_structure
 from alf_like.core.specs import TensorSpec, action_mask
 from alf_like.core.time_step import AlgStep, Experience, TimeStep
-from alf_like.ops.masking import mask_illegal
+from alf_like.ops.masking import align, mask_illegal
 from alf_like.runtime._agent import Agent
 
 Decide = Callable[[TimeStep, Nest], AlgStep]
@@ -32,7 +32,7 @@ def _specs(nest: Nest, what: str, batch_size: int) -> Nest:
 
 def where_rows(condition: Tensor, chosen: Tensor, other: Tensor) -> Tensor:
     """`torch.where` with one condition for each row."""
-    return torch.where(condition.reshape(-1, *[1] * (chosen.ndim - 1)), chosen, other)
+    return torch.where(align(condition, chosen), chosen, other)
 
 
 class Actor:

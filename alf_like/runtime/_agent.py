@@ -135,7 +135,7 @@ class Agent(nn.Module):
             p + name for p, algorithm in self._algorithms() for name in algorithm._declared_state
         }
 
-    def policy_state(self) -> dict[str, Any]:
+    def declared_state(self) -> dict[str, Any]:
         attributes = {}
         for prefix, algorithm in self._algorithms():
             for name in algorithm._declared_state:
@@ -145,20 +145,26 @@ class Agent(nn.Module):
                     raise ConfigError(
                         f"declare_state('{name}') cannot save it: {problem}."
                     ) from None
+        return attributes
+
+    def load_declared_state(self, attributes: dict[str, Any]) -> None:
+        for prefix, algorithm in self._algorithms():
+            for name in algorithm._declared_state:
+                if prefix + name in attributes:
+                    setattr(algorithm, name, decode(attributes[prefix + name]))
+
+    def policy_state(self) -> dict[str, Any]:
         return {
             "interface": encode(_fields(self.interface)),
             "weights": dict(self.algorithm.state_dict()),
             "transformers": dict(self.transformers.state_dict()),
-            "attributes": attributes,
+            "attributes": self.declared_state(),
         }
 
     def load_policy_state(self, state: dict[str, Any]) -> None:
         self.algorithm.load_state_dict(state["weights"])
         self.transformers.load_state_dict(state["transformers"])
-        for prefix, algorithm in self._algorithms():
-            for name in algorithm._declared_state:
-                if prefix + name in state["attributes"]:
-                    setattr(algorithm, name, decode(state["attributes"][prefix + name]))
+        self.load_declared_state(state["attributes"])
 
 
 def _fields(interface: Interface | DataFormat) -> dict[str, Any]:

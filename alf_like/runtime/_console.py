@@ -11,6 +11,7 @@ from typing import Any
 
 from tqdm import tqdm
 
+from alf_like.core import _ranks
 from alf_like.core.schedulers import Progress
 
 _log = logging.getLogger(__name__)
@@ -53,7 +54,7 @@ class Console(logging.Handler):
         now = time.monotonic()
         self._marks = [(now, progress.env_steps + progress.samples, progress.fraction)]
         self._next_line = now + _LINE_SECONDS
-        if sys.stderr.isatty():
+        if sys.stderr.isatty() and _ranks.current().is_first:
             layout = "{percentage:3.0f}%|{bar}| {desc}" if progress.has_budget else "{desc}"
             self._bar = tqdm(total=1.0, bar_format=layout, dynamic_ncols=True, leave=False)
 

@@ -8,15 +8,18 @@ from typing import Any
 
 import numpy as np
 
+from alf_like.core import _ranks
 from alf_like.core._streams import derive_seed
 from alf_like.core.batch import Batch
 from alf_like.core.schedulers import Progress
-from alf_like.data.samples import Data
+from alf_like.data.samples import Data, Indices
 from alf_like.runtime._fetcher import Job
 
 
 class Epochs:
     """An epoch's order follows from the seed and its number, so a position is all the state.
+
+    The ranks have one order and one position, and each takes its share of every batch.
 
     Attributes:
         position: How many samples of this epoch have been trained on.
@@ -34,6 +37,7 @@ class Epochs:
         self._data, self._fetch, self._progress, self._seed = data, fetch, progress, seed
         self._batches_per_update = batches_per_update
         self._unlabeled_batch_size = unlabeled_batch_size
+        self._ranks = _ranks.current()
         self.batch_size = 1
         self.uses_unlabeled = False
         self.position = 0
@@ -42,9 +46,14 @@ class Epochs:
     def _bounds(self, first: int) -> list[int]:
         count = len(self._data.train)
         starts = list(range(first, count, self.batch_size))
-        if self.batch_size > 1 and len(starts) > 1 and starts[-1] == count - 1:
-            starts.pop()  # Batch norm cannot train on one sample, so it joins the batch before.
+        if len(starts) > 1 and count - starts[-1] < self._least_batch:
+            starts.pop()  # It joins the batch before.
         return [*starts, count]
+
+    @property
+    def _least_batch(self) -> int:
+        """Batch norm cannot train on one sample."""
+        return min(self.batch_size, 2 * self._ranks.size)
 
     def num_updates(self, first: int = 0) -> int:
         """From a position to the end of the epoch."""
@@ -54,17 +63,23 @@ class Epochs:
         data, seed = self._data, derive_seed(self._seed, "epoch", epoch)
         order = np.random.default_rng(seed).permutation(len(data.train))
         for start, stop in itertools.pairwise(bounds):
-            own_seed = (seed << 32) + 2 * start
-            yield Job("train", order[start:stop], own_seed)
+            batch_seed = (seed << 32) + 2 * start
+            own_seed = batch_seed + 2 * self._ranks.rank
+            yield Job("train", self._share_of(order[start:stop]), own_seed)
             if self.uses_unlabeled and data.unlabeled:
                 count = min(self._unlabeled_batch_size or self.batch_size, len(data.unlabeled))
-                chosen = np.random.default_rng(own_seed).choice(len(data.unlabeled), count, False)
-                yield Job("unlabeled", chosen, own_seed + 1)
+                chosen = np.random.default_rng(batch_seed).choice(len(data.unlabeled), count, False)
+                yield Job("unlabeled", self._share_of(chosen), own_seed + 1)
+
+    def _share_of(self, indices: Indices) -> Indices:
+        rank, size = self._ranks.rank, self._ranks.size
+        return indices[rank::size] if len(indices) >= size else indices
 
     def updates(self) -> Generator[list[Batch]]:
         """The batches of each update that is left of the epoch. Call `note_update` after each."""
-        bounds = self._bounds(self.position)
+        bounds = self._ahead = self._bounds(self.position)
         self._left, self._total = self.num_updates(self.position), self.num_updates()
+        self._updates_ahead = self._left
         fetched = self._fetch(self._jobs(bounds, self._progress.iteration))
         has_unlabeled = self.uses_unlabeled and bool(self._data.unlabeled)
         batches = (Batch(x, y, next(fetched)[0] if has_unlabeled else None) for x, y in fetched)
@@ -74,8 +89,10 @@ class Epochs:
         finally:
             fetched.close()
 
-    def note_update(self, num_samples: int) -> None:
+    def note_update(self) -> None:
         self._left -= 1
+        done = (self._updates_ahead - self._left) * self._batches_per_update
+        num_samples = self._ahead[min(done, len(self._ahead) - 1)] - self.position
         self.position = self.position + num_samples if self._left else 0
         self._progress.samples += num_samples
         self._progress.epoch_share = self._share(self._left, self._total)
@@ -88,11 +105,7 @@ class Epochs:
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         count = len(self._data.train)  # Samples may have been removed since.
-        self.position = (
-            state["position"]
-            if state["position"] < count - (self.batch_size > 1)
-            else max(0, count - 2)
-        )
+        self.position = max(0, min(state["position"], count - self._least_batch))
         self._progress.epoch_share = self._share(
             self.num_updates(self.position), self.num_updates()
         )

@@ -15,6 +15,7 @@ from tensorboard.compat.proto import event_pb2
 from tensorboard.summary.writer.record_writer import RecordWriter
 from torch.utils.tensorboard import summary as protos
 
+from alf_like.core import _ranks
 from alf_like.core.summary import _Item
 
 _log = logging.getLogger(__name__)
@@ -67,12 +68,31 @@ class _EventFile:
         self._guarded(self._file.close)
 
 
+class _NoFile(_EventFile):
+    def __init__(self, folder: Path, first_step: int) -> None:
+        pass
+
+    def _write(self, step: int, **content: Any) -> None:
+        pass
+
+    def flush(self) -> None:
+        pass
+
+    def close(self) -> None:
+        pass
+
+
 class EventWriter:
-    """The events of `train/` or `eval/`. Items wait for `write`, so each step gets one point."""
+    """The events of `train/` or `eval/`. Items wait for `write`, so each step gets one point.
+
+    Only rank 0 has files.
+    """
 
     def __init__(self, folder: Path, first_step: int, first_env_step: int) -> None:
-        self._file = _EventFile(folder, first_step)
-        self._by_env_steps = _EventFile(folder / "env_steps", first_env_step)
+        self._ranks = _ranks.current()
+        file = _EventFile if self._ranks.is_first else _NoFile
+        self._file = file(folder, first_step)
+        self._by_env_steps = file(folder / "env_steps", first_env_step)
         self._scalars: dict[tuple[int, str], list[float]] = collections.defaultdict(list)
         self._others: dict[tuple[int, str], _Item] = {}
 
@@ -89,6 +109,13 @@ class EventWriter:
         else:
             copy = str(value) if item.kind == "text" else np.array(value)
             self._others[step, item.name] = item._replace(value=copy)
+
+    def pool(self) -> None:
+        """Make each waiting scalar the mean over all ranks."""
+        if self._ranks.size > 1:
+            for theirs in self._ranks.gather(dict(self._scalars))[1:]:
+                for key, values in theirs.items() if self._ranks.is_first else ():
+                    self._scalars[key] += values
 
     def add_metrics(self, values: dict[str, float], step: int, env_steps: int) -> None:
         for tag, value in values.items():

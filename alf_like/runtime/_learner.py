@@ -3,22 +3,24 @@
 from __future__ import annotations
 
 import dataclasses
+import itertools
 import logging
 import math
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from alf_like.algorithms.base import Algorithm
-from alf_like.core import summary
+from alf_like.core import _ranks, summary
 from alf_like.core._streams import Stream
 from alf_like.core.schedulers import Progress
 from alf_like.optimizers._groups import Declaration, Gradient, ParameterGroup, assign_parameters
 from alf_like.runtime._agent import Agent
 from alf_like.runtime._capture import Captured, CaptureMode
 from alf_like.runtime._losses import Reduction, followed_losses, total
+from alf_like.runtime._pooling import pooled, running_statistics, weight_of
 from alf_like.runtime._update_checks import (
     Gradients,
     check_followed,
@@ -65,11 +67,16 @@ class _TrainingMode:
 
 
 class Outcome(NamedTuple):
-    """The losses and gradients of an update, and the batches that they are means over."""
+    """The losses and gradients of an update, and the batches that they are means over.
+
+    With several ranks the gradients are those of all, and so is `pooled_loss`: the sum of the
+    losses that are in use.
+    """
 
     losses: dict[str, Tensor]
     gradients: Gradients
     reductions: list[Reduction]
+    pooled_loss: Tensor | None = None
 
     def extra(self, name: str) -> Tensor | None:
         values: Any = [reduction.extra(name) for reduction in self.reductions]
@@ -103,6 +110,7 @@ class Learner:
         self._progress = progress
         self._stream = stream
         self._mode = mode
+        self._has_peers = _ranks.current().size > 1
         self._was_finite = torch.ones((), dtype=torch.bool)
         self._was_finite_array = self._was_finite.numpy()
         self._was_reached: dict[str, bool] = {}
@@ -116,6 +124,8 @@ class Learner:
         self._declarations = declarations
         self.groups = assign_parameters(self._algorithm, declarations)
         self._training_mode = _TrainingMode(self._algorithm, [*self._agent.resting, *resting])
+        with self._training_mode:
+            self._statistics = [s for m, s in running_statistics(self._algorithm) if m.training]
         self._periods = {group.period for group in self.groups} - {1}
         self._all_stepping = (True,) * len(self.groups)
 
@@ -162,8 +172,10 @@ class Learner:
             self._stream.generator.set_state(stream_state)
             with self._stream, summary._recording_to(None):
                 batch = self._batch(kind, batch, again=True)
-                losses, gradients, _ = self._outcome(variant, batch)
-                raise non_finite(losses, gradients, batch, self._progress)
+                raise self._non_finite(self._outcome(variant, batch), batch)
+
+    def _non_finite(self, outcome: Outcome, batch: Any) -> Exception:
+        return non_finite(outcome.losses, outcome.gradients, batch, self._progress)
 
     def _gather_parameters(self) -> None:
         for group in self.groups:
@@ -177,7 +189,7 @@ class Learner:
         batch = self._batch(variant.kind, given)
         outcome = self._outcome(variant, batch)
         with torch.no_grad():
-            self._apply(self._in_use(outcome.losses, variant.stepping), outcome.gradients)
+            self._apply(outcome, variant.stepping)
             self._algorithm.after_update()
             self._note(variant.kind, batch, outcome)
             if summary.should_record_summaries():
@@ -187,23 +199,45 @@ class Learner:
                     self._summarize_batch(batch)
 
     def _outcome(self, variant: _Variant, batch: Any) -> Outcome:
-        """The means over the valid steps of all reductions, as one large batch would have them."""
-        means, gradients, reductions = Outcome({}, [], [])
         with self._training_mode, torch.enable_grad():
-            for reduction in self._reductions(variant.kind, batch):
-                losses, share = reduction.losses(), None
-                self._check_followed(losses)
-                reductions.append(reduction)
-                if len(reductions) > 1:
-                    share = reduction.count / total(r.count for r in reductions).clamp(min=1)
-                onto = {} if share is None else {g: (old, share) for g, old in gradients}
-                gradients = self._gradients(losses, variant.stepping, onto)
-                if share is not None:
-                    losses = {
-                        n: means[n].detach().lerp(v.detach(), share) for n, v in losses.items()
-                    }
-                means = losses
-        return Outcome(means, gradients, reductions)
+            reductions = self._reductions(variant.kind, batch)
+            return self._differentiated(reductions, variant.stepping, self._check_followed)
+
+    def _differentiated(
+        self,
+        given: Iterable[Reduction],
+        stepping: tuple[bool, ...],
+        check: Callable[[dict[str, Tensor]], None] = lambda losses: None,
+    ) -> Outcome:
+        """The means over the valid steps of all reductions, as one large batch would have them."""
+        means, gradients, reductions, _ = Outcome({}, [], [])
+        for reduction in given:
+            losses, share = reduction.losses(), None
+            check(losses)
+            reductions.append(reduction)
+            if len(reductions) > 1:
+                share = reduction.count / total(r.count for r in reductions).clamp(min=1)
+            followed, step = losses, share
+            if self._has_peers:  # The weight comes before the gradient, which may cross ranks.
+                weight = weight_of(reduction.count)
+                followed = {name: loss * weight for name, loss in losses.items()}
+                step = None if share is None else torch.full_like(share, 1 / len(reductions))
+            onto = {} if step is None else {g: (old, step) for g, old in gradients}
+            gradients = self._gradients(followed, stepping, onto)
+            if share is not None:
+                losses = {n: means[n].detach().lerp(v.detach(), share) for n, v in losses.items()}
+            means = losses
+        outcome = Outcome(means, gradients, reductions)
+        return self._pooled(outcome, stepping) if self._has_peers else outcome
+
+    @torch.no_grad()
+    def _pooled(self, outcome: Outcome, stepping: tuple[bool, ...]) -> Outcome:
+        due = list(itertools.compress(self.groups, stepping))
+        loss = total(self._in_use(outcome.losses, stepping).values())
+        weight = total(weight_of(r.count) for r in outcome.reductions) / len(outcome.reductions)
+        gradients, loss = pooled(due, outcome.gradients, loss, weight, self._statistics)
+        self._was_reached |= {group.name: True for group, _ in gradients}
+        return outcome._replace(gradients=gradients, pooled_loss=loss)
 
     def _check_followed(self, losses: dict[str, Tensor]) -> None:
         followed = followed_losses(self.groups, self._declarations, losses)
@@ -248,9 +282,12 @@ class Learner:
                 self._warned.add(problem)
                 _log.warning("%s", problem)
 
-    def _apply(self, losses: dict[str, Tensor], gradients: Gradients) -> None:
+    def _apply(self, outcome: Outcome, stepping: tuple[bool, ...]) -> None:
         """Step every optimizer, or none if anything is not finite."""
-        checked = total([*losses.values(), *(gradient.norm for _, gradient in gradients)])
+        gradients, pooled_loss = outcome.gradients, outcome.pooled_loss
+        own = self._in_use(outcome.losses, stepping).values()
+        losses = own if pooled_loss is None else [pooled_loss]
+        checked = total([*losses, *(gradient.norm for _, gradient in gradients)])
         if self._settings.summarize_grads_and_vars and summary.should_record_summaries():
             for group, gradient in gradients:  # Before they are clipped.
                 for name, part in group.split(gradient.flat).items():

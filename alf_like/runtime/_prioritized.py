@@ -3,17 +3,16 @@
 from __future__ import annotations
 
 import dataclasses
-import functools
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from alf_like.core import summary
 from alf_like.core.errors import ConfigError
 from alf_like.core.nest import map_structure
 from alf_like.core.time_step import Experience
 from alf_like.data.replay_buffer import ReplayBuffer
+from alf_like.ops.masking import align
 from alf_like.runtime._agent import Agent
 from alf_like.runtime._losses import WindowReduction
 
@@ -80,17 +79,12 @@ class PrioritizedBatches:
         self._totals = torch.zeros(2, batch_size)  # Each window's loss and number of steps.
         self.importance = torch.ones(batch_size)
 
-    def prepare(self) -> bool:
-        """False if there are no windows yet."""
-        has_replay = self._online.buffer.can_sample
-        if not has_replay and self._shown is None:
-            return False
+    def prepare(self) -> None:
         self._uniform.uniform_(generator=self._generator)
-        if not has_replay:
+        if not self._online.buffer.can_sample:
             self._uniform[1] = -1  # Below any ratio.
         for source in self._sources:
             source.priorities.prepare()
-        return True
 
     def draw(self) -> None:
         size = len(self.importance)
@@ -112,7 +106,8 @@ class PrioritizedBatches:
         online, shown, is_shown = map_structure(
             lambda leaf: leaf.to(self._device), (*batches, self._shown.is_used)
         )
-        return map_structure(functools.partial(_by_column, is_shown), shown, online)
+        columns = is_shown.unsqueeze(0)
+        return map_structure(lambda a, b: torch.where(align(columns, a), a, b), shown, online)
 
     def note(self, reduction: WindowReduction) -> None:
         """Give the windows their new priorities."""
@@ -139,7 +134,3 @@ class PrioritizedBatches:
                 loss, count = self._totals[:, source.is_used].sum(1).tolist()
                 if count:
                     summary.scalar(f"loss/{source.name}", loss / count)
-
-
-def _by_column(condition: Tensor, chosen: Tensor, other: Tensor) -> Tensor:
-    return torch.where(condition.reshape(-1, *[1] * (chosen.ndim - 2)), chosen, other)

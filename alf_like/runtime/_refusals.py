@@ -23,7 +23,7 @@ _ESCAPES |= {"__bool__", "__int__", "__float__", "__index__", "__complex__", "__
 def check_operation(operation: Any, given: dict[str, Any]) -> None:
     """For a call that passes through torch's dispatcher."""
     name, tags = operation.overloadpacket.__name__, operation.tags
-    if operation.namespace not in ("aten", "prims", "alf_like"):
+    if operation.namespace not in ("aten", "prims", "alf_like", "alf_like_ranks"):
         raise Untraceable(f"it calls the custom operation {operation}, whose effects are unknown")
     if torch.Tag.data_dependent_output in tags:
         raise Untraceable(_READS_VALUE.format(name))

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from alf_like.core import _ranks
 from alf_like.core._memory import describe_bytes, free_bytes
 from alf_like.core._streams import Stream
 from alf_like.core._table import Table, row_bytes
@@ -62,6 +63,8 @@ class Replay:
         self._agent = agent
         self._settings = settings
         self._stream = stream
+        self._ranks = _ranks.current()
+        self._all_can_sample = False
         self._history = agent.transformers.history
         self._unroll = unroll
         self._rows: Any = unroll._table.bytes[self._history :]
@@ -132,7 +135,8 @@ class Replay:
             )
 
     def _prepare(self, *_: object) -> None:
-        leaves = flatten(self._preprocessed(self._unroll))
+        with _ranks.pooling():
+            leaves = flatten(self._preprocessed(self._unroll))
         for slot, leaf in zip(self._prepared_leaves, leaves, strict=True):
             slot.copy_(leaf)
 
@@ -169,26 +173,34 @@ class Replay:
         self.buffer._catch_up()
         if settings.whole_buffer:
             starts = self.buffer.window_starts()
-            padding = starts.new_full([-len(starts) % size], -1)
-            for _ in range(settings.num_updates_per_train_iter if len(starts) else 0):
+            most = max(self._ranks.gather(len(starts)))  # A rank that joined late has fewer.
+            padding = starts.new_full([most - len(starts) + -most % size], -1)
+            for _ in range(settings.num_updates_per_train_iter if most else 0):
                 order = torch.randperm(len(starts), generator=self._stream.generator)
                 parts = torch.cat([starts[order], padding]).numpy().reshape(-1, size)
                 for number, part in enumerate(parts):
                     self._starts_array[:] = part
-                    yield min(size, len(starts) - number * size) * steps
+                    yield max(0, min(size, len(starts) - number * size)) * steps
+        elif not self._can_sample():
+            return
         elif self.prioritized is not None:
             for _ in range(settings.num_updates_per_train_iter):
-                if not self.prioritized.prepare():
-                    return
+                self.prioritized.prepare()
                 yield size * steps
                 self.prioritized.finish()
-        elif self.buffer.can_sample:
+        else:
             for _ in range(settings.num_updates_per_train_iter):
                 yield size * steps
-        else:
-            return
         if settings.clear:
             self.buffer.clear()
+            self._all_can_sample = False
+
+    def _can_sample(self) -> bool:
+        can_sample = self.buffer.can_sample or self.demonstrations is not None
+        if self._ranks.size == 1:
+            return can_sample
+        self._all_can_sample = self._all_can_sample or self._ranks.all(can_sample)
+        return self._all_can_sample
 
     def batch(self, again: bool = False) -> Experience:
         """The current batch, transformed. This is tensor maths, captured with the update.

@@ -11,7 +11,8 @@ from alf_like.runtime._files import sync_folder, write_durably
 
 _CHUNK_BYTES = 64 * 2**20
 
-Chunk = dict[str, Any]  # start, stop, sha256 and, for any but that of the steps, its ring
+# start, stop and sha256. Its ring, unless that is the steps', and its rank, unless that is 0.
+Chunk = dict[str, Any]
 
 
 def _file_name(chunk: Chunk) -> str:
@@ -29,7 +30,8 @@ def _in_use(chunks: Iterable[Chunk], rings: dict[str, _Ring]) -> list[Chunk]:
 class ReplayChunks:
     """The `replay` folder of a run. Rows go between it and the buffer with no copy in memory."""
 
-    def __init__(self, root: Path, buffer: ReplayBuffer) -> None:
+    def __init__(self, root: Path, buffer: ReplayBuffer, rank: int = 0) -> None:
+        self._rank = rank
         self._folder = root / "replay"
         self._buffer = buffer
         self._saved: list[Chunk] = []
@@ -56,8 +58,9 @@ class ReplayChunks:
             digest.update(piece)
         chunk = {"start": start, "stop": stop, "sha256": digest.hexdigest()}
         chunk |= {} if name == _ring_name(chunk) else {"ring": name}
+        chunk |= {"rank": self._rank} if self._rank else {}
         self._folder.mkdir(exist_ok=True)
-        partial = self._folder / "partial"
+        partial = self._folder / f"partial{self._rank or ''}"
         try:
             write_durably(partial, pieces)
             partial.replace(self._folder / _file_name(chunk))
@@ -68,6 +71,7 @@ class ReplayChunks:
     def load(self, chunks: list[Chunk]) -> None:
         """Fill the rows that the buffer's cursor says it has. Raises `Damaged`."""
         rings = self._buffer._rings()
+        chunks = [chunk for chunk in chunks if chunk.get("rank", 0) == self._rank]
         for chunk in _in_use(chunks, rings):
             ring = rings[_ring_name(chunk)]
             path, digest = self._folder / _file_name(chunk), hashlib.sha256()

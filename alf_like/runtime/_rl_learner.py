@@ -8,7 +8,7 @@ from typing import Any, cast
 import torch
 
 from alf_like.algorithms.base import OffPolicyAlgorithm, OnPolicyAlgorithm
-from alf_like.core import summary
+from alf_like.core import _ranks, summary
 from alf_like.core._streams import isolated_streams
 from alf_like.core.nest import flatten_with_names
 from alf_like.core.time_step import Experience, LossInfo
@@ -18,7 +18,6 @@ from alf_like.runtime._learner import Learner, Outcome
 from alf_like.runtime._losses import WindowReduction
 from alf_like.runtime._precision import mixed_precision
 from alf_like.runtime._replay import Replay
-from alf_like.runtime._update_checks import non_finite
 
 
 class RLLearner(Learner):
@@ -64,12 +63,13 @@ class RLLearner(Learner):
         with torch.no_grad():
             if kind:
                 unroll = self._agent.with_state(given or self._unroll.experience())
-                return self._algorithm.preprocess_experience(unroll)
+                with _ranks.pooling():
+                    return self._algorithm.preprocess_experience(unroll)
             assert self._replay is not None
             return given or self._replay.batch(again)
 
     def _reductions(self, kind: bool, batch: Experience) -> Iterator[WindowReduction]:
-        with mixed_precision(self._agent.device, self._settings.enable_amp):
+        with mixed_precision(self._agent.device, self._settings.enable_amp), _ranks.pooling():
             info = self._algorithm.train_step(batch)
         if kind or self._replay is None:
             yield WindowReduction(info, batch.valid, 0, len(batch.valid) - 1)
@@ -104,15 +104,14 @@ class RLLearner(Learner):
     def _train_auxiliary(self, info: LossInfo, experience: Experience) -> None:
         self._gather_parameters()
         reduction = WindowReduction(info, experience.valid, 0, len(experience.valid) - 1)
-        losses = reduction.losses()
-        iteration = self._progress.iteration + 1
-        gradients = self._gradients(losses, self._variant(True, iteration).stepping, {})
+        stepping = self._variant(True, self._progress.iteration + 1).stepping
+        outcome = self._differentiated([reduction], stepping)
         with torch.no_grad():
-            self._apply(losses, gradients)
+            self._apply(outcome, self._all_stepping)
             if not self._was_finite_array:
-                raise non_finite(losses, gradients, experience, self._progress)
+                raise self._non_finite(outcome, experience)
             if summary.should_record_summaries():
-                self._summarize(Outcome(losses, gradients, [reduction]))
+                self._summarize(outcome)
 
     def state_dict(self) -> dict[str, Any]:
         parts = self._optional_parts.items()

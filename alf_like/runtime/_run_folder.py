@@ -17,6 +17,7 @@ from typing import Any
 
 import filelock
 
+from alf_like.core import _ranks
 from alf_like.core.errors import ConfigError
 from alf_like.core.schedulers import Progress
 from alf_like.runtime._files import replace_text, to_json
@@ -63,9 +64,13 @@ def _as_json(value: Any) -> Any:
 
 
 class Status:
-    """Keeps `status.json` fresh from a thread, so that it is also fresh in a long iteration."""
+    """Keeps `status.json` fresh from a thread, so that it is also fresh in a long iteration.
+
+    Only rank 0 writes.
+    """
 
     def __init__(self, root: Path, progress: Progress) -> None:
+        self._writes = _ranks.current().is_first
         self._path = root / "status.json"
         self._progress = progress
         self._writing = threading.Lock()
@@ -76,6 +81,7 @@ class Status:
             "stop_reason": None,
             "pid": os.getpid(),
             "host": socket.gethostname(),
+            "num_ranks": _ranks.current().size,
             "compiled": False,
             "checkpoint_iteration": None,
             "weights_sha256": None,
@@ -120,7 +126,8 @@ class Status:
         # A full disk must not end the run, and the next checkpoint reports it.
         with self._writing, contextlib.suppress(OSError):
             self.fields.update(changes)
-            replace_text(self._path, to_json(self.snapshot()), durable=False)
+            if self._writes:
+                replace_text(self._path, to_json(self.snapshot()), durable=False)
 
     def close(self, **changes: Any) -> None:
         self._done.set()
@@ -137,7 +144,10 @@ class _LogFile(logging.FileHandler):
 
 
 class RunLog:
-    """Sends alf_like's log to the console and, once the folder may be touched, to `train.log`."""
+    """Sends alf_like's log to the console and, once the folder may be touched, to `train.log`.
+
+    Further ranks show nothing, and have a file each in `ranks/`.
+    """
 
     def __init__(self, console: logging.Handler) -> None:
         self._logger = logging.getLogger("alf_like")
@@ -149,12 +159,16 @@ class RunLog:
         self._previous = self._logger.level, self._logger.propagate
         self._logger.setLevel(logging.DEBUG)
         self._logger.propagate = False
-        self._logger.addHandler(self._console)
+        if _ranks.current().is_first:
+            self._logger.addHandler(self._console)
         self._logger.addHandler(self._for_file)
         return self
 
     def open_file(self, root: Path) -> None:
-        file = _LogFile(root / "train.log", encoding="utf-8", errors="backslashreplace")
+        rank = _ranks.current().rank
+        path = root / "ranks" / f"{rank}.log" if rank else root / "train.log"
+        path.parent.mkdir(parents=True, exist_ok=True)
+        file = _LogFile(path, encoding="utf-8", errors="backslashreplace")
         file.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s"))
         self._for_file.setTarget(file)
         self._for_file.flush()

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from alf_like.core import summary
+from alf_like.core import _ranks, summary
 from alf_like.core.batch import Batch
 from alf_like.core.nest import flatten_with_names
 from alf_like.runtime._learner import Learner, Outcome
@@ -33,7 +33,7 @@ class SupervisedLearner(Learner):
     def _reductions(self, kind: Any, batch: list[Batch]) -> Iterator[Reduction]:
         algorithm: Any = self._algorithm
         for part in batch:
-            with mixed_precision(self._agent.device, self._settings.enable_amp):
+            with mixed_precision(self._agent.device, self._settings.enable_amp), _ranks.pooling():
                 info = algorithm.train_step(part, **dict(kind))
             yield SampleReduction(info, part.targets.shape[0], self._agent.device)
 

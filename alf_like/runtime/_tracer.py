@@ -19,6 +19,7 @@ from torch import Tensor
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from alf_like.core import _ranks
 from alf_like.core._memory import returning_freed_memory
 from alf_like.core.nest import Nest, flatten, map_structure
 from alf_like.runtime import _draws
@@ -42,7 +43,7 @@ def trace(function: Callable[[], list[Tensor]]) -> Trace:
     """Run `function` once, record it, and undo what it wrote to tensors that existed before."""
     recorder, guard = _Recorder(), EscapeGuard()
     try:
-        with returning_freed_memory(), _without_validation(), guard, recorder:
+        with returning_freed_memory(), _without_validation(), _ranks.muted(), guard, recorder:
             outputs = [output.detach().clone() for output in function()]
     finally:
         recorder.undo_writes()

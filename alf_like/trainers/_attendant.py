@@ -1,26 +1,29 @@
 """Does what signals, clocks and `live.gin` ask for, whenever the state tree is consistent."""
 
-import signal
 import time
 from collections.abc import Callable
+from typing import NamedTuple
 
-from alf_like.core import _memory
+from alf_like.core import _memory, _ranks
 from alf_like.core._signals import Requests
 from alf_like.core.errors import TrainingError
 from alf_like.trainers._checkpointer import Checkpointer
 from alf_like.trainers._live import LiveChanges
+from alf_like.trainers._stops import Stop, Stops
 from alf_like.trainers.config import TrainerConfig
 
 _TICK_SECONDS = 0.25
 
 
-class Stop(BaseException):
-    """Leaves the loop, from any depth, at a moment when the state tree is consistent."""
+class _Wishes(NamedTuple):
+    """What one rank has been asked for, or has found out. All ranks act on the wishes of each."""
 
-
-def stop_if_signalled(requests: Requests) -> None:
-    if requests.stop_signal is not None:
-        raise Stop(signal.Signals(requests.stop_signal).name)
+    stop_signal: int | None
+    is_out_of_time: bool
+    free_bytes: int
+    debug: bool
+    save: bool
+    is_time_to_save: bool
 
 
 class Attendant:
@@ -35,6 +38,7 @@ class Attendant:
         self,
         config: TrainerConfig,
         requests: Requests,
+        stops: Stops,
         live: LiveChanges,
         checkpointer: Checkpointer,
         started: float,
@@ -44,35 +48,41 @@ class Attendant:
         self._config, self._requests, self._live = config, requests, live
         self._checkpointer, self._started = checkpointer, started
         self._debug, self._show = debug, show
+        self._stops, self._ranks = stops, _ranks.current()
         self._next_tick = 0.0
 
     def attend_if_asked(self) -> None:
         if self._live.journal.has_entries_ahead:
             self._live.replay()
-        if self._requests.pending or time.monotonic() >= self._next_tick:
+        if self._ranks.any(self._requests.pending or time.monotonic() >= self._next_tick):
             self.attend()
 
     def attend(self) -> None:
-        requests, limit = self._requests, self._config.max_wall_time or float("inf")
+        requests = self._requests
         requests.pending = False
-        stop_if_signalled(requests)
-        # Even a limit that start-up has used up lets the run advance, or it would never end.
-        has_advanced = self._next_tick > 0
-        if has_advanced and time.monotonic() - self._started >= limit:
+        signals, are_late, free, debug, save, is_time = zip(*self._ranks.gather(self._wishes()))
+        self._stops.stop_if_any(signals)
+        if any(are_late):
             raise Stop("max_wall_time")
-        self._fail_if_memory_is_low()
-        if requests.debug:
+        self._fail_if_memory_is_low(min(free))
+        if any(debug):
             requests.debug = False
             self._debug()
-        is_requested = self._live.poll() or requests.save
-        if is_requested or self._checkpointer.is_time():
-            requests.save = False
+        is_requested = self._live.poll() or any(save)
+        if is_requested or any(is_time):
+            requests.save &= not is_requested
             self._checkpointer.save(keep=is_requested)
         self._show()
         self._next_tick = time.monotonic() + _TICK_SECONDS
 
-    def _fail_if_memory_is_low(self) -> None:
-        free = _memory.free_bytes()
+    def _wishes(self) -> _Wishes:
+        requests, limit = self._requests, self._config.max_wall_time or float("inf")
+        # Even a limit that start-up has used up lets the run advance, or it would never end.
+        is_late = self._next_tick > 0 and time.monotonic() - self._started >= limit
+        free, is_time = _memory.free_bytes(), self._checkpointer.is_time()
+        return _Wishes(requests.stop_signal, is_late, free, requests.debug, requests.save, is_time)
+
+    def _fail_if_memory_is_low(self, free: int) -> None:
         if free < self._config.min_free_memory_mb * 1e6:
             self._checkpointer.save_to_stop(self._requests.save)
             raise TrainingError(

@@ -5,6 +5,7 @@ import math
 import time
 from pathlib import Path
 
+from alf_like.core import _ranks
 from alf_like.core.errors import TrainingError
 from alf_like.core.schedulers import Progress
 from alf_like.runtime._run_folder import Status
@@ -42,6 +43,7 @@ class Checkpointer:
         return time.monotonic() - self._saved_time >= interval
 
     def save_to_stop(self, is_requested: bool) -> None:
+        is_requested = _ranks.current().any(is_requested)
         if is_requested or self._saved_at != self._progress.state_dict():
             self.save(keep=is_requested, is_last=True)
 

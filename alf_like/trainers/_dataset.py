@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from alf_like.core import _gin_session
@@ -17,18 +17,17 @@ from alf_like.data.splits import _SPLITS, fingerprint, split_data
 from alf_like.runtime._epochs import Epochs
 from alf_like.runtime._fetcher import Fetcher
 from alf_like.trainers._record import Change, refuse
+from alf_like.trainers._stops import Stops
 from alf_like.trainers.config import TrainerConfig
 
 
 class Dataset:
-    """`stop_if_signalled` is called wherever reading may be given up."""
-
     def __init__(
         self,
         config: TrainerConfig,
         progress: Progress,
         seed: int,
-        stop_if_signalled: Callable[[], None],
+        stops: Stops,
     ) -> None:
         if config.data_ctor is None:
             raise ConfigError(
@@ -44,8 +43,8 @@ class Dataset:
         self.seed = seed
         sources = {name: getattr(data, name) for name in _SPLITS if getattr(data, name)}
         self.fetcher = Fetcher(sources, config.num_loader_workers, config.loader_timeout)
-        self.stop_if_signalled = stop_if_signalled
-        self.fetch = functools.partial(self.fetcher.fetch, while_waiting=stop_if_signalled)
+        self.stops = stops
+        self.fetch = functools.partial(self.fetcher.fetch, while_waiting=stops.check)
         self.epochs = Epochs(
             data,
             self.fetch,

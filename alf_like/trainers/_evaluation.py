@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 import statistics
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -22,6 +22,8 @@ from alf_like.runtime._python_state import leaving_no_trace
 from alf_like.trainers._match import Match
 
 DEFAULT_EPISODE_CAP = 10_000
+
+_Played = tuple[_Episode, float | None]
 
 
 def evaluation_policy(agent: Agent, epsilon_greedy: float) -> Decide:
@@ -72,19 +74,22 @@ class Evaluator:
         self.num_cut_off = 0
         self.pictures: dict[str, Any] = {}
 
-    def episodes(self, count: int, seed: int) -> Iterator[tuple[_Episode, float | None]]:
-        """Each episode, with the value of its first state. Each has a seed of its own."""
+    def episodes(self, count: int, seed: int, start: int = 0) -> Iterator[_Played]:
+        """Episodes `start` to `count - 1`, each with the value of its first state.
+
+        Each has a seed of its own.
+        """
         size = self._environment.batch_size
         self.num_cut_off, self.pictures = 0, {}
-        with leaving_no_trace(self._agent, seed), summary._recording_to(None):
-            for first in range(0, count, size):
+        with leaving_no_trace(self._agent, seed + start), summary._recording_to(None):
+            for first in range(start, count, size):
                 seeds = [derive_seed(seed, "episode", first + row) for row in range(size)]
                 self._environment._reset(seeds)
                 if self._match is not None:
                     self._match.begin(self._environment, first, seeds)
                 yield from self._play_round(min(size, count - first))
 
-    def _play_round(self, count: int) -> Iterator[tuple[_Episode, float | None]]:
+    def _play_round(self, count: int) -> Iterator[_Played]:
         environment, match = self._environment, self._match
         actor = Actor(self._agent, environment.batch_size)
         decide = evaluation_policy(self._agent, self.epsilon_greedy)
@@ -134,8 +139,9 @@ class Evaluator:
                 if row not in done:
                     self._on_time_step(row)
 
-    def metrics(self, count: int, seed: int) -> dict[str, float]:
-        episodes, values = zip(*self.episodes(count, seed))
-        has_values = values[0] is not None
-        initial_value = {"Metrics/InitialValue": statistics.fmean(values)} if has_values else {}
-        return episode_metrics(episodes) | initial_value
+
+def evaluation_metrics(played: Iterable[_Played]) -> dict[str, float]:
+    episodes, values = zip(*played)
+    has_values = values[0] is not None
+    initial_value = {"Metrics/InitialValue": statistics.fmean(values)} if has_values else {}
+    return episode_metrics(episodes) | initial_value

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import logging
 import os
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
+from alf_like.core import _ranks
 from alf_like.core.errors import TrainingError
 from alf_like.core.schedulers import Progress
 from alf_like.runtime._checkpoints import Checkpoint
@@ -43,7 +45,7 @@ class Launch:
         switched_off: Callable[[str], str | None],
     ) -> None:
         self._root, self._config, self._progress = root, config, progress
-        self._parts, self._stored = parts, start.stored
+        self._parts, self._stored, self._ranks = parts, start.stored, _ranks.current()
         self.callbacks = _Callbacks(config.callbacks)
         self.timetable = Timetable(config, progress, parts.steps_per_iteration)
         self.ending = Ending(config, progress, self.timetable, parts)
@@ -79,7 +81,7 @@ class Launch:
         )
         self.resumed_from: Checkpoint | None = None
 
-    def restore(self, status: Status, after_restore: Callable[[str | None], list[str]]) -> None:
+    def restore(self, status: Status, after_restore: Callable[[Saver], list[str]]) -> None:
         """Load the newest checkpoint, if there is one, and the changes made up to it."""
         checkpoint = self.resumed_from = self.saver.restore(self._changes)
         self.schedules.refresh()
@@ -92,7 +94,10 @@ class Launch:
         self.schedules.log_jumps(Progress(**checkpoint.manifest["progress"]))
         status.note_checkpoint(checkpoint.manifest)
         status.fields.update(checkpoint.manifest["status"])
-        reasons = after_restore(self.saver.lost_replay)
+        reasons = after_restore(self.saver)
+        if (saved := self.saver.saved_ranks) != self._ranks.size:
+            ranks = f"{saved} rank{'s' * (saved != 1)}"
+            reasons.insert(0, f"it was saved with {ranks}, and goes on with {self._ranks.size}")
         if self._parts.dataset is not None:
             reasons += self._parts.dataset.check_resume(self._changes)
         if self._stored is not None and self._stored.compile != self._parts.compiles:
@@ -100,6 +105,7 @@ class Launch:
                 captured.start_afresh()
             if not any(change.key.endswith((".compile", ".device")) for change in self._changes):
                 reasons.append("it was compiled, and cannot be here")
+        reasons = list(dict.fromkeys(itertools.chain(*self._ranks.gather(reasons))))
         if reasons:
             _log.warning("This resume is not exact: %s.", "; ".join(reasons))
             entry = {"iteration": self._progress.iteration, "reasons": reasons}
@@ -109,12 +115,14 @@ class Launch:
     def open(self, log: RunLog, cleanup: contextlib.ExitStack) -> None:
         """Start writing to the folder, which the caller has locked."""
         root = self._root
+        self._ranks.wait_for_all(lambda: None)  # They have read the folder, and rank 0 has it.
         try:
-            if self.live.journal.entries:
-                self.live.journal.write()
-            self.record.write(root)
+            if self._ranks.is_first:
+                if self.live.journal.entries:
+                    self.live.journal.write()
+                self.record.write(root)
+                self.saver.set_aside_unusable()
             log.open_file(root)
-            self.saver.set_aside_unusable()
             by_updates = self._config.update_counter_every_mini_batch
             self.reporter = Reporter(root, self._progress, by_updates, bool(self.resumed_from))
         except OSError as error:
@@ -126,6 +134,9 @@ class Launch:
             _log.info("Training %s in %s with seed %d (pid %d).", name, root, seed, os.getpid())
             if self._parts.dataset is not None:
                 _log.info("%s", self._parts.dataset.description)
+        if self._ranks.size > 1:
+            pids = ", ".join(map(str, self._ranks.gather(os.getpid())))
+            _log.info("There are %d ranks (pids %s).", self._ranks.size, pids)
         if self._changes:
             self._note_change(list(map(str, self._changes)))
 

@@ -18,7 +18,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-from alf_like.core import _gin_names, _gin_session
+from alf_like.core import _gin_names, _gin_session, _ranks
 from alf_like.core._gin_audit import leaves
 from alf_like.core._gin_file import (
     MAX_FILE_BYTES,
@@ -134,7 +134,21 @@ class LiveChanges:
                 self._change(self._outcome(self.journal.overlay()), entry.changes)
 
     def poll(self) -> bool:
-        """Act on `live.gin` if it has changed. Returns whether it asks for a checkpoint."""
+        """Act on `live.gin` if it has changed. Returns whether it asks for a checkpoint.
+
+        Rank 0 reads the file, and the others take its journal.
+        """
+        ranks, journal = _ranks.current(), self.journal
+        count = len(journal.entries)
+        asks_for_save = ranks.is_first and self._poll_file()
+        news = journal.entries if len(journal.entries) != count else None
+        asks_for_save, news = ranks.first((asks_for_save, news))
+        if news is not None and not ranks.is_first:
+            journal.entries = news
+            self.replay()
+        return asks_for_save
+
+    def _poll_file(self) -> bool:
         try:
             status = self._path.stat()
         except OSError:

@@ -85,6 +85,9 @@ class Reporter:
     def write_text(self, name: str, text: str) -> None:
         self._train.write_now(summary._Item("text", name, text), max(self._step, self._first_step))
 
+    def pool(self) -> None:
+        self._train.pool()
+
     def add_training(self, values: dict[str, float]) -> None:
         """Add an iteration's metrics, with the timings, speed and memory since the last time."""
         self._ahead = 0
@@ -95,6 +98,7 @@ class Reporter:
             "memory/cpu": psutil.Process().memory_info().rss / 2**20,
         }
         self._since = now, done
+        self.pool()
         self._train.add_metrics(values | measured, self._step, env_steps)
 
     def write_evaluation(self, results: dict[str, float]) -> None:

@@ -3,6 +3,7 @@
 import dataclasses
 from typing import Any
 
+from alf_like.core import _ranks
 from alf_like.core.errors import ConfigError
 from alf_like.core.time_step import Window
 from alf_like.environments import BatchedEnvironment
@@ -89,8 +90,8 @@ def planned_work(
     config: Any, environment: BatchedEnvironment, replay: ReplaySettings | None
 ) -> float:
     """The number of updates, an acting step counting as a tenth of one."""
-    num_environments = environment.batch_size
-    steps = config.unroll_length * num_environments
+    num_environments = environment._whole_size
+    steps = config.unroll_length * num_environments * _ranks.current().size
     episode_length = environment._interface.max_episode_steps or _STEPS_PER_EPISODE
     limits = [
         config.num_iterations,

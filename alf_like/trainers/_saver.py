@@ -3,22 +3,25 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import logging
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from pathlib import Path
 from typing import Any, Protocol
 
 from torch import Tensor
 
+from alf_like.core import _ranks
 from alf_like.core._plain import decode, encode
 from alf_like.core._streams import GlobalStreams, isolated_streams
 from alf_like.core.errors import ConfigError, TrainingError
+from alf_like.core.nest import map_structure
 from alf_like.core.schedulers import Progress
 from alf_like.data.replay_buffer import ReplayBuffer
 from alf_like.runtime._agent import Agent, weights_sha256
 from alf_like.runtime._checkpoints import Checkpoint, CheckpointStore, Damaged
 from alf_like.runtime._python_state import Snapshot
-from alf_like.runtime._replay_chunks import ReplayChunks
+from alf_like.runtime._replay_chunks import Chunk, ReplayChunks
 from alf_like.trainers._record import Change, refuse
 
 _log = logging.getLogger(__name__)
@@ -68,6 +71,7 @@ class Saver:
 
     Attributes:
         lost_replay: After `restore`, why the replay buffer is empty, if it should not be.
+        saved_ranks: After `restore`, how many ranks the checkpoint has.
     """
 
     def __init__(
@@ -86,7 +90,10 @@ class Saver:
         self._progress = progress
         self._shared, self._per_rank = shared, per_rank
         self._buffer = buffer
-        self._chunks = None if buffer is None else ReplayChunks(root, buffer)
+        self._ranks = _ranks.current()
+        self.saved_ranks = self._ranks.size
+        self._chunks = None if buffer is None else ReplayChunks(root, buffer, self._ranks.rank)
+        self._has_drifted = False
         self._unusable: list[Path] = []
         self._watch_attributes()
         # Taking the state now also finds what cannot be saved, before any work depends on it.
@@ -116,17 +123,64 @@ class Saver:
             is_nan = isinstance(value, Tensor) and value.isnan().any()
             if is_nan or (name in parameters and value.isinf().any()):
                 raise TrainingError(f"the weights '{name}' are not finite, and were not saved.")
-        chunks = None
-        if self._buffer is not None and self._chunks is not None:
-            is_cheap = self._buffer.size == 0
-            chunks = self._chunks.save() if self._buffer.enable_checkpoint or is_cheap else None
+        chunks = self._on_each_rank(self._save_replay)
+        if self._ranks.size > 1:
+            training["ranks"] = self._gather_ranks(policy, training, parameters)
         manifest = {
             "progress": vars(self._progress).copy(),
             "weights_sha256": weights_sha256(policy),
             **manifest,
-            "replay": chunks,
+            "replay": None if chunks[0] is None else list(itertools.chain(*chunks)),
         }
-        checkpoint = self._store.write(manifest, {"policy": policy, "training": training})
+        parts = {"policy": policy, "training": training}
+        return self._on_each_rank(
+            lambda: self._ranks.is_first and self._write(manifest, parts, keep_checkpoints)
+        )[0]
+
+    def _on_each_rank(self, write: Callable[[], Any]) -> list[Any]:
+        """Each rank's result. If one cannot write, all raise its error."""
+        try:
+            result = write()
+        except OSError as error:
+            result = error
+        results = self._ranks.gather(result)
+        for error_of_rank in (each for each in results if isinstance(each, OSError)):
+            raise error_of_rank
+        return results
+
+    def _save_replay(self) -> list[Chunk] | None:
+        if self._buffer is None or self._chunks is None:
+            return None
+        is_cheap = self._ranks.all(self._buffer.size == 0)
+        return self._chunks.save() if self._buffer.enable_checkpoint or is_cheap else None
+
+    def _gather_ranks(
+        self, policy: dict[str, Any], training: dict[str, Any], parameters: Collection[str]
+    ) -> list[dict[str, Any]]:
+        """Each rank's part. From rank 1 on it has `differences` from rank 0's shared parts."""
+        own, weights = training["ranks"][0], policy["weights"]
+        if not self._ranks.is_first:
+            learner = {k: v for k, v in training["shared"]["learner"].items() if k != "optimizers"}
+            buffers = {name: value for name, value in weights.items() if name not in parameters}
+            own["differences"] = {
+                "shared": training["shared"] | {"learner": learner},
+                "policy": policy | {"weights": buffers},
+            }
+        digest = weights_sha256({"weights": {name: weights[name] for name in parameters}})
+        on_cpu = map_structure(lambda x: x.cpu() if isinstance(x, Tensor) else x, own)
+        digests, parts = zip(*self._ranks.gather((digest, on_cpu)))
+        if len(set(digests)) > 1 and not self._has_drifted:
+            self._has_drifted = True
+            _log.warning(
+                "The ranks' weights differ, and those of rank 0 are saved. Either code changes "
+                "them outside the optimizers, or the machines are of different kinds."
+            )
+        return list(parts)
+
+    def _write(
+        self, manifest: dict[str, Any], parts: dict[str, Any], keep_checkpoints: int | None
+    ) -> Checkpoint:
+        checkpoint = self._store.write(manifest, parts)
         with contextlib.suppress(OSError):  # What is left over goes after the next save.
             kept = self._store.prune(keep_checkpoints)
             if self._chunks is not None:
@@ -153,19 +207,27 @@ class Saver:
     def restore(self, changes: Sequence[Change]) -> Checkpoint | None:
         """Load the newest usable checkpoint, if the run has any. It writes nothing."""
         folders = [folder for _, _, folder in self._store.folders()]
+        if len(set(map(tuple, self._ranks.gather([folder.name for folder in folders])))) > 1:
+            raise ConfigError(
+                f"the ranks see different checkpoints in {self._store.folder}. Put --root_dir on a "
+                "file system that all machines share."
+            )
         if not folders:
             return None
         without_replay = None
         for folder in folders:
+            problem = None
             try:
                 checkpoint = Checkpoint.open(folder)
                 policy, training = checkpoint.read("policy"), checkpoint.read("training")
-            except Damaged as problem:
+            except Damaged as damage:
+                problem = str(damage)
+            if problem := self._first_of_any_rank(problem):
                 _log.warning("Skipping a checkpoint: %s.", problem)
                 continue
             self._before_loading(training["shared"])
             self._check_fit(self._present_shapes(), _fixed_shapes(policy, training), changes)
-            problem_with_replay = self._load_replay(checkpoint, training)
+            problem_with_replay = self._first_of_any_rank(self._load_replay(checkpoint, training))
             if problem_with_replay is None:
                 self.lost_replay = None
                 return self._load(checkpoint, policy, training, folders)
@@ -183,6 +245,9 @@ class Saver:
         assert self._buffer is not None
         self._buffer._forget()
         return self._load(*without_replay, folders)
+
+    def _first_of_any_rank(self, problem: str | None) -> str | None:
+        return next(filter(None, self._ranks.gather(problem)), None)
 
     def _check_fit(
         self, expected: dict[str, Any], saved: dict[str, Any], changes: Sequence[Change]
@@ -202,8 +267,10 @@ class Saver:
             return None
         if checkpoint.manifest["replay"] is None:
             return "ReplayBuffer.enable_checkpoint is off"
+        if self._ranks.rank >= len(training["ranks"]):
+            return None
         try:
-            self._buffer.load_state_dict(training["ranks"][0]["replay"])
+            self._buffer.load_state_dict(training["ranks"][self._ranks.rank]["replay"])
             self._chunks.load(checkpoint.manifest["replay"])
         except Damaged as problem:
             return str(problem)
@@ -218,14 +285,32 @@ class Saver:
     ) -> Checkpoint:
         self._unusable = folders[: folders.index(checkpoint.folder)]
         self._progress.load_state_dict(saved_progress(checkpoint, training).state_dict())
+        self.saved_ranks, shared = len(training["ranks"]), training["shared"]
+        is_new = self._ranks.rank >= self.saved_ranks
+        rank = self._as_new_rank(training) if is_new else training["ranks"][self._ranks.rank]
+        if (own := rank.get("differences")) is not None:
+            policy = own["policy"] | {"weights": policy["weights"] | own["policy"]["weights"]}
+            shared = own["shared"] | {"learner": shared["learner"] | own["shared"]["learner"]}
         self._agent.load_policy_state(policy)
-        rank = training["ranks"][0]
-        for parts, state in ((self._shared, training["shared"]), (self._per_rank, rank)):
+        for parts, state in ((self._shared, shared), (self._per_rank, rank)):
             for name, part in parts.items():
                 part.load_state_dict(state[name])
         GlobalStreams.load_state_dict(decode(rank["global_streams"]))
         self._watch_attributes()
         return checkpoint
+
+    def _as_new_rank(self, training: dict[str, Any]) -> dict[str, Any]:
+        """The part of a rank that the checkpoint lacks, which keeps its fresh streams."""
+        first, fresh = training["ranks"][0], self._training_state()
+        own, learner = fresh["ranks"][0], fresh["shared"]["learner"]
+        training["shared"]["learner"] |= {
+            k: learner[k] for k in ("stream", "running") if k in learner
+        }
+        if "collector" in own:
+            own["collector"] |= {
+                k: first["collector"][k] for k in ("recent_episodes", "refill_until")
+            }
+        return own | {name: first[name] for name in ("dataset",) if name in own}
 
     def set_aside_unusable(self) -> None:
         """Move the checkpoints that `restore` skipped, which the run is about to live again."""

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from alf_like.core import _ranks
 from alf_like.core._streams import derive_seed, isolated_streams
 from alf_like.core.errors import ConfigError
 from alf_like.runtime import _compiler
@@ -26,9 +27,11 @@ FOR_REPLAY = {
     *("whole_replay_buffer_training", "clear_replay_buffer", "replay_buffer_length"),
     *("priority_replay", "demonstrations"),
 }
+FOR_ACTORS = {"publish_interval", "unroll_queue_size", "actor_timeout"}
 FOR_RL = FOR_REPLAY | {
     *("unroll_length", "unroll_with_grad", "use_rollout_state", "demonstration_ratio"),
-    "env_attributes",
+    *("env_attributes", "async_unroll", "num_actors", "ray_address"),
+    *FOR_ACTORS,
     *(f"priority_replay_{name}" for name in ("alpha", "beta", "eta", "eps")),
     *("num_eval_episodes", "max_eval_episode_steps", "epsilon_greedy", "opponent"),
 }
@@ -42,6 +45,15 @@ FOR_SAMPLES = {
 
 
 def _checked_device(name: str) -> torch.device:
+    ranks = _ranks.current()
+    if name == "cuda" and ranks.size > 1:
+        name = f"cuda:{ranks.local_rank}"
+    elif name.startswith("cuda") and ranks.size > 1:
+        raise ConfigError(
+            f"each rank needs a GPU of its own, not {name!r}. Set TrainerConfig.device = 'cuda', "
+            "and choose the GPUs with CUDA_VISIBLE_DEVICES.",
+            "TrainerConfig.device",
+        )
     kind, colon, index = name.partition(":")
     if name == "cpu":
         return torch.device(name)
@@ -62,7 +74,7 @@ def capture_mode(
         return CaptureMode(False)
     is_required = config.compile is True
     wanted = is_required or (start.stored.compile if start.stored else work >= _WORTH_COMPILING)
-    if device.type == "cpu" and not _compiler.has_compiler():
+    if device.type == "cpu" and not _ranks.current().all(_compiler.has_compiler()):
         obstacle = "there is no C++ compiler (install g++, or set CXX)"
     if obstacle and is_required:
         raise ConfigError(f"compile is True, but {obstacle}.", "TrainerConfig.compile")
@@ -83,6 +95,10 @@ def build_agent(config: TrainerConfig, interface: Any, start: Start) -> Agent:
     sources = config.initial_weights
     for source in [sources] if isinstance(sources, InitialWeights) else sources:
         source._apply(agent, is_new_run=not start.has_checkpoint)
+    if (ranks := _ranks.current()).size > 1:  # Another machine may round an initialiser otherwise.
+        for tensor in (*agent.parameters(), *agent.buffers()):
+            ranks.copy_first_(shared := tensor.detach().contiguous())
+            tensor.detach().copy_(shared)
     return agent
 
 

@@ -13,9 +13,10 @@ from torch import Tensor
 from torch.nn import functional
 
 from alf_like.algorithms.supervised import SupervisedAlgorithm
-from alf_like.core import summary
+from alf_like.core import _ranks, summary
 from alf_like.core._streams import derive_seed
 from alf_like.core.batch import Batch
+from alf_like.core.errors import ConfigError
 from alf_like.core.schedulers import Progress
 from alf_like.core.timing import record_time
 from alf_like.data.samples import Samples
@@ -50,6 +51,14 @@ class Supervision:
         self._dataset, self._epochs, self._progress = dataset, dataset.epochs, progress
         self._batch_size = batch_size
         self._safe_point = safe_point
+        self._ranks = _ranks.current()
+        if (least := min(batch_size, len(dataset.data.train))) < self._ranks.size:
+            raise ConfigError(
+                f"a batch of {least} cannot be shared among {self._ranks.size} ranks. "
+                "TrainerConfig.mini_batch_size counts the samples of all ranks: raise it, or use "
+                "fewer ranks.",
+                "TrainerConfig.mini_batch_size",
+            )
         self._measures_itself = type(algorithm).evaluate_batch != SupervisedAlgorithm.evaluate_batch
 
     def begin(self) -> None:
@@ -67,7 +76,7 @@ class Supervision:
                     batches = list(map(self._prepared, next(updates)))
                 with record_time("time/train"):
                     self._learner.train_on(batches, options)
-                epochs.note_update(sum(len(batch.targets) for batch in batches))
+                epochs.note_update()
                 if not epochs.position:
                     return self._progress.samples - first
                 self._safe_point()
@@ -86,7 +95,8 @@ class Supervision:
     def metrics(self) -> dict[str, float]:
         """The means over this epoch so far."""
         found: dict[str, float] = {"Metrics/Samples": self._progress.samples}
-        rows = zip(("Metrics/Loss", "Metrics/Accuracy"), (1, 100), self._learner.running.tolist())
+        self._ranks.sum_(running := self._learner.running.clone())
+        rows = zip(("Metrics/Loss", "Metrics/Accuracy"), (1, 100), running.tolist())
         return found | {tag: scale * total / count for tag, scale, (total, count) in rows if count}
 
     def tags(self, evaluates: bool) -> list[str]:
@@ -117,9 +127,20 @@ class Supervision:
     def _measure(
         self, split: str, samples: Samples, seed: int, options: dict[str, Any]
     ) -> dict[str, float]:
+        shares = self._dataset.stops.gather(lambda: self._sums(split, samples, seed, options))
+        names = self._dataset.data.format.class_names
+        matrices = [matrix for _, matrix in shares if matrix is not None and matrix.any()]
+        if names and matrices and summary.should_record_summaries():
+            _confusion.summarize_confusion(f"eval/{split}_confusion", np.sum(matrices, 0), names)
+        return {n: sum(sums.get(n, 0) for sums, _ in shares) / len(samples) for n in shares[0][0]}
+
+    def _sums(
+        self, split: str, samples: Samples, seed: int, options: dict[str, Any]
+    ) -> tuple[dict[str, float], Any]:
+        """Over this rank's batches: the sum of each value, and the confusion matrix."""
         names, count = self._dataset.data.format.class_names, len(samples)
         size = self._epochs.batch_size
-        starts = range(0, count, size)
+        starts = range(0, count, size)[self._ranks.rank :: self._ranks.size]
         jobs = (Job(split, np.arange(start, min(start + size, count)), start) for start in starts)
         sums: dict[str, float] = {}
         has_matrix = names is not None and len(names) <= _confusion.MOST_CLASSES
@@ -132,10 +153,8 @@ class Supervision:
                     sums[name] = sums.get(name, 0) + value.sum(dtype=torch.float64).item()
                 if matrix is not None and classes is not None:
                     np.add.at(matrix, (targets.numpy(), classes.numpy()), 1)
-                self._dataset.stop_if_signalled()
-        if names and matrix is not None and matrix.any() and summary.should_record_summaries():
-            _confusion.summarize_confusion(f"eval/{split}_confusion", matrix, names)
-        return {name: value / count for name, value in sums.items()}
+                self._dataset.stops.check()
+        return sums, matrix
 
     def _measure_batch(
         self, batch: Batch, seed: int, options: dict[str, Any]

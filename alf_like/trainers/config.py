@@ -86,6 +86,7 @@ class TrainerConfig:
     initial_weights: InitialWeights | Sequence[InitialWeights] = ()
     unused_bindings: Literal["error", "warn"] = "error"
     min_free_memory_mb: NonNegative = 200
+    rank_timeout: Positive = 600.0
 
     unroll_length: Annotated[int, Range(1, 10_000_000)] | None = None
     unroll_with_grad: bool | None = None
@@ -106,6 +107,12 @@ class TrainerConfig:
     demonstrations: _Demonstrations | Sequence[_Demonstrations] = ()
     demonstration_ratio: ScheduledFraction = 0.25
     env_attributes: Mapping[str, float | Scheduler] | None = None
+    async_unroll: bool = False
+    num_actors: Annotated[int, Range(0, 10_000)] = 0
+    ray_address: str | None = None
+    publish_interval: Annotated[int, Range(1, 10_000)] | None = None
+    unroll_queue_size: Annotated[int, Range(1, 1000)] = 2
+    actor_timeout: Positive = 600.0
 
     data_ctor: Callable[[], Any] | None = None
     phases: Sequence[Phase] = ()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import logging
 import math
 from collections.abc import Callable, Sequence
@@ -10,7 +11,7 @@ from typing import Any
 from alf_like.algorithms._protocols import Attachments
 from alf_like.algorithms.base import OffPolicyAlgorithm
 from alf_like.algorithms.supervised import SupervisedAlgorithm
-from alf_like.core import _gin_session, summary
+from alf_like.core import _gin_session, _ranks, summary
 from alf_like.core._configurable import using_defaults
 from alf_like.core._streams import Stream, derive_seed, isolated_streams
 from alf_like.core.errors import ConfigError
@@ -20,15 +21,19 @@ from alf_like.data.samples import DataFormat
 from alf_like.environments import BatchedEnvironment, create_environment
 from alf_like.environments._spaces import Interface
 from alf_like.runtime._agent import Agent
-from alf_like.runtime._collector import Collector, CollectorSettings, episode_tags
+from alf_like.runtime._capture import CaptureMode
+from alf_like.runtime._collector import Collector, Source, episode_tags
 from alf_like.runtime._demonstration_steps import demonstration_steps
+from alf_like.runtime._remote._rollouts import RemoteRollouts
 from alf_like.runtime._replay import Replay
 from alf_like.runtime._rl_learner import RLLearner
-from alf_like.trainers import _rl_settings, _settings
-from alf_like.trainers._evaluation import Evaluator
+from alf_like.runtime._rollout import Rollout
+from alf_like.trainers import _collection, _rl_settings, _settings
+from alf_like.trainers._evaluation import Evaluator, evaluation_metrics
 from alf_like.trainers._match import GAME_TAGS, match_for
 from alf_like.trainers._parts import Parts
 from alf_like.trainers._phases import Phases, Stage
+from alf_like.trainers._saver import Saver
 from alf_like.trainers._start import Start
 from alf_like.trainers.config import TrainerConfig
 from alf_like.trainers.phase import Phase
@@ -57,9 +62,11 @@ class RLTrainer(Trainer):
 
     def _build(self, start: Start) -> Parts:
         config: Any = self.config  # Its training settings are no longer None.
-        seed = self._seed = start.seed
+        self._seed, self._ranks = start.seed, _ranks.current()
+        seed, is_remote = self._ranks.own_seed(start.seed), _collection.is_remote(config)
         earlier_calls = _gin_session.calls()
-        environment = self._environment_ctor(seed=derive_seed(seed, "training"))
+        sample = {"max_batch_size": 1} if is_remote else {}
+        environment = self._environment_ctor(seed=derive_seed(seed, "training"), **sample)
         shapes_environment = {s for _, s in _gin_session.calls().keys() - earlier_calls.keys()}
         self._cleanup.enter_context(environment)
         agent = _settings.build_agent(config, environment._interface, start)
@@ -76,25 +83,21 @@ class RLTrainer(Trainer):
                 type(agent.algorithm).__name__,
             )
         is_off_policy = isinstance(agent.algorithm, OffPolicyAlgorithm)
-        size = self._num_environments = environment.batch_size
+        size = agent.algorithm.num_environments = environment._whole_size
         replay_settings = (
             _rl_settings.replay_settings(config, agent, size) if is_off_policy else None
         )
         work = _rl_settings.planned_work(config, environment, replay_settings)
         mode = _settings.capture_mode(config, agent.device, start, work)
-        settings = CollectorSettings(
-            config.unroll_length,
-            config.initial_collect_steps if replay_settings and replay_settings.length else 0,
-            config.use_rollout_state,
-            config.unroll_with_grad,
-        )
-        acting, learning = (Stream(derive_seed(seed, name)) for name in ("acting", "learning"))
+        learning = Stream(derive_seed(seed, "learning"))
+        source = self._source(agent, environment, derive_seed(seed, "acting"), mode)
+        initial = config.initial_collect_steps if replay_settings and replay_settings.length else 0
         self._collector = collector = Collector(
-            agent, environment, settings, self.progress, acting, mode, self._summarize_if_last
+            agent, source, initial, self.progress, self._summarize_if_last
         )
         replay = None
         if replay_settings is not None:
-            shown = _demonstrated(config, agent, seed)
+            shown = _demonstrated(config, agent, start.seed)
             replay = Replay(agent, collector.latest, replay_settings, learning, mode, shown)
         self._demonstrations = replay.demonstrations if replay else None
         learner = RLLearner(
@@ -129,14 +132,33 @@ class RLTrainer(Trainer):
             Phases(agent, [*stages, Stage(last, agent.algorithm, learner)], self.progress),
             {"collector": collector, **({"dataset": dataset} if dataset else {})},
             mode.enabled,
-            config.unroll_length * size,
+            config.unroll_length * size * self._ranks.size,
             tags,
             self._settled_metrics,
             dataset,
             self._buffer,
-            [collector.acting, *preprocessing],
+            [*source.captured, *preprocessing],
             {selector for selector in shapes_environment if not selector.startswith("alf_like.")},
         )
+
+    def _source(
+        self, agent: Agent, environment: BatchedEnvironment, seed: int, mode: CaptureMode
+    ) -> Source:
+        config = self.config
+        if not _collection.is_remote(config):
+            settings = _collection.rollout_settings(config)
+            return Rollout(agent, environment, settings, Stream(seed), mode)
+        remote = RemoteRollouts(
+            agent,
+            environment,
+            _collection.recipe(config, agent, self._environment_ctor, mode.enabled),
+            _collection.remote_settings(config, agent),
+            self.progress,
+            seed,
+            self._while_waiting,
+        )
+        self._cleanup.callback(remote.close)
+        return remote
 
     def _build_evaluator(self, agent: Agent) -> Evaluator:
         config = self.config
@@ -151,7 +173,7 @@ class RLTrainer(Trainer):
                 match.begin(environment, 0, [0])
                 match.opponents_move(0)
         epsilon, limit = config.epsilon_greedy, config.max_eval_episode_steps
-        return Evaluator(agent, environment, epsilon, limit, self._stop_if_signalled, match=match)
+        return Evaluator(agent, environment, epsilon, limit, self._stops.check, match=match)
 
     def _shrink_config(self) -> None:
         config: Any = self.config
@@ -170,6 +192,8 @@ class RLTrainer(Trainer):
         is_for_evaluation = key.startswith("eval/") or setting in _EVALUATION_SETTINGS
         if is_for_evaluation and not self.config.evaluate:
             return "evaluation is off"
+        if setting in _settings.FOR_ACTORS and not _collection.is_remote(self.config):
+            return "collection is not asynchronous"
         has_samples = self._parts.dataset is not None
         if setting in _settings.FOR_SAMPLES and not has_samples:
             return "no phase is supervised"
@@ -186,20 +210,25 @@ class RLTrainer(Trainer):
             return "there is no replay buffer, so every window is a demonstration"
         if key.endswith("TDLoss.burn_in_steps") and not flatten(self.algorithm.initial_state(1)):
             return "no network has a memory"
-        if key.endswith("DqnAlgorithm.epsilon_spread") and self._num_environments == 1:
+        if key.endswith("DqnAlgorithm.epsilon_spread") and self.algorithm.num_environments == 1:
             return "there is only one environment"
         is_for_continuous = name in ("NormalProjectionNetwork", "clipped_exp")
         if is_for_continuous and self._parts.agent.interface.action_spec.is_discrete:
             return "the actions are discrete"
         return None
 
-    def _after_restore(self, lost_replay: str | None) -> list[str]:
-        reasons = [*self._collector.inexact]
+    def _after_restore(self, saver: Saver) -> list[str]:
+        reasons = [*self._collector.source.inexact]
         if self._demonstrations is not None:
             reasons += self._demonstrations.inexact
-        if lost_replay is not None:
+        if saver.lost_replay is not None or saver.saved_ranks < self._ranks.size:
             self._collector.collect_initial_steps_again()
-            reasons.append(f"the replay buffer starts empty, as {lost_replay}")
+        if saver.lost_replay is not None:
+            reasons.append(f"the replay buffer starts empty, as {saver.lost_replay}")
+        elif (
+            self._buffer is not None and self._buffer.size and saver.saved_ranks > self._ranks.size
+        ):
+            reasons.append("the replay of the ranks that have left is dropped")
         return reasons
 
     def _counts(self) -> dict[str, float]:
@@ -208,7 +237,7 @@ class RLTrainer(Trainer):
             "Metrics/EnvironmentSteps": self.progress.env_steps,
         }
         if self._buffer is not None:
-            counts["replay/size"] = self._buffer.size
+            counts["replay/size"] = self._ranks.sums(self._buffer.size)[0]
         return counts
 
     def _training_metrics(self) -> dict[str, float]:
@@ -223,14 +252,17 @@ class RLTrainer(Trainer):
     def _evaluate(self) -> dict[str, float]:
         seed = derive_seed(self._seed, "evaluation", self.progress.iteration)
         self._evaluator.epsilon_greedy = self.config.epsilon_greedy
-        results = self._evaluator.metrics(self.config.num_eval_episodes, seed)
+        count, rank, size = self.config.num_eval_episodes, self._ranks.rank, self._ranks.size
+        start, stop = (-(-count * n // size) for n in (rank, rank + 1))
+        shares = self._stops.gather(lambda: list(self._evaluator.episodes(stop, seed, start)))
+        results = evaluation_metrics(itertools.chain(*shares))
         with self._launch.reporter.recording_evaluation():
             for name, pixels in self._evaluator.pictures.items():
                 summary.image(name, pixels)
-        if self._evaluator.num_cut_off:
+        if num_cut_off := self._ranks.sums(self._evaluator.num_cut_off)[0]:
             _log.info(
                 "%d evaluation episodes were cut off (TrainerConfig.max_eval_episode_steps).",
-                self._evaluator.num_cut_off,
+                num_cut_off,
             )
         return results
 

@@ -17,7 +17,7 @@ import torch
 
 from alf_like.algorithms.base import Algorithm
 from alf_like.algorithms.supervised import SupervisedAlgorithm
-from alf_like.core import _memory, summary
+from alf_like.core import _memory, _ranks, summary
 from alf_like.core._configurable import using_defaults
 from alf_like.core._signals import Requests, handling_signals
 from alf_like.core._streams import Stream, derive_seed, isolated_streams
@@ -26,13 +26,14 @@ from alf_like.core.timing import record_time
 from alf_like.runtime._agent import Agent
 from alf_like.runtime._capture import CaptureMode
 from alf_like.runtime._console import Console, evaluation_line
+from alf_like.runtime._group import joined
 from alf_like.runtime._profiler import Profiler
 from alf_like.runtime._python_state import leaving_no_trace
 from alf_like.runtime._run_folder import RunLog, Status, locked, read_status
 from alf_like.runtime._supervised_learner import SupervisedLearner
 from alf_like.runtime._update_checks import NonFiniteUpdate
 from alf_like.trainers import _debugger, _settings
-from alf_like.trainers._attendant import Attendant, Stop, stop_if_signalled
+from alf_like.trainers._attendant import Attendant
 from alf_like.trainers._bindings import warn_of_bindings_never_used
 from alf_like.trainers._checkpointer import Checkpointer
 from alf_like.trainers._dataset import Dataset
@@ -40,7 +41,9 @@ from alf_like.trainers._launch import Launch
 from alf_like.trainers._parts import Parts
 from alf_like.trainers._phases import Stage
 from alf_like.trainers._record import RunRecord
+from alf_like.trainers._saver import Saver
 from alf_like.trainers._start import Finished, Start, budget_of, plan_start
+from alf_like.trainers._stops import Stop, Stops
 from alf_like.trainers._supervision import Supervision
 from alf_like.trainers.config import TrainerConfig
 from alf_like.trainers.phase import Phase
@@ -74,6 +77,7 @@ class Trainer:
         config: The run's settings, as they are now.
         progress: Its counters: `iteration`, `env_steps`, `episodes` and `updates`.
         algorithm: The algorithm, once `train` has built it.
+        rank: This process's number in a data-parallel run, and otherwise 0.
     """
 
     algorithm: Algorithm
@@ -83,7 +87,9 @@ class Trainer:
         self.config = self._given_config = config
         self.root_dir = Path(config.root_dir).expanduser()
         self.progress = budget_of(config)
+        self.rank = 0
         self._requests = Requests()
+        self._stops = Stops(self._requests)
         self._recording = contextlib.ExitStack()
         self._is_iterating = self._lacks_summary = False
 
@@ -93,11 +99,17 @@ class Trainer:
         A signal to stop saves the run and then has its usual effect: SIGINT raises
         `KeyboardInterrupt`, and SIGTERM raises `SystemExit`.
         """
-        with self._session() as log, handling_signals() as self._requests:
-            self._is_locked = False
-            if RunRecord.read(self.root_dir) is not None:
+        on_gpu, timeout = self.config.device != "cpu", self.config.rank_timeout
+        with (
+            handling_signals() as self._requests,
+            joined(on_gpu and torch.cuda.is_available(), timeout) as ranks,
+            self._session() as log,
+        ):
+            self.rank, self._stops = ranks.rank, Stops(self._requests)
+            self._is_locked = not ranks.is_first  # Rank 0 holds the folder for all.
+            if not self._is_locked and RunRecord.read(self.root_dir) is not None:
                 self._lock()
-            start = plan_start(self.config, self.root_dir)
+            start: Any = ranks.first(ranks.is_first and plan_start(self.config, self.root_dir))
             if start.finished is not None:
                 self._confirm_finished(start.finished)
             else:
@@ -148,7 +160,7 @@ class Trainer:
         """Why the feature that a binding's key belongs to is not in use, if it is not."""
         raise NotImplementedError
 
-    def _after_restore(self, lost_replay: str | None) -> list[str]:
+    def _after_restore(self, saver: Saver) -> list[str]:
         """Returns the reasons, if any, why the resume is not exact."""
         return []
 
@@ -162,7 +174,7 @@ class Trainer:
     # What they build with.
 
     def _open_dataset(self, start: Start) -> Dataset:
-        dataset = Dataset(self.config, self.progress, start.seed, self._stop_if_signalled)
+        dataset = Dataset(self.config, self.progress, start.seed, self._stops)
         self._cleanup.callback(dataset.fetcher.close)
         return dataset
 
@@ -174,7 +186,9 @@ class Trainer:
         phase: Phase,
         mode: CaptureMode,
     ) -> Stage:
-        stream = Stream(derive_seed(dataset.seed, "learning", phase.name))
+        stream = Stream(
+            derive_seed(_ranks.current().own_seed(dataset.seed), "learning", phase.name)
+        )
         settings, progress = _settings.for_learner(self.config), self.progress
         learner = SupervisedLearner(agent, algorithm, settings, progress, stream, mode)
         size: Any = phase.mini_batch_size or self.config.mini_batch_size
@@ -224,7 +238,7 @@ class Trainer:
 
     def _build_with_defaults(self, start: Start) -> Parts:
         _memory.keep_freed_memory()
-        self._cleanup.enter_context(isolated_streams(start.seed))
+        self._cleanup.enter_context(isolated_streams(_ranks.current().own_seed(start.seed)))
         with using_defaults(self.config._algorithm_defaults):
             return self._build(start)
 
@@ -257,6 +271,7 @@ class Trainer:
         self._attendant = Attendant(
             self.config,
             self._requests,
+            self._stops,
             self._launch.live,
             self._checkpointer,
             self._started,
@@ -273,7 +288,8 @@ class Trainer:
             _log.info("Stopped by %s, and saved. Run the same command to continue.", stop)
             state, reason = "interrupted", None
         except Exception:
-            if self._parts.dataset is not None and self._parts.dataset.fetcher.has_failed:
+            dataset, is_alone = self._parts.dataset, _ranks.current().size == 1
+            if dataset is not None and dataset.fetcher.has_failed and is_alone:
                 self._checkpointer.save_to_stop(self._requests.save)  # No update was under way.
             raise
         self._call_callbacks("on_end")
@@ -287,7 +303,7 @@ class Trainer:
             cause = str(error) if isinstance(error, ConfigError | TrainingError) else ""
             cause = cause or f"{type(error).__name__}: {error}"
             if isinstance(error, NonFiniteUpdate):
-                path = self.root_dir / "nonfinite_batch.pt"
+                path = self.root_dir / f"nonfinite_batch{f'_{self.rank}' * bool(self.rank)}.pt"
                 with contextlib.suppress(OSError, RuntimeError):
                     torch.save(error.batch, path)
                     cause = f"{cause} Its batch is in {path}."
@@ -295,7 +311,8 @@ class Trainer:
             _log.debug("The run failed: %s", cause, exc_info=error)
             if self._status.has_started:
                 self._status.close(state="failed", error=cause)
-            elif not isinstance(error, ConfigError):  # Bad input leaves the folder as it was.
+            # Bad input leaves the folder as it was.
+            elif not isinstance(error, ConfigError) and not self.rank:
                 with contextlib.suppress(ConfigError):
                     if not self._is_locked:
                         self._lock()
@@ -310,7 +327,7 @@ class Trainer:
         timetable, journal = self._launch.timetable, self._launch.live.journal
         ending = self._launch.ending
         for captured in self._parts.captured:
-            self._stop_if_signalled()
+            self._stops.check()
             captured.compile()
         profiler = self._profiler = self._new_profiler()
         self._call_callbacks("on_start")
@@ -389,6 +406,7 @@ class Trainer:
         if self.config.update_counter_every_mini_batch and summary.should_record_summaries():
             for tag, value in self._scheduled_values().items():
                 summary.scalar(tag, value)
+            self._launch.reporter.pool()
             self._launch.reporter.write()
         if self._profiler is not None:
             self._profiler.before_iteration()
@@ -399,14 +417,16 @@ class Trainer:
         self._launch.schedules.advance()
         self._attendant.attend_if_asked()
 
-    def _stop_if_signalled(self) -> None:
-        stop_if_signalled(self._requests)
+    def _while_waiting(self) -> None:
+        """For other processes. One of several ranks cannot act alone, and nor can `check`."""
+        if self._is_iterating and _ranks.current().size == 1:
+            self._attendant.attend_if_asked()
 
     def _evaluate_and_save(self, is_last: bool) -> None:
         timetable, is_best = self._launch.timetable, False
         if timetable.evaluation_is_due:
             start = time.perf_counter()
-            results, score = self._scored_evaluation()
+            results, score = _ranks.current().first(self._scored_evaluation())
             is_best = timetable.note_evaluation(results, score)
             timed = results | {"time/test": time.perf_counter() - start}
             self._launch.reporter.write_evaluation(timed)
@@ -444,14 +464,14 @@ class Trainer:
         self._console.show(self.progress, self._metrics(), last)
 
     def _new_profiler(self) -> Profiler | None:
-        if not self.config.profiling:
+        if not self.config.profiling or self.rank:
             return None
         profiler = Profiler(self.root_dir, self._launch.timetable.iterations_left())
         self._cleanup.callback(profiler.close)
         return profiler
 
     def _debug(self) -> None:
-        if not _debugger.has_terminal():
+        if self.rank or not _debugger.has_terminal():
             _debugger.log_stacks()
             return
         self._console.stop()

@@ -10,6 +10,7 @@ from alf_like.core._signals import handling_signals
 from alf_like.core.errors import ConfigError
 from alf_like.trainers import RLTrainer, Run, SLTrainer, Trainer, TrainerConfig
 from alf_like.trainers._record import RunRecord
+from alf_like.workflow._nproc import further_ranks
 
 _Path = str | os.PathLike[str]
 
@@ -18,6 +19,7 @@ def train(
     gin_file: _Path | Sequence[_Path] | None = None,
     gin_params: str | Sequence[str] = (),
     root_dir: _Path | None = None,
+    nproc: int = 1,
 ) -> Run:
     """Train, or resume the run in `root_dir`, as the `train` command does.
 
@@ -26,6 +28,7 @@ def train(
             configuration is the one stored in `root_dir`.
         gin_params: Bindings, such as `"TrainerConfig.random_seed=1"`, that win over the files'.
         root_dir: The run's folder. By default `runs/<name of the last gin file>`.
+        nproc: How many data-parallel ranks train on this machine. This process is the first.
 
     Raises:
         ConfigError: The configuration or the folder cannot be used.
@@ -34,7 +37,9 @@ def train(
     with handling_signals():
         configuration, root = _resolve(gin_file, gin_params, root_dir)
         with _gin_session.activated(configuration):
-            return _trainer(root).train()
+            trainer = _trainer(root)
+            with further_ranks(nproc, root):
+                return trainer.train()
 
 
 def _check(gin_files: Sequence[str], gin_params: Sequence[str], root_dir: str | None) -> str:

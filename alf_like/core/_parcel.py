@@ -1,0 +1,76 @@
+"""Takes an object to another process, together with the gin bindings that it may call on."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import importlib
+import io
+import pickle
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import cloudpickle
+
+from alf_like.core import _gin_names, _gin_session
+from alf_like.core._gin_file import Configuration
+
+
+class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    """Sends what gin passed as `@name` by that name, which keeps its scope and bindings."""
+
+    def __init__(self, file: io.BytesIO) -> None:
+        super().__init__(file)
+        self._names = _gin_session.scoped_references()
+
+    def persistent_id(self, value: Any) -> str | None:
+        return self._names.get(id(value))
+
+
+class _Unpickler(pickle.Unpickler):
+    def persistent_load(self, name: str) -> Any:
+        return _gin_session.resolve_reference(name)
+
+
+def _bound_modules(configuration: Configuration) -> list[str]:
+    """Where our wrappers and the user's configurables are defined. Neither needs a gin import."""
+    names = {binding.name for binding in configuration.bindings if binding.parameter}
+    names |= {name.rpartition("/")[2] for name in _gin_session.scoped_references().values()}
+    modules = {getattr(_gin_names.lookup(name).wrapped, "__module__", None) for name in names}
+    ours = ("alf_like", "torch", "__main__")
+    return sorted(
+        module
+        for module in filter(None, modules)
+        if module.startswith("alf_like.environments.") or module.split(".")[0] not in ours
+    )
+
+
+@dataclasses.dataclass(frozen=True)
+class Parcel:
+    configuration: Configuration
+    scope: Sequence[str]
+    modules: Sequence[str]
+    pickled: bytes
+
+    @classmethod
+    def of(cls, value: Any, modules: Sequence[str] = ()) -> Parcel:
+        """Raises `TypeError` or `pickle.PicklingError` for what cannot be sent."""
+        _Pickler(pickled := io.BytesIO()).dump(value)
+        configuration = _gin_session.current_configuration()
+        modules = [*modules, *_bound_modules(configuration)]
+        return cls(configuration, _gin_session.scope(), modules, pickled.getvalue())
+
+    @contextlib.contextmanager
+    def activated(self, loaded_names_only: bool = False) -> Iterator[None]:
+        # First, so that their bindings are not skipped, and torch is seeded if they load it.
+        for module in self.modules:
+            with contextlib.suppress(ImportError):  # If it is needed, that is reported.
+                importlib.import_module(module)
+        with _gin_session.activated(
+            self.configuration, loaded_names_only=loaded_names_only, scope=self.scope
+        ):
+            yield
+
+    def content(self) -> Any:
+        """Call it within `activated`."""
+        return _Unpickler(io.BytesIO(self.pickled)).load()

@@ -1,0 +1,213 @@
+"""The learner's side of asynchronous collection."""
+
+from __future__ import annotations
+
+import collections
+import concurrent.futures
+import contextlib
+import dataclasses
+import importlib.util
+import logging
+import math
+import os
+import pickle
+import signal
+import time
+from collections.abc import Callable
+from typing import Any
+
+from alf_like.core import summary
+from alf_like.core._parcel import Parcel
+from alf_like.core._streams import derive_seed
+from alf_like.core.errors import ConfigError, TrainingError
+from alf_like.core.schedulers import Progress
+from alf_like.environments import BatchedEnvironment
+from alf_like.environments._child import Child, Lost, dismiss
+from alf_like.runtime._agent import Agent
+from alf_like.runtime._remote import _messages
+from alf_like.runtime._remote._messages import Delivery, Order, Plan, Weights
+from alf_like.runtime._remote._player import Recipe, packed
+from alf_like.runtime._remote._sources import user_sources
+from alf_like.runtime._rollout import Yield, attribute_values, rollout_actor
+
+_log = logging.getLogger(__name__)
+
+_START_SECONDS = 120.0
+_RAY_CLOSE_SECONDS = 15.0
+
+
+@dataclasses.dataclass(frozen=True)
+class RemoteSettings:
+    """With no Ray actors, one local process collects."""
+
+    num_actors: int
+    ray_address: str | None
+    publish_interval: int
+    queue_size: int
+    timeout: float
+
+
+class RemoteRollouts:
+    """Stands in for a `Rollout`. Each `fill` takes one unroll of every environment from a queue.
+
+    So the learner sees what it would in one process, from weights that are a little older. It
+    orders `publish_interval` unrolls at a time, and no more than `queue_size` orders are open.
+
+    Args:
+        sample: Some environments like the actors', to try the algorithm on.
+        while_waiting: Called while the queue is empty. It may save, or raise to stop.
+    """
+
+    captured = ()
+
+    def __init__(
+        self,
+        agent: Agent,
+        sample: BatchedEnvironment,
+        recipe: Recipe,
+        settings: RemoteSettings,
+        progress: Progress,
+        seed: int,
+        while_waiting: Callable[[], None],
+    ) -> None:
+        self._agent, self._settings, self._progress = agent, settings, progress
+        self._seed, self._while_waiting = seed, while_waiting
+        self._size = sample._whole_size
+        _check(settings, self._size)
+        if attributes := attribute_values(agent):
+            sample._set_attributes(attributes)
+        # It never acts. Its table holds the newest steps that the learner has taken.
+        self._newest, self.latest = rollout_actor(agent, sample, self._size, recipe.settings)
+        self._has_rows = False
+        try:
+            parcel = Parcel.of(recipe, sample._modules)
+        except (TypeError, pickle.PicklingError) as error:
+            raise ConfigError(
+                f"the algorithm or the environment cannot be sent to an actor ({error}). Define "
+                "them in a module that can be imported.",
+                "TrainerConfig.async_unroll",
+            ) from None
+        self._parcel = pickle.dumps(parcel)
+        folders = parcel.configuration.module_folders
+        self._sources = user_sources(folders) if settings.ray_address else {}
+        self._child: Child | None = None
+        self._unrolls: collections.deque[tuple[Any, ...]] = collections.deque()
+        self._num_open = self._version = self._num_starts = 0
+        self.inexact: list[str] = []
+
+    def fill(self, random_steps: int, is_initial: bool) -> Yield:
+        if not self._unrolls:
+            rows, num_steps, episodes, self._updates = self._delivery(random_steps)
+            self._unrolls.extend(zip(rows, num_steps, episodes))
+        rows, num_steps, episodes = self._unrolls.popleft()
+        self.latest._table.bytes[...] = rows
+        self._has_rows = True
+        summary.scalar("async/policy_lag", self._progress.updates - self._updates)
+        return Yield(num_steps, episodes)
+
+    def _delivery(self, random_steps: int) -> Delivery:
+        losses = 0
+        while True:
+            try:
+                return self._next_delivery(random_steps)
+            except Lost as loss:
+                self.close()
+                if (losses := losses + 1) == _messages.MOST_LOSSES:
+                    raise TrainingError(f"{loss} That is {losses} times in a row.") from None
+                self._while_waiting()  # A signal to every process also ends Ray.
+                _log.warning("Replacing a process: %s", loss)
+
+    def _next_delivery(self, random_steps: int) -> Delivery:
+        timeout = self._settings.timeout
+        if self._child is None:
+            self._child, timeout = self._start(), timeout + _START_SECONDS
+            self._order(random_steps, 0)
+        # Ray's driver keeps the time of each actor.
+        deadline = math.inf if self._settings.num_actors else time.monotonic() + timeout
+        while True:
+            code, content = self._child.receive(deadline, timeout, self._while_waiting)
+            if code == _messages.DELIVERY:
+                break
+            _log.log(*content)
+        self._num_open -= 1
+        self._order(random_steps, 1)
+        return content
+
+    def _start(self) -> Child:
+        settings, uses_ray = self._settings, self._settings.num_actors > 0
+        name, module = ("Ray's driver", "ray") if uses_ray else ("the collector", "local")
+        child = Child(
+            name,
+            f"{__package__}._{module}_main",
+            "TrainerConfig.actor_timeout",
+            has_own_session=uses_ray,
+        )
+        self._num_starts += 1
+        plan = Plan(
+            self._parcel,
+            self._sources,
+            self._size,
+            settings.num_actors,
+            derive_seed(self._seed, self._progress.env_steps, self._num_starts),
+            self._newest_rows().copy() if self._has_rows else None,
+            settings.ray_address,
+            settings.timeout,
+        )
+        # An actor reads nothing while it collects, and the learner must not wait for that.
+        self._sender = concurrent.futures.ThreadPoolExecutor(1, "sender")
+        self._sender.submit(child.send, _messages.START, plan)
+        if not uses_ray:
+            _log.info("Collecting in a process of its own (pid %d).", child.process.pid)
+        return child
+
+    def _order(self, random_steps: int, num_in_hand: int) -> None:
+        """Publish the weights, and fill up the queue."""
+        assert self._child is not None
+        send, count = self._child.send, self._settings.publish_interval
+        self._version += 1
+        weights = Weights(self._version, self._progress.updates, packed(self._agent))
+        self._sender.submit(send, _messages.PUBLISH, weights)
+        num_random = math.ceil(random_steps / (self.latest.length * self._size))
+        while self._num_open < self._settings.queue_size:
+            order = Order(count, num_random - count * (self._num_open + num_in_hand))
+            self._sender.submit(send, _messages.COLLECT, order)
+            self._num_open += 1
+
+    def _newest_rows(self) -> Any:
+        return self.latest._table.bytes[-len(self._newest.table.bytes) :]
+
+    def close(self) -> None:
+        child, self._child, self._num_open = self._child, None, 0
+        if child is None:
+            return
+        self._sender.shutdown(wait=False, cancel_futures=True)
+        if not self._settings.num_actors:
+            dismiss([child])
+            return
+        dismiss([child], _RAY_CLOSE_SECONDS)
+        with contextlib.suppress(ProcessLookupError):  # What a killed driver has left of Ray.
+            os.killpg(child.process.pid, signal.SIGKILL)
+
+    def state_dict(self) -> dict[str, Any]:
+        self._newest.table.bytes[...] = self._newest_rows()
+        return {"actor": self._newest.state_dict(), "has_rows": self._has_rows}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._newest_rows()[...] = state["actor"]["rows"].numpy()
+        self._has_rows = state.get("has_rows", True)
+        self.inexact = ["it collects asynchronously, so new episodes start"]
+
+
+def _check(settings: RemoteSettings, num_environments: int) -> None:
+    if settings.num_actors > num_environments:
+        raise ConfigError(
+            f"{settings.num_actors} actors cannot share {num_environments} environment(s). Raise "
+            "create_environment.num_parallel_environments, which counts those of all actors.",
+            "TrainerConfig.num_actors",
+        )
+    if settings.num_actors and importlib.util.find_spec("ray") is None:
+        raise ConfigError(
+            "TrainerConfig.num_actors needs Ray: pip install 'alf_like[ray]'. On one machine, "
+            "TrainerConfig.async_unroll = True needs nothing.",
+            "TrainerConfig.num_actors",
+        )
