@@ -50,6 +50,8 @@ EXAMPLES = {
     "td3_pendulum": Example(20_000, -180),
     "ddpg_pendulum": Example(20_000, -180),
     "r2d2_masked_cart_pole": Example(150_000, 400),
+    "async_sac_pendulum": Example(20_000, -180),
+    "ray_r2d2_masked_cart_pole": Example(150_000, 400),
     "r2d2_without_memory": control(
         "r2d2_masked_cart_pole", 150_000, 100, "QNetwork.lstm_hidden_size = None"
     ),

@@ -39,6 +39,7 @@ EXAMPLES = {
         },
     ),
 }
+EXAMPLES["ray_muzero_tic_tac_toe"] = EXAMPLES["muzero_tic_tac_toe"]
 
 
 def one(example, seed):

@@ -1,5 +1,6 @@
 """How a worker process lives and ends, whether it steps environments or reads batches."""
 
+import contextlib
 import ctypes
 import os
 import signal
@@ -7,6 +8,7 @@ import sys
 import threading
 import time
 import traceback
+from collections.abc import Iterator
 
 from alf_like.core._signals import HANDLED_SIGNALS
 from alf_like.core.errors import TrainingError
@@ -31,6 +33,17 @@ def _exit_with(parent: int) -> None:
     while os.getppid() == parent:
         time.sleep(WATCH_SECONDS)
     os._exit(1)
+
+
+@contextlib.contextmanager
+def waking_politely() -> Iterator[None]:
+    """This thread, and those that it starts in the block, take nobody's core when they wake."""
+    with contextlib.ExitStack() as cleanup:
+        with contextlib.suppress(OSError):
+            if sys.platform == "linux" and os.sched_getscheduler(0) == os.SCHED_OTHER:
+                os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+                cleanup.callback(os.sched_setscheduler, 0, os.SCHED_OTHER, os.sched_param(0))
+        yield
 
 
 def describe_error(error: BaseException) -> str:

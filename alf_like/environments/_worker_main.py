@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import os
-import sys
 import time
 from collections.abc import Callable
 from typing import Any
@@ -15,6 +14,7 @@ from alf_like.core._streams import GlobalStreams, derive_seed
 from alf_like.environments._channel import Channel, Command, Outcome, SharedRows
 from alf_like.environments._child import connect, report
 from alf_like.environments._local import LocalEnvironment
+from alf_like.environments._process import waking_politely
 
 _AWAKE_SECONDS = 0.001
 
@@ -86,13 +86,10 @@ def _stay_awake(channel: Channel) -> None:
 
 def _main() -> None:
     channel, (memory,) = connect()
-    if sys.platform == "linux":
-        # A worker that took the trainer's core on waking would hold up the other workers' start.
-        with contextlib.suppress(OSError):
-            if os.sched_getscheduler(0) == os.SCHED_OTHER:
-                os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
     try:
-        _start(channel, memory)
+        # A worker that took the trainer's core on waking would hold up the other workers' start.
+        with waking_politely():
+            _start(channel, memory)
     except Exception as error:
         report(channel, error)
 

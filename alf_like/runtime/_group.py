@@ -23,6 +23,7 @@ from torch.distributed.rendezvous import rendezvous
 
 from alf_like.core import _ranks
 from alf_like.core.errors import ConfigError, TrainingError
+from alf_like.environments._process import waking_politely
 
 _T = TypeVar("_T")
 
@@ -214,7 +215,9 @@ def joined(on_gpu: bool, timeout: float) -> Iterator[_ranks.Ranks]:
             "of init_process_group."
         )
     group = _launched_group(timeout) if own is None else _own_group(own, timeout)
-    with _on_loopback() if own else contextlib.nullcontext():
+    # Gloo's network thread spins while another holds its lock. If it takes that one's core, a sum
+    # takes 2 ms in place of 0.3.
+    with _on_loopback() if own else contextlib.nullcontext(), waking_politely():
         group._open(on_gpu)
     try:
         with _ranks.using(group):
@@ -240,9 +243,7 @@ def _launched_group(timeout: float) -> _Group:
     # The launcher's store outlives a restart of the ranks, and a script may train twice.
     meeting = f"alf_like/{os.environ.get('TORCHELASTIC_RESTART_COUNT')}/{next(_meetings)}"
     local_rank = int(os.environ.get("LOCAL_RANK", 0))
-    return _Group(
-        PrefixStore(meeting, store), Seat(rank, size, ""), local_rank, timeout
-    )
+    return _Group(PrefixStore(meeting, store), Seat(rank, size, ""), local_rank, timeout)
 
 
 @contextlib.contextmanager

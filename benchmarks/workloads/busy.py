@@ -1,4 +1,4 @@
-"""`busy:Busy-v0` is CartPole with a step that takes 1 ms of CPU time."""
+"""`busy:Busy-v0` is CartPole with a step that takes 1 ms of CPU time, or `seconds`."""
 
 import time
 
@@ -7,8 +7,12 @@ from gymnasium.envs.classic_control import CartPoleEnv
 
 
 class Busy(CartPoleEnv):
+    def __init__(self, seconds=0.001, render_mode=None):
+        super().__init__(render_mode=render_mode)
+        self._seconds = seconds
+
     def step(self, action):
-        end = time.thread_time() + 0.001
+        end = time.thread_time() + self._seconds
         result = super().step(action)
         while time.thread_time() < end:
             pass
