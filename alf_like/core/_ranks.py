@@ -125,19 +125,24 @@ def sum_(tensor: Tensor) -> Tensor:
     return tensor
 
 
+# A gradient with respect to this passes through every sum, which the other ranks may wait in,
+# even if no parameter that is wanted lies behind that sum on this rank.
+ANCHOR = torch.zeros((), requires_grad=True)
+
+
 class _Sum(torch.autograd.Function):
     @staticmethod
-    def forward(context: Any, tensor: Tensor) -> Tensor:
+    def forward(context: Any, tensor: Tensor, anchor: Tensor | None) -> Tensor:
         context.ranks, context.is_muted = current(), _is_muted.get()
         return sum_(tensor.clone(memory_format=torch.contiguous_format))
 
     @staticmethod
-    def backward(context: Any, gradient: Tensor) -> Tensor:
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None]:
         # On a GPU this runs in a thread of torch's, which has none of our context.
         with using(context.ranks), _setting(_is_muted, context.is_muted):
-            return summed(gradient)
+            return summed(gradient), None
 
 
 def summed(tensor: Tensor) -> Tensor:
     """The sum of all ranks' tensors. Its gradient reaches each rank's own."""
-    return _Sum.apply(tensor)
+    return _Sum.apply(tensor, ANCHOR if tensor.requires_grad else None)

@@ -77,9 +77,13 @@ class Channel:
             size -= len(piece)
         return b"".join(pieces)
 
-    def close(self) -> None:
-        with contextlib.suppress(OSError):  # This also wakes a thread that is sending.
+    def hang_up(self) -> None:
+        """Unlike `close`, this reaches the copies in forks too, and wakes a thread that sends."""
+        with contextlib.suppress(OSError):
             self._socket.shutdown(socket.SHUT_RDWR)
+        self.close()
+
+    def close(self) -> None:
         self._socket.close()
 
 

@@ -109,7 +109,7 @@ def dismiss(children: Iterable[Child], seconds: float = _CLOSE_SECONDS) -> None:
     """Hang up, and kill those that have not ended by themselves in time."""
     children = list(children)
     for child in children:
-        child._channel.close()
+        child._channel.hang_up()
     deadline = time.monotonic() + seconds
     for child in children:
         try:

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from alf_like.core import _ranks
 from alf_like.core._tracing import is_traced
 from alf_like.core.errors import ConfigError
 from alf_like.optimizers.optimizer import Optimizer
@@ -66,6 +67,7 @@ class ParameterGroup:
         self.optimizer = declaration.optimizer
         self.losses = declaration.losses
         self.period = declaration.period
+        self._has_peers = _ranks.current().size > 1
         rule = self.optimizer
         spared = (
             {}
@@ -113,9 +115,8 @@ class ParameterGroup:
         trainable = [tensor for tensor in self._tensors if tensor.requires_grad]
         found: Sequence[Tensor | None] = [None] * len(trainable)
         if trainable and loss.requires_grad:
-            found = torch.autograd.grad(
-                loss, trainable, retain_graph=retain_graph, allow_unused=True
-            )
+            wanted = [*trainable, _ranks.ANCHOR] if self._has_peers else trainable
+            found = torch.autograd.grad(loss, wanted, retain_graph=retain_graph, allow_unused=True)
         if all(part is None for part in found):
             return None
         remaining = iter(found)

@@ -70,11 +70,10 @@ def train_flags(root, text="", **settings):
 
 
 @contextlib.contextmanager
-def started(flags, **options):
+def started(flags, program=(sys.executable, "-m", "alf_like.bin.train"), **options):
     """A `train` command in a process group of its own, which is killed afterwards."""
     options = {"env": _variables(), "stdin": subprocess.DEVNULL} | options
-    arguments = [sys.executable, "-m", "alf_like.bin.train", *flags]
-    with subprocess.Popen(arguments, start_new_session=True, **options) as process:
+    with subprocess.Popen([*program, *flags], start_new_session=True, **options) as process:
         try:
             yield process
         finally:

@@ -34,7 +34,8 @@ def test_check_reaches_the_update(name, monkeypatch):
     for rule in ("Adam", "AdamW", "RAdam", "SGD"):
         monkeypatch.setattr(getattr(alf_like.optimizers, rule), "step", fail)
     with pytest.raises(ZeroDivisionError):
-        _check([name], ["TrainerConfig.compile = False"], None)
+        without_ray = ["TrainerConfig.num_actors = 0"] * name.startswith("ray_")
+        _check([name], ["TrainerConfig.compile = False", *without_ray], None)
     assert {path.name for path in Path().iterdir()} <= {"MUJOCO_LOG.TXT"}  # MuJoCo's own warnings.
 
 
