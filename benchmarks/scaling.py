@@ -97,8 +97,12 @@ def asynchronous(repeats):
         runs["synchronous"].append(with_step(seconds))
         runs["async_unroll"].append(with_step(seconds, "TrainerConfig.async_unroll = True"))
     rows = [
-        [kind, *(f"{1000 * median(r, f'time/{part}'):.2f}" for part in ("unroll", "train"))]
-        + [f"{median(r):,.0f}", Ratio(r, runs["synchronous"])]
+        [
+            kind,
+            *(f"{1000 * median(r, f'time/{part}'):.2f}" for part in ("unroll", "train")),
+            f"{median(r):,.0f}",
+            Ratio(r, runs["synchronous"]),
+        ]
         for kind, r in runs.items()
     ]
     print_table(["SAC", "Unroll, ms", "Train, ms", "Steps a second", "Ratio"], rows)

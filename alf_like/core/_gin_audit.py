@@ -9,8 +9,8 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from alf_like.core import _gin_names, _gin_session
-from alf_like.core._gin_file import Binding, Macro, Reference
 from alf_like.core._gin_session import reaches
+from alf_like.core._gin_statements import Binding, Macro, Reference, leaves
 from alf_like.core.errors import _suggest
 
 # No class builds these by itself, so swapping a class cannot be why they are unused.
@@ -32,16 +32,6 @@ class Finding:
 
     def __str__(self) -> str:
         return f"{self.binding.where}: {self.reason}"
-
-
-def leaves(value: Any) -> Iterator[Any]:
-    if isinstance(value, dict):
-        value = [*value.keys(), *value.values()]
-    if isinstance(value, list | tuple):
-        for item in value:
-            yield from leaves(item)
-    else:
-        yield value
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

@@ -1,11 +1,9 @@
-"""Reads gin text into plain statements that remember their file and line, and writes it back."""
+"""Reads gin text into plain statements, within limits of size and depth."""
 
 from __future__ import annotations
 
 import ast
-import dataclasses
 import glob
-import math
 import os
 import re
 import sys
@@ -16,6 +14,8 @@ from typing import Any, NoReturn
 
 from gin import config_parser
 
+from alf_like.core import _alf
+from alf_like.core._gin_statements import UNDECODED, Binding, Configuration, Macro, Reference
 from alf_like.core.errors import ConfigError, _suggest
 
 MAX_FILE_BYTES = 1_000_000
@@ -24,64 +24,10 @@ MAX_INCLUDE_DEPTH = 50
 MAX_NESTING = 30
 MAX_VALUES = 1_000_000
 
-_UNDECODED = "\ufffd"  # Stands for bytes that are not UTF-8.
-
 _SYNTAX_HELP = (
     "A line is `Name.parameter = value`, where the value is a Python literal, @name, @name() "
     "or %MACRO."
 )
-
-
-@dataclasses.dataclass(frozen=True)
-class Reference:
-    """`@scope/name` or, with `evaluate`, `@scope/name()`."""
-
-    scoped_name: str
-    evaluate: bool
-
-
-@dataclasses.dataclass(frozen=True)
-class Macro:
-    name: str
-
-
-@dataclasses.dataclass(frozen=True)
-class Binding:
-    """`scope/name.parameter = value`. The definition of a macro has no parameter."""
-
-    scope: str
-    name: str
-    parameter: str
-    value: Any
-    where: str = ""
-
-    @property
-    def key(self) -> str:
-        scoped_name = f"{self.scope}/{self.name}" if self.scope else self.name
-        return f"{scoped_name}.{self.parameter}" if self.parameter else scoped_name
-
-    def __str__(self) -> str:
-        return f"{self.key} = {to_text(self.value)}"
-
-
-@dataclasses.dataclass
-class Configuration:
-    """Statements, in order, and the folders in which to look for the user's modules."""
-
-    imports: dict[str, str] = dataclasses.field(default_factory=dict)  # module: where
-    bindings: list[Binding] = dataclasses.field(default_factory=list)
-    module_folders: list[str] = dataclasses.field(default_factory=list)
-
-    def __add__(self, later: Configuration) -> Configuration:
-        return Configuration(
-            self.imports | later.imports,
-            self.bindings + later.bindings,
-            list(dict.fromkeys(self.module_folders + later.module_folders)),
-        )
-
-    def __str__(self) -> str:
-        lines = [*(f"import {module}" for module in self.imports), *map(str, self.bindings)]
-        return "".join(f"{line}\n" for line in lines)
 
 
 def examples_folder() -> Path:
@@ -163,14 +109,20 @@ class _Reader:
         for statement in _statements(text, source, numbered):
             where = f"{source}:{statement.location.line_num}" if numbered else source
             if isinstance(statement, config_parser.IncludeStatement):
-                self._include(_find(statement.filename, [folder, Path()], where), where, parents)
+                self._include(statement.filename, folder, where, parents)
             elif isinstance(statement, config_parser.ImportStatement):
                 self.result.imports[statement.module] = where
             elif isinstance(statement, config_parser.BindingStatement):
                 scope, name, parameter, value, _ = statement
                 self.result.bindings.append(Binding(scope, name, parameter, value, where))
 
-    def _include(self, path: Path, where: str, parents: tuple[Path, ...]) -> None:
+    def _include(self, name: str, folder: Path, where: str, parents: tuple[Path, ...]) -> None:
+        try:
+            path = _find(name, [folder, Path()], where)
+        except ConfigError:
+            if (text := _alf.included(name)) is None:
+                raise
+            return self.read_text(text, f"{where}: ALF's {Path(name).name}", folder, (), False)
         if path.resolve() in parents:
             example = examples_folder() / path.name
             # A user's own ppo_cart_pole.gin may well build on the bundled one.
@@ -220,7 +172,7 @@ class _Parser(config_parser.ConfigParser):  # type: ignore[misc]
                 line = self._bracket_lines[-1]
             problem = "syntax error. A bracket or quote that opens here is never closed."
             raise _Unreadable(line, problem) from None
-        if token.type != tokenize.COMMENT and _UNDECODED in token.string:
+        if token.type != tokenize.COMMENT and UNDECODED in token.string:
             self._fail("this is not UTF-8 text. Save it as UTF-8.")
         if token.type == tokenize.ERRORTOKEN:
             character = token.line[token.start[1] :].lstrip(" \t")[:1]
@@ -273,16 +225,20 @@ class _Parser(config_parser.ConfigParser):  # type: ignore[misc]
 def _statements(text: str, source: str, numbered: bool) -> Iterator[Any]:
     # The tokenizer takes a line that starts with a carriage return for a blank one.
     text = text.replace("\r\n", "\n").replace("\r", "\n")
-    text = re.sub("[\ud800-\udfff]", _UNDECODED, text)  # Undecodable bytes in a flag.
+    text = re.sub("[\ud800-\udfff]", UNDECODED, text)  # Undecodable bytes in a flag.
     try:
         yield from _Parser(text)
         return
     except _Unreadable as error:
         line, problem = error.args
-    if not numbered:
-        raise ConfigError(f"{source}: {problem} Text needs quotes that the shell leaves alone.")
     lines = text.removesuffix("\n").split("\n")
     line = min(line, len(lines))
+    spelling = _alf.standard_spelling(lines, line - 1)
+    if not numbered:
+        advice = f"{problem} Text needs quotes that the shell leaves alone."
+        raise ConfigError(f"{source}: {spelling or advice}")
+    if spelling:
+        raise ConfigError(f"{source}:{line}: {spelling}")
     shown = lines[line - 1].strip(" \t")[:200]
     if not shown.isprintable():
         shown = repr(shown)
@@ -320,22 +276,3 @@ def _limit_macros(bindings: Sequence[Binding]) -> None:
                 f"{binding.where}: macros expand too far. The limit is {MAX_VALUES:,} values in "
                 f"all, {2 * MAX_NESTING} deep."
             )
-
-
-def to_text(value: Any) -> str:
-    """`value` in gin's syntax. Raises `TypeError` for an object that has no such form."""
-    if isinstance(value, Reference):
-        return f"@{value.scoped_name}{'()' if value.evaluate else ''}"
-    if isinstance(value, Macro):
-        return f"%{value.name}"
-    if isinstance(value, list):
-        return f"[{', '.join(map(to_text, value))}]"
-    if type(value) is tuple:
-        return f"({', '.join(map(to_text, value))}{',' if len(value) == 1 else ''})"
-    if isinstance(value, dict):
-        return "{" + ", ".join(f"{to_text(k)}: {to_text(v)}" for k, v in value.items()) + "}"
-    if type(value) is float and not math.isnan(value):
-        return repr(value).replace("inf", "1e999")
-    if value is None or type(value) in (bool, int, str, bytes):
-        return repr(value).replace(_UNDECODED, "\\ufffd")
-    raise TypeError(f"{value!r} cannot be written in a gin file")

@@ -1,6 +1,7 @@
 """Which module defines each built-in gin name. A module is imported when a name is first used."""
 
 import importlib
+import inspect
 import sys
 from typing import Any
 
@@ -65,7 +66,7 @@ _NAMES_BY_MODULE = {
     ),
     "alf_like.core.followers": "RunningAverageScheduler FollowLeaderScheduler",
 }
-_MODULES = {name: module for module, names in _NAMES_BY_MODULE.items() for name in names.split()}
+BUILT_IN = {name: module for module, names in _NAMES_BY_MODULE.items() for name in names.split()}
 
 
 def is_loaded(name: str) -> bool:
@@ -75,7 +76,7 @@ def is_loaded(name: str) -> bool:
 
 def lookup(name: str) -> Any:
     """Gin's record of a configurable. Raises `ConfigError` for an unknown or ambiguous name."""
-    module = _MODULES.get(name.rpartition(".")[2])
+    module = BUILT_IN.get(name.rpartition(".")[2])
     if module is not None and module not in sys.modules:
         importlib.import_module(module)
     registry = gin.config._REGISTRY
@@ -87,7 +88,7 @@ def lookup(name: str) -> Any:
     if selectors:
         raise ConfigError(f"'{name}' is ambiguous. Write {' or '.join(sorted(selectors))}.")
     prefix, dot, last = name.rpartition(".")
-    known = {*_MODULES, *(record.name for _, record in registry.items())}
+    known = {*BUILT_IN, *(record.name for _, record in registry.items())}
     if last in known:
         advice = f" Did you mean '{last}'?"
     else:
@@ -103,3 +104,9 @@ def short_name(record: Any) -> str:
     if record.selector.startswith("torch."):
         return record.selector
     return gin.config._REGISTRY.minimal_selector(record.selector)
+
+
+def parameters(record: Any) -> dict[str, inspect.Parameter]:
+    """Those that gin can set."""
+    every = inspect.signature(record.wrapped).parameters
+    return {name: p for name, p in every.items() if name not in (record.denylist or ())}

@@ -12,14 +12,15 @@ from typing import Any
 
 import gin
 
-from alf_like.core import _gin_names
+from alf_like.core import _alf, _gin_names
 from alf_like.core._configurable import checked_argument
-from alf_like.core._gin_file import (
+from alf_like.core._gin_file import examples_folder
+from alf_like.core._gin_statements import (
     Binding,
     Configuration,
     Macro,
     Reference,
-    examples_folder,
+    map_leaves,
     to_text,
 )
 from alf_like.core.errors import ConfigError, _suggest
@@ -49,7 +50,9 @@ def activated(
     _sessions.append(configuration)
     try:
         with gin.unlock_config(), gin.config_scope(list(scope)):
-            _apply(configuration, loaded_names_only)
+            _import_all(configuration)
+            _sessions[-1] = _alf.translated(configuration)
+            _apply(_sessions[-1], loaded_names_only)
             yield
     except ConfigError as error:
         where = error.parameter and where_bound(error.parameter)
@@ -147,10 +150,14 @@ def _at(where: str) -> Iterator[None]:
         raise ConfigError(f"{where}: {error.message}") from None
 
 
-def _apply(configuration: Configuration, loaded_names_only: bool) -> None:
+def _import_all(configuration: Configuration) -> None:
     for module, where in configuration.imports.items():
-        with _at(where):
-            _import(module)
+        if not _alf.is_module(module):
+            with _at(where):
+                _import(module)
+
+
+def _apply(configuration: Configuration, loaded_names_only: bool) -> None:
     macros = {b.key: b.value for b in configuration.bindings if not b.parameter}
     last = {binding.key: binding for binding in configuration.bindings}
     for binding in configuration.bindings:
@@ -211,7 +218,7 @@ def _bind(binding: Binding, macros: Mapping[str, Any]) -> None:
         expanded = _expand(binding.value, macros, ())
     except TypeError:
         raise ConfigError("a dictionary's key cannot be a list or a dictionary.") from None
-    value = _map_leaves(_to_gin, binding.value)
+    value = map_leaves(_to_gin, binding.value)
     if not binding.parameter:
         gin.bind_parameter((binding.key, _MACRO, "value"), value)
         return
@@ -221,11 +228,7 @@ def _bind(binding: Binding, macros: Mapping[str, Any]) -> None:
             raise ValueError
         gin.bind_parameter((binding.scope, record.selector, binding.parameter), value)
     except ValueError:
-        names = [
-            name
-            for name in inspect.signature(record.wrapped).parameters
-            if name not in (record.denylist or ())
-        ]
+        names = _gin_names.parameters(record)
         advice = _suggest(binding.parameter, names) or f" It has: {', '.join(names)}."
         raise ConfigError(
             f"{binding.name} has no parameter '{binding.parameter}' to set.{advice}"
@@ -233,15 +236,7 @@ def _bind(binding: Binding, macros: Mapping[str, Any]) -> None:
     with contextlib.suppress(_KnownOnlyLater):
         target = record.wrapped
         function = target.__init__ if inspect.isclass(target) else target
-        checked_argument(record.name, function, binding.parameter, _map_leaves(_stand_in, expanded))
-
-
-def _map_leaves(function: Callable[[Any], Any], value: Any) -> Any:
-    if type(value) in (list, tuple):
-        return type(value)(_map_leaves(function, item) for item in value)
-    if type(value) is dict:
-        return {function(key): _map_leaves(function, item) for key, item in value.items()}
-    return function(value)
+        checked_argument(record.name, function, binding.parameter, map_leaves(_stand_in, expanded))
 
 
 def _expand(value: Any, macros: Mapping[str, Any], parents: tuple[str, ...]) -> Any:
@@ -257,7 +252,7 @@ def _expand(value: Any, macros: Mapping[str, Any], parents: tuple[str, ...]) -> 
             raise ConfigError(f"%{leaf.name} is not defined.{advice}")
         return _expand(macros[leaf.name], macros, (*parents, leaf.name))
 
-    return _map_leaves(expand, value)
+    return map_leaves(expand, value)
 
 
 def _to_gin(leaf: Any) -> Any:
@@ -308,7 +303,7 @@ def _from_gin(leaf: Any) -> Any:
 def writable_binding(scope: str, name: str, parameter: str, value: Any) -> Binding | None:
     """The binding that gives `value`, if gin's syntax can express it."""
     try:
-        binding = Binding(scope, name, parameter, _map_leaves(_from_gin, value))
+        binding = Binding(scope, name, parameter, map_leaves(_from_gin, value))
         to_text(binding.value)
     except TypeError:
         return None

@@ -13,7 +13,7 @@ from typing import Any
 import cloudpickle
 
 from alf_like.core import _gin_names, _gin_session
-from alf_like.core._gin_file import Configuration
+from alf_like.core._gin_statements import Configuration
 
 
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]

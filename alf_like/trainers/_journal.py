@@ -8,7 +8,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from alf_like.core._gin_file import Configuration, parse_configuration
+from alf_like.core._gin_file import parse_configuration
+from alf_like.core._gin_statements import Configuration
 from alf_like.core.errors import ConfigError
 from alf_like.core.schedulers import Progress
 from alf_like.runtime._checkpoints import FORMAT_VERSION, check_format_version

@@ -19,15 +19,8 @@ from pathlib import Path
 from typing import Any
 
 from alf_like.core import _gin_names, _gin_session, _ranks
-from alf_like.core._gin_audit import leaves
-from alf_like.core._gin_file import (
-    MAX_FILE_BYTES,
-    Binding,
-    Configuration,
-    Reference,
-    read_configuration,
-    to_text,
-)
+from alf_like.core._gin_file import MAX_FILE_BYTES, read_configuration
+from alf_like.core._gin_statements import Binding, Configuration, Reference, leaves, to_text
 from alf_like.core._streams import isolated_streams
 from alf_like.core.errors import ConfigError
 from alf_like.core.hyperparameter import Hyperparameter

@@ -12,7 +12,8 @@ from typing import Any
 import gymnasium
 
 from alf_like.core import _gin_names, _gin_session
-from alf_like.core._gin_file import Binding, Configuration, parse_configuration, to_text
+from alf_like.core._gin_file import parse_configuration
+from alf_like.core._gin_statements import Binding, Configuration, to_text
 from alf_like.core.errors import ConfigError
 from alf_like.networks import Network, NormalProjectionNetwork
 from alf_like.runtime._checkpoints import FORMAT_VERSION, CheckpointStore, check_format_version

@@ -11,7 +11,8 @@ from pathlib import Path
 import torch
 
 from alf_like.core import _gin_session
-from alf_like.core._gin_file import Configuration, parse_configuration
+from alf_like.core._gin_file import parse_configuration
+from alf_like.core._gin_statements import Configuration
 from alf_like.core._streams import isolated_streams
 from alf_like.core.errors import ConfigError
 from alf_like.core.nest import Nest

@@ -5,7 +5,8 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from alf_like.core import _gin_session
-from alf_like.core._gin_file import Configuration, read_configuration
+from alf_like.core._gin_file import read_configuration
+from alf_like.core._gin_statements import Configuration
 from alf_like.core._signals import handling_signals
 from alf_like.core.errors import ConfigError
 from alf_like.trainers import RLTrainer, Run, SLTrainer, Trainer, TrainerConfig

@@ -10,15 +10,9 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 import alf_like
-from alf_like.core._gin_file import (
-    MAX_FILE_BYTES,
-    Macro,
-    Reference,
-    parse_configuration,
-    read_configuration,
-    to_text,
-)
+from alf_like.core._gin_file import MAX_FILE_BYTES, parse_configuration, read_configuration
 from alf_like.core._gin_session import activated
+from alf_like.core._gin_statements import Macro, Reference, to_text
 from alf_like.core.errors import ConfigError
 
 

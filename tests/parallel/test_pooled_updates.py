@@ -8,9 +8,9 @@ import runs
 import torch
 from ranks import on_ranks
 from suite import SUPERVISED, assert_equal_trees, on_classic_control, train_with_hook
+from torch import nn
 from toy_images import GRAPH_SAC
 from toy_supervised import NUMBERED
-from torch import nn
 
 import alf_like
 from alf_like import AlgStep, Batch, LossInfo, nest, ops

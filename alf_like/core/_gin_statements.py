@@ -1,0 +1,100 @@
+"""Gin's statements as plain data that remembers its file and line, and their text."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections.abc import Callable, Iterator
+from typing import Any
+
+UNDECODED = "\ufffd"  # Stands for bytes that are not UTF-8.
+
+
+@dataclasses.dataclass(frozen=True)
+class Reference:
+    """`@scope/name` or, with `evaluate`, `@scope/name()`."""
+
+    scoped_name: str
+    evaluate: bool
+
+
+@dataclasses.dataclass(frozen=True)
+class Macro:
+    name: str
+
+
+@dataclasses.dataclass(frozen=True)
+class Binding:
+    """`scope/name.parameter = value`. The definition of a macro has no parameter."""
+
+    scope: str
+    name: str
+    parameter: str
+    value: Any
+    where: str = ""
+
+    @property
+    def key(self) -> str:
+        scoped_name = f"{self.scope}/{self.name}" if self.scope else self.name
+        return f"{scoped_name}.{self.parameter}" if self.parameter else scoped_name
+
+    def __str__(self) -> str:
+        return f"{self.key} = {to_text(self.value)}"
+
+
+@dataclasses.dataclass
+class Configuration:
+    """Statements, in order, and the folders in which to look for the user's modules."""
+
+    imports: dict[str, str] = dataclasses.field(default_factory=dict)  # module: where
+    bindings: list[Binding] = dataclasses.field(default_factory=list)
+    module_folders: list[str] = dataclasses.field(default_factory=list)
+    notices: list[str] = dataclasses.field(default_factory=list)  # On how it was translated.
+
+    def __add__(self, later: Configuration) -> Configuration:
+        return Configuration(
+            self.imports | later.imports,
+            self.bindings + later.bindings,
+            list(dict.fromkeys(self.module_folders + later.module_folders)),
+        )
+
+    def __str__(self) -> str:
+        lines = [*(f"import {module}" for module in self.imports), *map(str, self.bindings)]
+        return "".join(f"{line}\n" for line in lines)
+
+
+def to_text(value: Any) -> str:
+    """`value` in gin's syntax. Raises `TypeError` for an object that has no such form."""
+    if isinstance(value, Reference):
+        return f"@{value.scoped_name}{'()' if value.evaluate else ''}"
+    if isinstance(value, Macro):
+        return f"%{value.name}"
+    if isinstance(value, list):
+        return f"[{', '.join(map(to_text, value))}]"
+    if type(value) is tuple:
+        return f"({', '.join(map(to_text, value))}{',' if len(value) == 1 else ''})"
+    if isinstance(value, dict):
+        return "{" + ", ".join(f"{to_text(k)}: {to_text(v)}" for k, v in value.items()) + "}"
+    if type(value) is float and not math.isnan(value):
+        return repr(value).replace("inf", "1e999")
+    if value is None or type(value) in (bool, int, str, bytes):
+        return repr(value).replace(UNDECODED, "\\ufffd")
+    raise TypeError(f"{value!r} cannot be written in a gin file")
+
+
+def leaves(value: Any) -> Iterator[Any]:
+    if isinstance(value, dict):
+        value = [*value.keys(), *value.values()]
+    if isinstance(value, list | tuple):
+        for item in value:
+            yield from leaves(item)
+    else:
+        yield value
+
+
+def map_leaves(function: Callable[[Any], Any], value: Any) -> Any:
+    if type(value) in (list, tuple):
+        return type(value)(map_leaves(function, item) for item in value)
+    if type(value) is dict:
+        return {function(key): map_leaves(function, item) for key, item in value.items()}
+    return function(value)
