@@ -37,6 +37,7 @@ if TYPE_CHECKING:
     from alf_like.core.timing import record_time
     from alf_like.environments import create_environment
     from alf_like.trainers import Callback, Phase, RLTrainer, Run, SLTrainer, Trainer, TrainerConfig
+    from alf_like.workflow import probes
     from alf_like.workflow.model import Model, load_model
     from alf_like.workflow.policy import Policy, load_policy
     from alf_like.workflow.training import train
@@ -63,7 +64,7 @@ _NAMES_BY_MODULE = {
     "workflow.training": "train",
 }
 _MODULES = {name: module for module, names in _NAMES_BY_MODULE.items() for name in names.split()}
-_SUBMODULES = {"nest": "core.nest", "summary": "core.summary"} | {
+_SUBMODULES = {"nest": "core.nest", "summary": "core.summary", "probes": "workflow.probes"} | {
     name: name for name in ("algorithms", "data", "environments", "networks", "ops", "optimizers")
 }
 
@@ -109,6 +110,7 @@ __all__ = [
     "load_model",
     "load_policy",
     "nest",
+    "probes",
     "record_time",
     "summary",
     "train",

@@ -1,5 +1,8 @@
 """What all commands share: parsing flags, `--help`, and turning errors into exit codes."""
 
+import os
+import shlex
+import shutil
 import sys
 from collections.abc import Callable
 from typing import Any, NoReturn
@@ -7,6 +10,28 @@ from typing import Any, NoReturn
 from absl import flags
 
 from alf_like.core.errors import ConfigError, TrainingError, _suggest
+
+
+def define_gin_flags(values: Any) -> None:
+    flags.DEFINE_multi_string(
+        "gin_file", [], "A gin file, or the name of a bundled example.", flag_values=values
+    )
+    flags.DEFINE_multi_string(
+        "gin_param", [], "A binding, such as 'TrainerConfig.random_seed=1'.", flag_values=values
+    )
+
+
+def program(name: str) -> str:
+    """How to start a program of this Python environment from the user's shell."""
+    path = os.path.join(os.path.dirname(sys.executable), name)
+    if shutil.which(name) == path or not os.path.exists(path):
+        return name
+    relative = os.path.relpath(path)
+    return shlex.quote(path if relative.startswith("..") else relative)
+
+
+def quoted(path: object) -> str:
+    return shlex.quote(str(path))
 
 
 def _parse(name: str, description: str, values: Any, arguments: list[str]) -> None:

@@ -13,13 +13,14 @@ flags.DEFINE_string(
     "checkpoint_step", "latest", "latest (the default), best or an iteration.", flag_values=_FLAGS
 )
 flags.DEFINE_integer(
-    "num_episodes", None, "How many to play; 10 by default, or 1 with you.", 1, flag_values=_FLAGS
+    "num_episodes", None, "How many; 10 by default, or 1 with you or a film.", 1, flag_values=_FLAGS
 )
 flags.DEFINE_integer("random_seed", 0, "Seeds the episodes; 0 by default.", 0, flag_values=_FLAGS)
 flags.DEFINE_bool("render", False, "Show the episodes in a window.", flag_values=_FLAGS)
 flags.DEFINE_string(
     "save_demonstrations", None, "A new .npz file to record the episodes in.", flag_values=_FLAGS
 )
+flags.DEFINE_string("record_file", None, "An .mp4 or .gif file to film in.", flag_values=_FLAGS)
 flags.DEFINE_enum(
     "opponent",
     None,
@@ -47,12 +48,13 @@ def _play() -> int:
     results = play(
         _FLAGS.root_dir,
         checkpoint,
-        _FLAGS.num_episodes or (1 if _FLAGS.opponent == "human" else 10),
+        _FLAGS.num_episodes or (1 if _FLAGS.opponent == "human" or _FLAGS.record_file else 10),
         _FLAGS.random_seed,
         _FLAGS.render,
         _FLAGS.save_demonstrations,
         _FLAGS.opponent,
         _FLAGS.opponent_side,
+        _FLAGS.record_file,
     )
     print(json.dumps(results))
     return 0

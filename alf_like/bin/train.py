@@ -1,10 +1,6 @@
 """Train from gin files, or resume the run in --root_dir."""
 
-import os
-import shlex
-import shutil
 import signal
-import sys
 
 from absl import flags
 
@@ -12,12 +8,7 @@ from alf_like.bin import _command
 from alf_like.core._signals import HANDLED_SIGNALS, handling_signals
 
 _FLAGS = flags.FlagValues()
-flags.DEFINE_multi_string(
-    "gin_file", [], "A gin file, or the name of a bundled example.", flag_values=_FLAGS
-)
-flags.DEFINE_multi_string(
-    "gin_param", [], "A binding, such as 'TrainerConfig.random_seed=1'.", flag_values=_FLAGS
-)
+_command.define_gin_flags(_FLAGS)
 flags.DEFINE_string(
     "root_dir", None, "The run's folder; by default runs/<last gin file>.", flag_values=_FLAGS
 )
@@ -32,15 +23,6 @@ flags.DEFINE_integer(
 )
 
 _EXIT_TRY_AGAIN = 75
-
-
-def _program(name: str) -> str:
-    """How to start a program of this Python environment from the user's shell."""
-    path = os.path.join(os.path.dirname(sys.executable), name)
-    if shutil.which(name) == path or not os.path.exists(path):
-        return name
-    relative = os.path.relpath(path)
-    return shlex.quote(path if relative.startswith("..") else relative)
 
 
 def _test_result(results: dict[str, float]) -> str:
@@ -64,7 +46,7 @@ def _train() -> int:
         return _EXIT_TRY_AGAIN
     if launched_rank():
         return 0
-    command, root = _program("alf-like"), shlex.quote(str(run.root_dir))
+    command, root = _command.program("alf-like"), _command.quoted(run.root_dir)
     status = read_status(run.root_dir)
     if (error := run.eval.get("Metrics/rand_error")) is not None:
         print(f"Finished after {run.env_steps:,} steps, with a Rand error of {error:.3f}.")
@@ -80,7 +62,7 @@ def _train() -> int:
         result = "" if score is None else f", with an evaluation return of {score:,.1f}"
         print(f"Finished after {run.env_steps:,} environment steps{result}.")
         print(f"  Play it:        {command} play --root_dir {root} --render")
-    print(f"  See the curves: {_program('tensorboard')} --logdir {root}")
+    print(f"  See the curves: {_command.program('tensorboard')} --logdir {root}")
     return 0
 
 

@@ -147,7 +147,7 @@ def _at(where: str) -> Iterator[None]:
     try:
         yield
     except ConfigError as error:
-        raise ConfigError(f"{where}: {error.message}") from None
+        raise ConfigError(f"{where}: {error.message}" if where else error.message) from None
 
 
 def _import_all(configuration: Configuration) -> None:

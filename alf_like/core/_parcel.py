@@ -13,7 +13,7 @@ from typing import Any
 import cloudpickle
 
 from alf_like.core import _gin_names, _gin_session
-from alf_like.core._gin_statements import Configuration
+from alf_like.core._gin_statements import Configuration, Reference, leaves
 
 
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
@@ -22,9 +22,12 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     def __init__(self, file: io.BytesIO) -> None:
         super().__init__(file)
         self._names = _gin_session.scoped_references()
+        self.used: list[str] = []
 
     def persistent_id(self, value: Any) -> str | None:
-        return self._names.get(id(value))
+        if (name := self._names.get(id(value))) is not None:
+            self.used.append(name)
+        return name
 
 
 class _Unpickler(pickle.Unpickler):
@@ -45,20 +48,46 @@ def _bound_modules(configuration: Configuration) -> list[str]:
     )
 
 
+def _is_of_script(name: str) -> bool:
+    return _gin_names.lookup(name.rpartition("/")[2]).wrapped.__module__ == "__main__"
+
+
 @dataclasses.dataclass(frozen=True)
 class Parcel:
+    """`names` are those by which `pickled` refers to configurables."""
+
     configuration: Configuration
     scope: Sequence[str]
     modules: Sequence[str]
     pickled: bytes
+    names: Sequence[str]
 
     @classmethod
     def of(cls, value: Any, modules: Sequence[str] = ()) -> Parcel:
         """Raises `TypeError` or `pickle.PicklingError` for what cannot be sent."""
-        _Pickler(pickled := io.BytesIO()).dump(value)
+        pickler = _Pickler(pickled := io.BytesIO())
+        pickler.dump(value)
         configuration = _gin_session.current_configuration()
         modules = [*modules, *_bound_modules(configuration)]
-        return cls(configuration, _gin_session.scope(), modules, pickled.getvalue())
+        return cls(configuration, _gin_session.scope(), modules, pickled.getvalue(), pickler.used)
+
+    def for_acting(self) -> Parcel:
+        """Without the trainer's own bindings, so that a script's callbacks are no obstacle.
+
+        Raises `pickle.PicklingError` if something else of the script's is still needed.
+        """
+        kept = [
+            binding
+            for binding in self.configuration.bindings
+            if binding.name != "TrainerConfig"
+            and not (binding.parameter and _is_of_script(binding.name))
+        ]
+        values = (leaf for binding in kept for leaf in leaves(binding.value))
+        names = [leaf.scoped_name for leaf in values if isinstance(leaf, Reference)]
+        for name in filter(_is_of_script, (*names, *self.names)):
+            raise pickle.PicklingError(f"@{name} is defined in the script or notebook itself")
+        configuration = dataclasses.replace(self.configuration, bindings=kept)
+        return dataclasses.replace(self, configuration=configuration)
 
     @contextlib.contextmanager
     def activated(self, loaded_names_only: bool = False) -> Iterator[None]:

@@ -11,7 +11,6 @@ from typing import Any
 
 from tqdm import tqdm
 
-from alf_like.core import _ranks
 from alf_like.core.schedulers import Progress
 
 _log = logging.getLogger(__name__)
@@ -38,8 +37,9 @@ def evaluation_line(results: Mapping[str, float]) -> str:
 
 
 class Console(logging.Handler):
-    def __init__(self) -> None:
-        super().__init__(logging.INFO)
+    def __init__(self, is_quiet: bool = False) -> None:
+        super().__init__(logging.CRITICAL if is_quiet else logging.INFO)
+        self._is_quiet = is_quiet
         self._bar: Any = None
         self._marks: list[tuple[float, int, float]] = []  # time, steps, share of the budget
         self._next_line = 0.0
@@ -54,7 +54,7 @@ class Console(logging.Handler):
         now = time.monotonic()
         self._marks = [(now, progress.env_steps + progress.samples, progress.fraction)]
         self._next_line = now + _LINE_SECONDS
-        if sys.stderr.isatty() and _ranks.current().is_first:
+        if sys.stderr.isatty() and not self._is_quiet:
             layout = "{percentage:3.0f}%|{bar}| {desc}" if progress.has_budget else "{desc}"
             self._bar = tqdm(total=1.0, bar_format=layout, dynamic_ncols=True, leave=False)
 

@@ -146,7 +146,7 @@ class _LogFile(logging.FileHandler):
 class RunLog:
     """Sends alf_like's log to the console and, once the folder may be touched, to `train.log`.
 
-    Further ranks show nothing, and have a file each in `ranks/`.
+    Further ranks have a file each in `ranks/`.
     """
 
     def __init__(self, console: logging.Handler) -> None:
@@ -159,8 +159,7 @@ class RunLog:
         self._previous = self._logger.level, self._logger.propagate
         self._logger.setLevel(logging.DEBUG)
         self._logger.propagate = False
-        if _ranks.current().is_first:
-            self._logger.addHandler(self._console)
+        self._logger.addHandler(self._console)
         self._logger.addHandler(self._for_file)
         return self
 

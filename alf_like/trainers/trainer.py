@@ -9,7 +9,7 @@ import logging
 import os
 import signal
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -82,6 +82,8 @@ class Trainer:
 
     algorithm: Algorithm
     _parts: Parts
+    _is_quiet = False  # For a run that is part of another command.
+    _metric_tags: Sequence[str] = ()  # What `check` has found the run to measure.
 
     def __init__(self, config: TrainerConfig) -> None:
         self.config = self._given_config = config
@@ -127,6 +129,7 @@ class Trainer:
         with self._session():
             start = plan_start(self.config, self.root_dir)
             self._prepare(start)
+            self._metric_tags = self._parts.metric_tags
             self._parts.trace()
             description = self._parts.describe()
         with self._session():
@@ -205,7 +208,7 @@ class Trainer:
         self.config = copy.copy(self._given_config)  # Live changes write to it.
         self.progress = budget_of(self.config)
         self._status = Status(self.root_dir, self.progress)
-        self._console = Console()
+        self._console = Console(self._is_quiet or not _ranks.current().is_first)
         with contextlib.ExitStack() as self._cleanup:
             self._cleanup.callback(torch.set_num_threads, torch.get_num_threads())
             torch.set_num_threads(self.config.num_threads)

@@ -6,7 +6,6 @@ import csv
 import io
 import itertools
 import os
-import shutil
 import stat
 import sys
 from collections.abc import Iterable, Sequence
@@ -14,7 +13,7 @@ from pathlib import Path
 from typing import BinaryIO
 
 from alf_like.core.errors import ConfigError
-from alf_like.runtime._files import write_durably
+from alf_like.workflow._output import appearing_whole
 
 _FORMULA_STARTS = (*"=+-@", *"\uff1d\uff0b\uff0d\uff20")  # Some locales take the wide ones too.
 
@@ -52,7 +51,7 @@ def write_csv(name: str | None, pieces: Iterable[bytes], is_ascii: bool) -> None
             with path.open("wb") as device:
                 _stream(device, mark, pieces)
         else:
-            _replace(Path(os.path.realpath(path)), mark, pieces)
+            _replace(path, mark, pieces)
     except BrokenPipeError:  # The reader, such as `head`, has had enough.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     except OSError as error:
@@ -70,16 +69,11 @@ def _stream(file: BinaryIO, mark: bytes, pieces: Iterable[bytes]) -> None:
 
 
 def _replace(path: Path, mark: bytes, pieces: Iterable[bytes]) -> None:
-    if path.exists():
-        path.open("ab").close()  # Renaming would not mind that the file is read-only.
-    elif not path.parent.exists():
-        path.parent.mkdir(parents=True)
-    partial = path.with_name(f".predicting-{os.getpid()}.tmp")
-    try:
-        write_durably(partial, itertools.chain([mark], pieces))
-        if path.exists():
-            shutil.copymode(path, partial)
-        partial.replace(path)
-    finally:
-        with contextlib.suppress(OSError):
-            partial.unlink()
+    with appearing_whole(path) as partial, partial.open("wb") as file:
+        file.writelines(itertools.chain([mark], pieces))
+
+
+def save_table(path: Path, rows: Iterable[Sequence[str | float]]) -> None:
+    """NaN leaves its cell empty."""
+    content = csv_bytes(["" if cell != cell else cell for cell in row] for row in rows)
+    _replace(path, b"" if content.isascii() else codecs.BOM_UTF8, [content])

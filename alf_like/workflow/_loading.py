@@ -47,21 +47,23 @@ def _input_spec(interface: Interface | DataFormat) -> Nest:
 
 @contextlib.contextmanager
 def loaded_run(
-    root_dir: str | os.PathLike[str], which: str | int | None, supervised: bool = False
+    root_dir: str | os.PathLike[str], which: str | int | None, supervised: bool | None = False
 ) -> Iterator[Loaded]:
     """A checkpoint's agent, on the CPU, with the run's bindings in force inside the block.
 
-    With `which` None, the best checkpoint if there is one, and otherwise the latest.
+    With `which` None, the best checkpoint if there is one, and otherwise the latest. With
+    `supervised` None the run may be of either kind, and a policy is by default the latest.
     """
     root = Path(root_dir).expanduser()
     store = CheckpointStore(root)
     if which is None:
         newest = next(store.readable(), None)
-        which = "best" if newest and newest.manifest["best"] else "latest"
+        is_policy = supervised is None and newest and newest.manifest["progress"]["env_steps"]
+        which = "best" if newest and newest.manifest["best"] and not is_policy else "latest"
     checkpoint, state = store.read_policy(which)
     interface = saved_interface(state)
     is_both = supervised and is_superpixel_graph(_input_spec(interface))
-    if isinstance(interface, DataFormat) != supervised and not is_both:
+    if supervised not in (None, isinstance(interface, DataFormat)) and not is_both:
         raise ConfigError(
             f"{root} holds a reinforcement learning run, which has a policy and no model. Use the "
             "play command, or alf_like.load_policy."

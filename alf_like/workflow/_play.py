@@ -13,7 +13,7 @@ from alf_like.core._streams import derive_seed
 from alf_like.core.errors import ConfigError
 from alf_like.core.specs import is_game
 from alf_like.environments import create_environment, opponents
-from alf_like.environments.batched import _Episode
+from alf_like.environments.batched import BatchedEnvironment, _Episode
 from alf_like.runtime._collector import episode_metrics
 from alf_like.trainers._evaluation import Evaluator
 from alf_like.trainers._match import GAME_TAGS, match_for
@@ -21,6 +21,7 @@ from alf_like.trainers.rl_trainer import _evaluation_environment
 from alf_like.workflow._loading import loaded_run
 from alf_like.workflow._person import Left, Person
 from alf_like.workflow._recording import Recording, writable_new_file
+from alf_like.workflow._video import filming, video_path
 
 _OPPONENTS: dict[str, Any] = {
     "human": Person,
@@ -28,7 +29,24 @@ _OPPONENTS: dict[str, Any] = {
     "win_or_block": opponents.WinOrBlockOpponent,
     "perfect": opponents.PerfectOpponent,
 }
+_USUAL_RATE = 30
 _POLICY_SIDES = {"first": (1,), "second": (0,), "both": (0, 1)}
+
+
+def _frame_rate(environment: BatchedEnvironment) -> float:
+    return getattr(environment._unwrapped(0), "metadata", {}).get("render_fps") or _USUAL_RATE
+
+
+def _frame(environment: BatchedEnvironment) -> Any:
+    try:
+        return environment._render()
+    except NotImplementedError:
+        return None
+    except Exception as error:
+        raise ConfigError(
+            f"the environment cannot draw a frame ({type(error).__name__}: {error}). Gymnasium's "
+            "classic tasks need the 'render' extra, and MuJoCo needs EGL or MUJOCO_GL=osmesa."
+        ) from None
 
 
 def play(
@@ -40,9 +58,15 @@ def play(
     save_demonstrations: str | None = None,
     opponent: str | None = None,
     opponent_side: str | None = None,
+    record_file: str | None = None,
 ) -> dict[str, Any]:
     """Run a checkpoint's policy on the run's evaluation environment, and sum up the episodes."""
     path = None if save_demonstrations is None else writable_new_file(save_demonstrations)
+    if render and record_file is not None:
+        raise ConfigError(
+            "--render shows a window, and --record_file needs none. Give one of them."
+        )
+    film = None if record_file is None else video_path(record_file)
     with loaded_run(root_dir, checkpoint) as loaded:
         agent, config = loaded.agent, loaded.config
         if (opponent or opponent_side) and not is_game(agent.interface.observation_spec):
@@ -52,8 +76,8 @@ def play(
             )
         player = _OPPONENTS[opponent]() if opponent else config.opponent
         match = match_for(agent.interface, player, _POLICY_SIDES[opponent_side or "both"])
-        size = 1 if render or opponent == "human" else num_episodes
-        mode = "human" if render else None
+        size = 1 if render or film or opponent == "human" else num_episodes
+        mode = "human" if render else "rgb_array" if film else None
         try:
             with using_defaults(agent.algorithm.defaults):
                 environment = _evaluation_environment(
@@ -63,13 +87,20 @@ def play(
             if importlib.util.find_spec("pygame"):
                 raise ConfigError(str(error)) from None
             raise ConfigError(
-                "--render needs the 'render' extra. In alf_like's folder, run: "
+                "drawing needs the 'render' extra. In alf_like's folder, run: "
                 'pip install -c constraints.txt ".[render]"'
             ) from None
-        with environment:
+        with environment, contextlib.ExitStack() as cleanup:
             limit = config.max_eval_episode_steps
             recording = Recording(environment, path) if path else None
-            note = recording.note if recording else None
+            add_frame = film and cleanup.enter_context(filming(film, _frame_rate(environment)))
+
+            def note(row: int) -> None:
+                if recording:
+                    recording.note(row)
+                if add_frame:
+                    add_frame(_frame(environment))
+
             evaluator = Evaluator(
                 agent, environment, config.epsilon_greedy, limit, on_time_step=note, match=match
             )
@@ -94,6 +125,8 @@ def play(
     for tag in ("Metrics/SuccessRate", *GAME_TAGS):
         if tag in metrics:
             results[tag.removeprefix("Metrics/").replace("Rate", "_rate").lower()] = metrics[tag]
+    if film:
+        results["record_file"] = str(film)
     if saved:
         results["demonstrations"] = str(saved)
     if saved != path:

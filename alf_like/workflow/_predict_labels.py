@@ -12,7 +12,7 @@ from tqdm import tqdm
 from alf_like.core.errors import ConfigError
 from alf_like.data.sources._image_files import image_names
 from alf_like.data.sources._raw_images import header
-from alf_like.runtime._files import write_durably
+from alf_like.workflow._output import appearing_whole
 from alf_like.workflow.segmenter import Segmenter
 
 _ONE_FILE = (".png", ".tif", ".tiff")
@@ -75,14 +75,5 @@ def _write(target: Path, labels: np.ndarray, source: Path) -> None:
     exif[_SOFTWARE_TAG] = _MARK
     image = Image.fromarray(labels if is_wide else labels.astype(np.uint16))
     image.save(content, "PNG" if is_png else "TIFF", exif=exif)
-    partial = target.with_name(f".predicting-{os.getpid()}.tmp")
-    try:
-        target.parent.mkdir(parents=True, exist_ok=True)
-        write_durably(partial, [content.getbuffer()])
-        partial.replace(target)
-    except OSError as error:
-        if partial.exists():
-            partial.unlink()
-        raise ConfigError(
-            f"cannot write {target}: {error.strerror}. Choose another --output."
-        ) from None
+    with appearing_whole(target) as partial:
+        partial.write_bytes(content.getbuffer())

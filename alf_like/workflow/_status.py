@@ -12,6 +12,7 @@ import psutil
 from alf_like.core.errors import ConfigError
 from alf_like.core.schedulers import Progress
 from alf_like.runtime._run_folder import read_status
+from alf_like.workflow._text_table import aligned, printable
 
 _HEADER = ("run", "state", "progress", "iteration", "env steps", "score", "best", "checkpoints")
 # The first that a run has is what its best checkpoint is chosen by, with this sign.
@@ -20,7 +21,7 @@ _SCORES = {"Metrics/AverageReturn": 1, "eval/validation_acc": 1, "eval/validatio
 _SILENT_SECONDS = 60
 
 
-def _runs(root: Path) -> Iterator[Path]:
+def runs_under(root: Path) -> Iterator[Path]:
     for folder, subfolders, files in os.walk(root):
         is_run = "run.json" in files or (
             "status.json" in files and "pid" in read_status(Path(folder))
@@ -30,7 +31,7 @@ def _runs(root: Path) -> Iterator[Path]:
             yield Path(folder)
 
 
-def _state(status: dict[str, Any]) -> str:
+def state_of(status: dict[str, Any]) -> str:
     if status.get("state") != "running":
         return status.get("state", "unknown")
     is_here = status["host"] == socket.gethostname()
@@ -58,7 +59,7 @@ def _row(name: str, run: Path, status: dict[str, Any]) -> tuple[str, ...]:
     newest = status.get("checkpoint_iteration")
     return (
         name,
-        _state(status),
+        state_of(status),
         f"{progress.fraction:.0%}" if progress.has_budget else "-",
         f"{progress.iteration:,}",
         f"{progress.env_steps:,}",
@@ -70,30 +71,24 @@ def _row(name: str, run: Path, status: dict[str, Any]) -> tuple[str, ...]:
     )
 
 
-def _printable(text: str) -> str:
-    return text if text.isprintable() else repr(text)
-
-
 def describe_runs(root_dir: str) -> str:
     """A table of the runs under a folder, with notes on errors, early ends and inexact resumes."""
     root = Path(root_dir).expanduser()
     rows: list[tuple[str, ...]] = [_HEADER]
     notes = []
-    for run in _runs(root):
+    for run in runs_under(root):
         name, status = (
-            _printable(str(run if run == root else run.relative_to(root))),
+            printable(str(run if run == root else run.relative_to(root))),
             read_status(run),
         )
         rows.append(_row(name, run, status))
         if status.get("error"):
-            notes.append(f"{name}: {_printable(status['error'].splitlines()[0])}")
+            notes.append(f"{name}: {printable(status['error'].splitlines()[0])}")
         is_early = status.get("state") == "finished" and _progress(status).fraction < 1
         if is_early and status.get("stop_reason"):
-            notes.append(f"{name}: {_printable(status['stop_reason'])}.")
+            notes.append(f"{name}: {printable(status['stop_reason'])}.")
         if status.get("exact_resume") is False:
             notes.append(f"{name}: a resume was not exact; see status.json.")
     if len(rows) == 1:
         raise ConfigError(f"there is no run in or under {root}. Give another --root_dir.")
-    widths = [max(map(len, column)) for column in zip(*rows)]
-    lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
-    return "\n".join(lines + [""] * bool(notes) + notes)
+    return "\n".join([aligned(rows), *[""] * bool(notes), *notes])

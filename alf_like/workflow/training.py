@@ -55,14 +55,21 @@ def _trainer(root: Path) -> Trainer:
     return SLTrainer(config) if config._is_supervised else RLTrainer(config)
 
 
+def _as_lists(
+    gin_file: _Path | Sequence[_Path] | None, gin_params: str | Sequence[str]
+) -> tuple[list[str], list[str]]:
+    given = [gin_file] if isinstance(gin_file, str | os.PathLike) else gin_file or []
+    files = [os.fspath(file) for file in given]
+    params = [gin_params] if isinstance(gin_params, str) else list(gin_params)
+    return files, params
+
+
 def _resolve(
     gin_file: _Path | Sequence[_Path] | None,
     gin_params: str | Sequence[str],
     root_dir: _Path | None,
 ) -> tuple[Configuration, Path]:
-    given = [gin_file] if isinstance(gin_file, str | os.PathLike) else gin_file or []
-    files = [os.fspath(file) for file in given]
-    params = [gin_params] if isinstance(gin_params, str) else list(gin_params)
+    files, params = _as_lists(gin_file, gin_params)
     if not files and not root_dir:
         raise ConfigError(
             "give a --gin_file to train, such as the example ppo_cart_pole, or the --root_dir of a "

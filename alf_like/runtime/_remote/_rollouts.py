@@ -80,7 +80,7 @@ class RemoteRollouts:
         self._newest, self.latest = rollout_actor(agent, sample, self._size, recipe.settings)
         self._has_rows = False
         try:
-            parcel = Parcel.of(recipe, sample._modules)
+            parcel = Parcel.of(recipe, sample._modules).for_acting()
         except (TypeError, pickle.PicklingError) as error:
             raise ConfigError(
                 f"the algorithm or the environment cannot be sent to an actor ({error}). Define "

@@ -1,0 +1,33 @@
+"""Test the configured algorithm on tiny tasks with known answers, then compiling and resuming."""
+
+from absl import flags
+
+from alf_like.bin import _command
+from alf_like.core.errors import ConfigError
+
+_FLAGS = flags.FlagValues()
+_command.define_gin_flags(_FLAGS)
+flags.DEFINE_list("checks", None, "Only these, such as delayed,resume.", flag_values=_FLAGS)
+
+
+def _probe() -> int:
+    if not _FLAGS.gin_file and not _FLAGS.gin_param:
+        raise ConfigError("give the --gin_file that configures the algorithm.")
+    from alf_like.workflow import probes
+
+    outcomes = []
+    for result in probes._results(
+        _FLAGS.gin_file, _FLAGS.gin_param, _FLAGS.checks or probes.CHECKS
+    ):
+        print(result, flush=True)
+        outcomes.append(result.outcome)
+    print(", ".join(f"{outcomes.count(word)} {word}" for word in ("passed", "failed", "skipped")))
+    return int("failed" in outcomes)
+
+
+def main(arguments: list[str] | None = None) -> None:
+    _command.run("probe", __doc__, _FLAGS, _probe, arguments)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,34 @@
+"""Write one HTML page, with CSV and PNG files, on a run, a sweep or several folders."""
+
+from absl import flags
+
+from alf_like.bin import _command
+
+_FLAGS = flags.FlagValues()
+flags.DEFINE_multi_string(
+    "root_dir",
+    ["runs"],
+    "A run, or a folder with runs; runs by default. It repeats.",
+    flag_values=_FLAGS,
+)
+flags.DEFINE_string(
+    "output",
+    "report.html",
+    "The page, or a folder for it; report.html by default.",
+    flag_values=_FLAGS,
+)
+
+
+def _report() -> int:
+    from alf_like.workflow._report._page import write_report
+
+    print(write_report(_FLAGS.root_dir, _FLAGS.output))
+    return 0
+
+
+def main(arguments: list[str] | None = None) -> None:
+    _command.run("report", __doc__, _FLAGS, _report, arguments)
+
+
+if __name__ == "__main__":
+    main()
