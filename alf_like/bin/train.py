@@ -39,7 +39,7 @@ def _train() -> int:
 
     if _FLAGS.check:
         print(_check(_FLAGS.gin_file, _FLAGS.gin_param, _FLAGS.root_dir))
-        print("The configuration works. Nothing was written.")
+        print(f"The configuration works{' on one rank' * (_FLAGS.nproc > 1)}. Nothing was written.")
         return 0
     run = train(_FLAGS.gin_file, _FLAGS.gin_param, _FLAGS.root_dir, _FLAGS.nproc)
     if run.state != "finished":

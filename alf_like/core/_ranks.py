@@ -57,7 +57,7 @@ class Ranks:
     def all(self, flag: bool) -> bool:
         return not self.any(not flag)
 
-    def wait_for_all(self, while_waiting: Callable[[], object]) -> None:
+    def wait_for_all(self, while_waiting: Callable[[], object] = lambda: None) -> None:
         """Return once every rank has come here."""
 
     def announce(self, news: str) -> None:

@@ -82,10 +82,15 @@ class EpisodeBuffer(ReplayBuffer):
         leaves, size = flatten(rows), self._batch_size
         constants = [leaves[number].numpy() for number in self._constant]
         step_types = rows.time_step.step_type.numpy()[:-1]  # The last step is not complete yet.
+        before = self._table.arrays.time_step.step_type[(self.count - 1) % self._capacity]
+        # A step that was cut off before it began an episode is LAST too, and stands alone.
+        begins = (step_types == StepType.FIRST) | (
+            np.vstack([before, step_types[:-1]]) == StepType.LAST
+        )
         for (row, column), step_type in np.ndenumerate(step_types):
             position = (self.count + row) * size + column
             values = [constant[row, column] for constant in constants]
-            if step_type == StepType.FIRST or self._running[column] < 0:
+            if begins[row, column] or self._running[column] < 0:
                 self._begin(position, values)
             slot = self._running[column] % self._num_slots
             self._spans[slot, 1], self._slots[position % len(self._slots)] = position, slot

@@ -9,7 +9,7 @@ import subprocess
 import sys
 import threading
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from alf_like.core._signals import hidden_from_children
@@ -72,11 +72,9 @@ class Child:
         except HungUp:
             return  # `receive` reports a dead child.
 
-    def receive(
-        self, deadline: float, timeout: float, while_waiting: Callable[[], object] | None = None
-    ) -> tuple[int, Any]:
+    def receive(self, deadline: float, timeout: float) -> tuple[int, Any]:
         try:
-            if not self._wait(deadline, while_waiting):
+            if not self._wait(deadline):
                 self.process.kill()
                 raise Lost(
                     f"{self.name} did not answer within {timeout:g} s. If the environment is "
@@ -93,13 +91,15 @@ class Child:
             raise TrainingError(f"{self.name} failed: {content}")
         return outcome, content
 
-    def _wait(self, deadline: float, while_waiting: Callable[[], object] | None) -> bool:
+    def has_news(self) -> bool:
+        """Whether, within a moment, there is a message or a death for `receive` to report."""
+        return self._channel.wait(WATCH_SECONDS) or self.process.poll() is not None
+
+    def _wait(self, deadline: float) -> bool:
         # A process that the child has forked keeps the pipe open after the child's death.
         while not self._channel.wait(WATCH_SECONDS):
             if self.process.poll() is not None and not self._channel.wait(0):
                 raise HungUp
-            if while_waiting is not None:
-                while_waiting()
             if time.monotonic() >= deadline:
                 return self._channel.wait(0)
         return True
@@ -119,12 +119,16 @@ def dismiss(children: Iterable[Child], seconds: float = _CLOSE_SECONDS) -> None:
             child.process.wait()
 
 
-def connect(ends_itself: bool = False) -> tuple[Channel, list[int]]:
-    """In the child: its end, and the further files. It dies with the trainer, unless it has to
-    tidy up and so `ends_itself` when the trainer hangs up."""
+def connect(ends_itself: bool = False, takes_signals: bool = False) -> tuple[Channel, list[int]]:
+    """In the child: its end, and the further files.
+
+    Args:
+        ends_itself: Whether it tidies up when the trainer hangs up. Otherwise it dies with that.
+        takes_signals: Whether it has set handlers, which get what has come since its start.
+    """
     parent, from_main_thread, *files = map(int, sys.argv[1:])
     if not ends_itself:
-        live_as_long_as(parent, bool(from_main_thread))
+        live_as_long_as(parent, bool(from_main_thread), takes_signals)
     for file in files:
         os.set_inheritable(file, False)
     return Channel(socket.socket(fileno=files[0])), files[1:]

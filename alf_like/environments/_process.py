@@ -17,9 +17,9 @@ WATCH_SECONDS = 0.2
 _PR_SET_PDEATHSIG = 1
 
 
-def live_as_long_as(parent: int, from_main_thread: bool) -> None:
+def live_as_long_as(parent: int, from_main_thread: bool, takes_signals: bool = False) -> None:
     """The trainer decides when to stop, also when a whole process group is signalled."""
-    for number in HANDLED_SIGNALS:
+    for number in () if takes_signals else HANDLED_SIGNALS:
         signal.signal(number, signal.SIG_IGN)
     signal.pthread_sigmask(signal.SIG_UNBLOCK, HANDLED_SIGNALS)
     # The thread below cannot run while native code hangs with the interpreter's lock. Linux sends

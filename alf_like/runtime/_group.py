@@ -32,6 +32,10 @@ _LISTEN_SECONDS = 0.25
 _ROLL_CALL_SECONDS = 3.0
 _LEAST_START_SECONDS = 120.0
 _SMALL_MESSAGE = 256  # Bytes that travel with the sizes, which saves a second round.
+_IN_STEP = (
+    "Every rank has to call ops.masked_mean, ops.masked_normalize and the algorithm's evaluate "
+    "equally often: look for one under an `if`."
+)
 _meetings = itertools.count()
 
 
@@ -81,8 +85,8 @@ class _Group(_ranks.Ranks):
                 world_size=self.size,
                 timeout=datetime.timedelta(seconds=self._timeout),
             )
-        except RuntimeError as error:
-            raise self._loss(error) from None
+        except RuntimeError:
+            raise self._loss() from None
         self._group: Any = distributed.group.WORLD
 
     def _meet(self) -> None:
@@ -101,8 +105,8 @@ class _Group(_ranks.Ranks):
         began = time.monotonic()
         try:
             start(*arguments).wait()
-        except RuntimeError as error:
-            raise self._loss(error, time.monotonic() - began >= self._timeout) from None
+        except RuntimeError:
+            raise self._loss(time.monotonic() - began >= self._timeout) from None
 
     def sum_(self, tensor: Tensor) -> None:
         self._finish(self._group.allreduce, [tensor])
@@ -131,7 +135,7 @@ class _Group(_ranks.Ranks):
         self.sum_(total := torch.tensor(counts, dtype=torch.int64))
         return total.tolist()
 
-    def wait_for_all(self, while_waiting: Callable[[], object]) -> None:
+    def wait_for_all(self, while_waiting: Callable[[], object] = lambda: None) -> None:
         def start() -> Any:
             work = self._group.allreduce([torch.zeros(1)])
             while not work.is_completed():
@@ -158,38 +162,42 @@ class _Group(_ranks.Ranks):
         cause = str(error) if is_explained else f"{type(error).__name__}: {error}"
         with contextlib.suppress(RuntimeError):
             if not self._is_broken:
-                self._store.set(
-                    f"end/{self.rank}", json.dumps([cause, isinstance(error, ConfigError)])
-                )
+                self._answer(cause=cause, is_input=isinstance(error, ConfigError))
 
-    def _loss(self, error: RuntimeError, has_timed_out: bool = False) -> Exception:
+    def _answer(self, **content: Any) -> None:
+        self._store.set(f"end/{self.rank}", json.dumps(content))
+
+    def _loss(self, has_timed_out: bool = False) -> Exception:
         """Call the roll. A rank that has failed has left its cause, and a dead one is silent."""
         self._is_broken = True
         try:
-            self._store.set(f"end/{self.rank}", "null")
+            self._answer(has_timed_out=has_timed_out)
             deadline, answers = time.monotonic() + _ROLL_CALL_SECONDS, self._answers()
             while time.monotonic() < deadline and not self._is_explained(answers):
                 time.sleep(_POLL_SECONDS)
                 answers = self._answers()
         except RuntimeError:
-            return LostRank(f"rank 0 (on {self._hosts[0]}) has died, or cannot be reached.")
+            return LostRank(f"{self._name(0)} has died, or cannot be reached.")
         for rank, answer in answers.items():
-            if answer is not None:
-                kind = ConfigError if answer[1] else LostRank
-                return kind(f"rank {rank} (on {self._hosts[rank]}) failed: {answer[0]}")
+            if "cause" in answer:
+                kind = ConfigError if answer["is_input"] else LostRank
+                return kind(f"{self._name(rank)} failed: {answer['cause']}")
         silent = [rank for rank in range(self.size) if rank not in answers]
-        if not silent:
-            return LostRank(
-                f"the ranks are all there, but out of step ({str(error).splitlines()[0]}). Each "
-                "must call ops.masked_mean and ops.masked_normalize equally often in train_step."
-            )
-        rank = min(silent, key=lambda rank: self._fate(rank) is None)
+        patient = [rank for rank, answer in answers.items() if not answer["has_timed_out"]]
+        is_late = len(patient) < len(answers)
+        if not silent and not (is_late and patient):
+            return LostRank(f"the ranks are all there, but no longer agree. {_IN_STEP}")
+        rank = min(silent or patient, key=lambda rank: self._fate(rank) is None)
         late = (
             f"did not answer within {self._timeout:g} s. If it is only slow, raise "
             "TrainerConfig.rank_timeout"
         )
-        fate = self._fate(rank) or (late if has_timed_out else "has died, or cannot be reached")
-        return LostRank(f"rank {rank} (on {self._hosts[rank]}) {fate}.")
+        fate = self._fate(rank) or (late if is_late else "has died, or cannot be reached")
+        # That is how gloo ends a process that gets another message than it waits for.
+        return LostRank(f"{self._name(rank)} {fate}." + f" {_IN_STEP}" * ("SIGABRT" in fate))
+
+    def _name(self, rank: int) -> str:
+        return f"rank {rank} (on {self._hosts[rank]})"
 
     def _answers(self) -> dict[int, Any]:
         keys = {rank: f"end/{rank}" for rank in range(self.size)}
@@ -199,7 +207,11 @@ class _Group(_ranks.Ranks):
 
     def _is_explained(self, answers: dict[int, Any]) -> bool:
         silent = [rank for rank in range(self.size) if rank not in answers]
-        return not silent or any(answers.values()) or any(map(self._fate, silent))
+        return (
+            not silent
+            or any("cause" in a for a in answers.values())
+            or any(map(self._fate, silent))
+        )
 
 
 @contextlib.contextmanager

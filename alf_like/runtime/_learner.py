@@ -23,6 +23,7 @@ from alf_like.runtime._losses import Reduction, followed_losses, total
 from alf_like.runtime._pooling import pooled, running_statistics, weight_of
 from alf_like.runtime._update_checks import (
     Gradients,
+    NonFiniteUpdate,
     check_followed,
     non_finite,
     unmoved_parameters,
@@ -175,7 +176,15 @@ class Learner:
                 raise self._non_finite(self._outcome(variant, batch), batch)
 
     def _non_finite(self, outcome: Outcome, batch: Any) -> Exception:
-        return non_finite(outcome.losses, outcome.gradients, batch, self._progress)
+        """That of the first rank whose own loss is at fault, if there is one."""
+        error = non_finite(outcome.losses, outcome.gradients, batch, self._progress)
+        if not self._has_peers:
+            return error
+        ranks = _ranks.current()
+        are_fine = ranks.gather(all(loss.isfinite() for loss in outcome.losses.values()))
+        culprit = 0 if all(are_fine) else are_fine.index(False)
+        message, saved = ranks.gather(ranks.rank == culprit and (str(error), error.batch))[culprit]  # type: ignore[misc]
+        return NonFiniteUpdate(f"on rank {culprit}, " * (not all(are_fine)) + message, saved)
 
     def _gather_parameters(self) -> None:
         for group in self.groups:
@@ -233,8 +242,10 @@ class Learner:
     @torch.no_grad()
     def _pooled(self, outcome: Outcome, stepping: tuple[bool, ...]) -> Outcome:
         due = list(itertools.compress(self.groups, stepping))
-        loss = total(self._in_use(outcome.losses, stepping).values())
-        weight = total(weight_of(r.count) for r in outcome.reductions) / len(outcome.reductions)
+        nothing = torch.zeros((), device=self._agent.device)  # A rank may have no loss at all.
+        loss = total([nothing, *self._in_use(outcome.losses, stepping).values()])
+        counts = [reduction.count for reduction in outcome.reductions] or [nothing]
+        weight = total(map(weight_of, counts)) / len(counts)
         gradients, loss = pooled(due, outcome.gradients, loss, weight, self._statistics)
         self._was_reached |= {group.name: True for group, _ in gradients}
         return outcome._replace(gradients=gradients, pooled_loss=loss)

@@ -16,6 +16,7 @@ from typing import Any
 from alf_like.core.errors import TrainingError
 
 _CONNECT_SECONDS = 10.0
+_LONGEST_FOLDER = 20  # Ray has sockets below it, and the path of one has 107 bytes at most.
 _OBJECT_STORE_BYTES = 2**30
 
 
@@ -29,8 +30,9 @@ def started(address: str | None, num_cpus: int) -> Iterator[Any]:
     with contextlib.ExitStack() as cleanup:
         options: dict[str, Any] = {"address": address}
         if address is None:
+            parent = None if len(tempfile.gettempdir()) <= _LONGEST_FOLDER else "/tmp"
             folder = cleanup.enter_context(
-                tempfile.TemporaryDirectory(prefix="ray", ignore_cleanup_errors=True)
+                tempfile.TemporaryDirectory(prefix="ray", dir=parent, ignore_cleanup_errors=True)
             )
             options = _local_options(folder, num_cpus)
         import ray

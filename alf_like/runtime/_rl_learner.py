@@ -98,19 +98,20 @@ class RLLearner(Learner):
             rollout_info, unroll.rollout_info = unroll.rollout_info, None
             with self._stream, self._training_mode, torch.enable_grad():
                 info = self._algorithm.after_train_iter(experience, rollout_info)
-                if info is not None:
+                if _ranks.current().any(info is not None):
                     self._train_auxiliary(info, experience)
 
-    def _train_auxiliary(self, info: LossInfo, experience: Experience) -> None:
+    def _train_auxiliary(self, info: LossInfo | None, experience: Experience) -> None:
         self._gather_parameters()
-        reduction = WindowReduction(info, experience.valid, 0, len(experience.valid) - 1)
+        valid = experience.valid
+        reductions = [] if info is None else [WindowReduction(info, valid, 0, len(valid) - 1)]
         stepping = self._variant(True, self._progress.iteration + 1).stepping
-        outcome = self._differentiated([reduction], stepping)
+        outcome = self._differentiated(reductions, stepping)
         with torch.no_grad():
             self._apply(outcome, self._all_stepping)
             if not self._was_finite_array:
                 raise self._non_finite(outcome, experience)
-            if summary.should_record_summaries():
+            if reductions and summary.should_record_summaries():
                 self._summarize(outcome)
 
     def state_dict(self) -> dict[str, Any]:

@@ -7,6 +7,7 @@ from typing import NamedTuple
 from alf_like.core import _memory, _ranks
 from alf_like.core._signals import Requests
 from alf_like.core.errors import TrainingError
+from alf_like.core.schedulers import Progress
 from alf_like.trainers._checkpointer import Checkpointer
 from alf_like.trainers._live import LiveChanges
 from alf_like.trainers._stops import Stop, Stops
@@ -41,6 +42,7 @@ class Attendant:
         stops: Stops,
         live: LiveChanges,
         checkpointer: Checkpointer,
+        progress: Progress,
         started: float,
         debug: Callable[[], None],
         show: Callable[[], None],
@@ -49,6 +51,7 @@ class Attendant:
         self._checkpointer, self._started = checkpointer, started
         self._debug, self._show = debug, show
         self._stops, self._ranks = stops, _ranks.current()
+        self._progress, self._at_start = progress, progress.state_dict()
         self._next_tick = 0.0
 
     def attend_if_asked(self) -> None:
@@ -78,7 +81,8 @@ class Attendant:
     def _wishes(self) -> _Wishes:
         requests, limit = self._requests, self._config.max_wall_time or float("inf")
         # Even a limit that start-up has used up lets the run advance, or it would never end.
-        is_late = self._next_tick > 0 and time.monotonic() - self._started >= limit
+        has_advanced = self._progress.state_dict() != self._at_start
+        is_late = has_advanced and time.monotonic() - self._started >= limit
         free, is_time = _memory.free_bytes(), self._checkpointer.is_time()
         return _Wishes(requests.stop_signal, is_late, free, requests.debug, requests.save, is_time)
 

@@ -4,16 +4,17 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
-from alf_like.core import _gin_session
+from alf_like.core import _gin_session, _ranks
 from alf_like.core._plain import decode, encode
 from alf_like.core._streams import derive_seed, isolated_streams
-from alf_like.core.errors import ConfigError
+from alf_like.core.errors import ConfigError, TrainingError
 from alf_like.core.schedulers import Progress
 from alf_like.data.sources.datasets import as_data
 from alf_like.data.splits import _SPLITS, fingerprint, split_data
+from alf_like.environments._process import describe_error
 from alf_like.runtime._epochs import Epochs
 from alf_like.runtime._fetcher import Fetcher
 from alf_like.trainers._record import Change, refuse
@@ -57,12 +58,40 @@ class Dataset:
             "fingerprint": fingerprint(data),
             "format": vars(data.format),
         }
-        self._saved_identity = self._identity
+        self._saved_identity, self._ranks = self._identity, _ranks.current()
+        if len(set(self._ranks.gather(self._identity["fingerprint"]))) > 1:
+            raise ConfigError(
+                "the ranks find different samples. Give every machine the same data.",
+                "TrainerConfig.data_ctor",
+            )
         sizes = ", ".join(f"{len(samples):,} {name}" for name, samples in sources.items())
         classes = data.format.class_names
         self.description = f"Samples: {sizes}" + (
             f"; {len(classes):,} classes." if classes else "."
         )
+
+    def attempt(self, read: Callable[[], Any]) -> Any:
+        """What `read` returns or, on one of several ranks, why a sample could not be read."""
+        try:
+            return read()
+        except Exception as error:
+            if self._ranks.size == 1 or not self.fetcher.has_failed:
+                raise
+            if isinstance(error, ConfigError):
+                return ConfigError(error.message, error.parameter)
+            return TrainingError(f"on rank {self._ranks.rank}: {describe_error(error)}")
+
+    def raise_first(self, attempts: Iterable[Any]) -> None:
+        """All ranks give up together, and so can still save."""
+        for error in (each for each in attempts if isinstance(each, Exception)):
+            self.fetcher.has_failed = True
+            raise error
+
+    def read_on_all(self, read: Callable[[], Any]) -> Any:
+        result = self.attempt(read)
+        if self._ranks.any(has_failed := isinstance(result, Exception)):
+            self.raise_first(self._ranks.gather(has_failed and result))
+        return result
 
     def check_resume(self, changes: Sequence[Change]) -> list[str]:
         """Refuses other data. Returns why the resume is not exact, if samples came or went."""

@@ -6,6 +6,7 @@ import contextlib
 import itertools
 import logging
 import os
+import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
@@ -28,6 +29,8 @@ from alf_like.trainers.callbacks import _Callbacks
 from alf_like.trainers.config import TrainerConfig
 
 _log = logging.getLogger(__name__)
+
+_SHARING_SECONDS = 65.0
 
 
 class Launch:
@@ -115,13 +118,15 @@ class Launch:
     def open(self, log: RunLog, cleanup: contextlib.ExitStack) -> None:
         """Start writing to the folder, which the caller has locked."""
         root = self._root
-        self._ranks.wait_for_all(lambda: None)  # They have read the folder, and rank 0 has it.
+        self._ranks.wait_for_all()  # They have read the folder, and rank 0 has it.
         try:
             if self._ranks.is_first:
                 if self.live.journal.entries:
                     self.live.journal.write()
                 self.record.write(root)
                 self.saver.set_aside_unusable()
+            self._ranks.wait_for_all()
+            _wait_to_see(root / "run.json")
             log.open_file(root)
             by_updates = self._config.update_counter_every_mini_batch
             self.reporter = Reporter(root, self._progress, by_updates, bool(self.resumed_from))
@@ -149,3 +154,15 @@ class Launch:
         iteration = f"{self._progress.iteration:,}"
         _log.info("Changed at iteration %s:\n    %s", iteration, "\n    ".join(changes))
         self.reporter.write_text("changes", "\n".join([f"At iteration {iteration}:", *changes]))
+
+
+def _wait_to_see(path: Path) -> None:
+    """A network's file system may take a while to show what rank 0 has written."""
+    deadline = time.monotonic() + _SHARING_SECONDS
+    while not path.exists():
+        if time.monotonic() > deadline:
+            raise TrainingError(
+                f"{path} is not to be seen from here. Put --root_dir on a file system that all "
+                "machines share."
+            )
+        time.sleep(0.2)

@@ -98,7 +98,6 @@ class Reporter:
             "memory/cpu": psutil.Process().memory_info().rss / 2**20,
         }
         self._since = now, done
-        self.pool()
         self._train.add_metrics(values | measured, self._step, env_steps)
 
     def write_evaluation(self, results: dict[str, float]) -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -73,7 +74,7 @@ class Supervision:
         with contextlib.closing(epochs.updates()) as updates:
             while True:
                 with record_time("time/load"):
-                    batches = list(map(self._prepared, next(updates)))
+                    batches = list(map(self._prepared, self._dataset.read_on_all(updates.__next__)))
                 with record_time("time/train"):
                     self._learner.train_on(batches, options)
                 epochs.note_update()
@@ -127,7 +128,9 @@ class Supervision:
     def _measure(
         self, split: str, samples: Samples, seed: int, options: dict[str, Any]
     ) -> dict[str, float]:
-        shares = self._dataset.stops.gather(lambda: self._sums(split, samples, seed, options))
+        own = functools.partial(self._sums, split, samples, seed, options)
+        shares = self._dataset.stops.gather(lambda: self._dataset.attempt(own))
+        self._dataset.raise_first(shares)
         names = self._dataset.data.format.class_names
         matrices = [matrix for _, matrix in shares if matrix is not None and matrix.any()]
         if names and matrices and summary.should_record_summaries():

@@ -277,6 +277,7 @@ class Trainer:
             self._stops,
             self._launch.live,
             self._checkpointer,
+            self.progress,
             self._started,
             self._debug,
             self._show_progress,
@@ -291,11 +292,11 @@ class Trainer:
             _log.info("Stopped by %s, and saved. Run the same command to continue.", stop)
             state, reason = "interrupted", None
         except Exception:
-            dataset, is_alone = self._parts.dataset, _ranks.current().size == 1
-            if dataset is not None and dataset.fetcher.has_failed and is_alone:
+            if self._parts.dataset is not None and self._parts.dataset.fetcher.has_failed:
                 self._checkpointer.save_to_stop(self._requests.save)  # No update was under way.
             raise
         self._call_callbacks("on_end")
+        _ranks.current().wait_for_all()
         self._status.close(state=state, stop_reason=reason)
 
     @contextlib.contextmanager
@@ -305,8 +306,8 @@ class Trainer:
         except BaseException as error:
             cause = str(error) if isinstance(error, ConfigError | TrainingError) else ""
             cause = cause or f"{type(error).__name__}: {error}"
-            if isinstance(error, NonFiniteUpdate):
-                path = self.root_dir / f"nonfinite_batch{f'_{self.rank}' * bool(self.rank)}.pt"
+            if isinstance(error, NonFiniteUpdate) and not self.rank:
+                path = self.root_dir / "nonfinite_batch.pt"
                 with contextlib.suppress(OSError, RuntimeError):
                     torch.save(error.batch, path)
                     cause = f"{cause} Its batch is in {path}."
@@ -378,10 +379,12 @@ class Trainer:
         self.progress.iteration += 1
         if not self._lacks_summary:
             reporter.add_training(self._metrics() | self._scheduled_values())
-        for callback in launch.callbacks:
-            if self.progress.iteration % callback.interval == 0:
-                with reporter.recording():
-                    callback.on_iteration(self)
+        due = [each for each in launch.callbacks if self.progress.iteration % each.interval == 0]
+        for callback in due:
+            with reporter.recording():
+                callback.on_iteration(self)
+        if due or not self._lacks_summary:
+            reporter.pool()
         reporter.write()
         launch.schedules.note_metrics(self._metrics)
         launch.schedules.advance()
@@ -421,8 +424,7 @@ class Trainer:
         self._attendant.attend_if_asked()
 
     def _while_waiting(self) -> None:
-        """For other processes. One of several ranks cannot act alone, and nor can `check`."""
-        if self._is_iterating and _ranks.current().size == 1:
+        if self._is_iterating:  # `check` has no attendant.
             self._attendant.attend_if_asked()
 
     def _evaluate_and_save(self, is_last: bool) -> None:
@@ -460,6 +462,7 @@ class Trainer:
         with self._launch.reporter.recording(), isolated_streams():
             for callback in self._launch.callbacks:
                 getattr(callback, method)(self, *arguments)
+        self._launch.reporter.pool()
         self._launch.reporter.write()
 
     def _show_progress(self, last: bool = False) -> None:

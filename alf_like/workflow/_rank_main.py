@@ -20,8 +20,8 @@ def _train(channel: Channel) -> None:
 
 
 def _main() -> None:
-    channel, _ = connect()
     with handling_signals():
+        channel, _ = connect(takes_signals=True)
         try:
             _train(channel)
         except Exception as error:

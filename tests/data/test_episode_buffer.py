@@ -132,3 +132,12 @@ def test_a_buffer_that_has_forgotten_goes_on_from_the_middle_of_an_episode():
     buffer.add(rows.steps(7, 15))
     batch = drawn(buffer)
     assert np.array_equal(batch.rollout_info, rows.rollout_info[batch.observation["row"], 0])
+
+
+@pytest.mark.parametrize("unroll", [1, 3])
+def test_an_episode_that_is_cut_off_at_its_first_step_is_no_part_of_the_one_before(unroll):
+    rows = steps([LONGEST, 1], 1, 14)
+    rows.time_step.step_type[5:7, 0] = StepType.LAST
+    rows.observation["image"][6], rows.rollout_info[6] = 9, 9
+    batch = drawn(fill(build(1, 30, Window(length=LONGEST + 1), whole=True), rows, 14, unroll))
+    assert set(batch.valid.sum(0).tolist()) == {0, LONGEST}

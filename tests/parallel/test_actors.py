@@ -3,6 +3,7 @@
 import contextlib
 import importlib.util
 import os
+import pickle
 import re
 import signal
 import socket
@@ -14,11 +15,14 @@ import numpy as np
 import psutil
 import pytest
 import runs
-from ranks import assert_all_end, save_on
-from suite import ALGORITHMS, on_classic_control, on_toy, train_with_hook
+from ranks import assert_all_end, on_rank, on_ranks, save_on
+from suite import ALGORITHMS, on_classic_control, on_toy, terminate, train_with_hook
 
 import alf_like
 from alf_like import ConfigError, StepType, TrainingError, nest
+from alf_like.core import _gin_session
+from alf_like.core._gin_file import parse_configuration
+from alf_like.core._parcel import Parcel
 from alf_like.runtime._remote._messages import Weights, WeightStore
 from alf_like.runtime._remote._sources import user_sources
 
@@ -82,6 +86,21 @@ def test_a_killed_collector_and_changes_of_mode_lose_nothing_and_join_no_episode
     assert run.env_steps == 2 * (len(found["steps"].action) - 1 - 3)
 
 
+def test_ranks_whose_collectors_hang_still_stop_and_a_short_time_limit_still_advances():
+    def hang(trainer):
+        os.kill(trainer._collector.source._child.process.pid, signal.SIGSTOP)
+        signal.signal(signal.SIGALRM, lambda *_: terminate(None))
+        signal.setitimer(signal.ITIMER_REAL, 1)
+
+    def work(_):
+        train_with_hook("run", COUNTING, {1: on_rank(1, hang)}, async_unroll=True)
+
+    assert [exit.code for exit in on_ranks(2, work, raises=True)] == [143, 143]
+    saved = runs.status("run")["checkpoint_iteration"]
+    run = train_with_hook("run", COUNTING, {}, async_unroll=True, max_wall_time=0.01)
+    assert run.iteration > saved > 0
+
+
 def test_an_error_in_the_collector_ends_the_run_with_its_cause():
     text = f"""{ALGORITHMS["dqn"].small}
         create_environment.env_name = 'odd_envs:Faulty-v0'
@@ -105,6 +124,19 @@ def test_what_cannot_work_is_refused_with_the_reason(name, settings, message):
     with pytest.raises(ConfigError, match=message):
         runs.train("run", on_classic_control(name), **settings)
     assert not Path("run").exists()
+
+
+def test_a_scripts_own_callback_stays_behind_and_its_network_is_refused_at_once():
+    script = {"__name__": "__main__", "alf_like": alf_like}
+    exec("@alf_like.configurable\ndef scripted(*arguments): pass", script)
+
+    def sent(text):
+        with _gin_session.activated(parse_configuration(text, "", ())):
+            return Parcel.of(None).for_acting().configuration.bindings
+
+    assert sent("TrainerConfig.callbacks = [@scripted]") == []
+    with pytest.raises(pickle.PicklingError, match="@scripted is defined in the script"):
+        sent("DqnAlgorithm.q_network_cls = @scripted")
 
 
 def test_the_store_keeps_five_versions_and_gives_the_newest():

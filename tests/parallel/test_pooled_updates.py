@@ -195,16 +195,38 @@ def test_a_nan_on_one_rank_stops_all_before_any_steps():
             runs.train("run", UNSTEADY, num_iterations=3)
         return str(failure.value)
 
-    first, second = on_ranks(2, work)
-    assert "not applied" in first and "the loss 'main' is nan" in second
+    for message in on_ranks(2, work):
+        assert message.startswith("on rank 1, the loss 'main' is nan") and "not applied" in message
+
+
+@alf_like.configurable
+class Occasional(Unsteady):
+    def after_train_iter(self, experience, rollout_info):
+        return LossInfo(10 * self.weight) if self.scale else None
+
+
+def test_a_further_loss_that_only_one_rank_has_moves_all():
+    def work(rank):
+        Unsteady.scale = float(rank)
+        runs.train(
+            "run", UNSTEADY.replace("Unsteady", "Occasional"), num_iterations=1, unroll_length=2
+        )
+
+    on_ranks(2, work)
+    assert runs.saved("run")["weights"]["weight"] == pytest.approx(1 - 0.1 * 0.5 - 0.1 * 10)
+    assert "differ" not in runs.log("run")
 
 
 def test_losses_are_logged_as_means_over_ranks_and_drifting_weights_draw_a_warning():
     def work(rank):
         Unsteady.scale = 1.0 + 2 * rank
-        hooks = {1: lambda trainer: trainer.algorithm.weight.data.add_(rank)}
+        hooks = {
+            1: lambda trainer: trainer.algorithm.weight.data.add_(rank),
+            "end": lambda _: alf_like.summary.scalar("own", 10 * rank),
+        }
         train_with_hook("run", UNSTEADY, hooks, num_iterations=1)
 
     on_ranks(2, work)
     assert [(step, float(loss)) for step, loss in runs.events("run/train")["loss"]] == [(1, 2.0)]
+    assert [float(value) for _, value in runs.events("run/train")["own"]] == [5]
     assert "The ranks' weights differ" in runs.log("run")

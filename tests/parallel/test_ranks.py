@@ -21,7 +21,7 @@ from suite import (
     with_memory_and_transformers,
 )
 from toy_images import GRAPH_SAC, WARM_START
-from toy_supervised import NUMBERED, TwoLayers, interrupted_at
+from toy_supervised import NUMBERED, Jittered, TwoLayers, interrupted_at
 
 import alf_like
 from alf_like import ConfigError, Prediction, TrainingError
@@ -230,6 +230,7 @@ def test_a_signal_to_a_rank_that_has_done_its_share_ends_the_others_long_evaluat
 FAULTS = {
     "raises": (lambda _: 1 / 0, r"failed: ZeroDivisionError: division by zero"),
     "dies": (signalled(signal.SIGKILL), "has died"),
+    "is late": (lambda _: time.sleep(3), "did not answer within 2 s"),
     "hangs": (lambda _: time.sleep(6) or os._exit(0), "did not answer within 2 s"),
 }
 
@@ -238,7 +239,7 @@ FAULTS = {
 def test_every_other_rank_names_the_one_that_is_lost(fault):
     action, cause = FAULTS[fault]
     text, hooks = on_classic_control("a2c"), {2: on_rank(1, action)}
-    timeout = 2 if fault == "hangs" else 60
+    timeout = 2 if "answer" in cause else 60
 
     def work(_):
         train_with_hook("run", text, hooks, num_iterations=9, rank_timeout=timeout)
@@ -247,3 +248,33 @@ def test_every_other_rank_names_the_one_that_is_lost(fault):
     for message in (str(first), str(third), runs.status("run")["error"]):
         assert message.startswith("rank 1 (on ") and cause in message
     assert isinstance(first, TrainingError) and runs.status("run")["state"] == "failed"
+
+
+def test_a_failure_in_one_ranks_last_callback_fails_the_run():
+    hooks = {"end": on_rank(1, lambda _: 1 / 0)}
+    text = on_classic_control("a2c")
+    first, _ = on_ranks(2, lambda _: train_with_hook("run", text, hooks, num_iterations=1), True)
+    assert "failed: ZeroDivisionError" in str(first) and runs.status("run")["state"] == "failed"
+
+
+@alf_like.configurable
+class Fragile(Jittered):
+    broken = ()
+
+    def __getitem__(self, index):
+        if index in Fragile.broken:
+            raise OSError("the disk has gone")
+        return super().__getitem__(index)
+
+
+@pytest.mark.parametrize("where", ["training", "evaluation"])
+def test_a_sample_that_one_rank_cannot_read_saves_the_run(where):
+    def breaks(_):
+        Fragile.broken = range(50)
+
+    text = NUMBERED.replace("@numbered", "@Fragile")
+    settings = {"num_iterations": 4, "evaluate": where == "evaluation", "mini_batch_size": 4}
+    hooks = {2: on_rank(1, breaks)}
+    errors = on_ranks(2, lambda _: train_with_hook("run", text, hooks, **settings), raises=True)
+    assert all("the disk has gone" in str(error) for error in errors)
+    assert runs.status("run")["checkpoint_iteration"] == 2

@@ -16,7 +16,7 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from alf_like.core import summary
+from alf_like.core import _ranks, summary
 from alf_like.core._parcel import Parcel
 from alf_like.core._streams import derive_seed
 from alf_like.core.errors import ConfigError, TrainingError
@@ -25,7 +25,7 @@ from alf_like.environments import BatchedEnvironment
 from alf_like.environments._child import Child, Lost, dismiss
 from alf_like.runtime._agent import Agent
 from alf_like.runtime._remote import _messages
-from alf_like.runtime._remote._messages import Delivery, Order, Plan, Weights
+from alf_like.runtime._remote._messages import Order, Plan, Weights
 from alf_like.runtime._remote._player import Recipe, packed
 from alf_like.runtime._remote._sources import user_sources
 from alf_like.runtime._rollout import Yield, attribute_values, rollout_actor
@@ -72,6 +72,7 @@ class RemoteRollouts:
     ) -> None:
         self._agent, self._settings, self._progress = agent, settings, progress
         self._seed, self._while_waiting = seed, while_waiting
+        self._ranks, self._updates = _ranks.current(), 0.0
         self._size = sample._whole_size
         _check(settings, self._size)
         if attributes := attribute_values(agent):
@@ -97,41 +98,47 @@ class RemoteRollouts:
 
     def fill(self, random_steps: int, is_initial: bool) -> Yield:
         if not self._unrolls:
-            rows, num_steps, episodes, self._updates = self._delivery(random_steps)
-            self._unrolls.extend(zip(rows, num_steps, episodes))
+            self._losses, self._deadline = 0, time.monotonic() + self._settings.timeout
+            # Ranks wait together, so that they can answer signals and none takes another for hung.
+            while not self._ranks.all(bool(self._unrolls) or self._poll(random_steps)):
+                self._while_waiting()
         rows, num_steps, episodes = self._unrolls.popleft()
         self.latest._table.bytes[...] = rows
         self._has_rows = True
         summary.scalar("async/policy_lag", self._progress.updates - self._updates)
         return Yield(num_steps, episodes)
 
-    def _delivery(self, random_steps: int) -> Delivery:
-        losses = 0
-        while True:
-            try:
-                return self._next_delivery(random_steps)
-            except Lost as loss:
-                self.close()
-                if (losses := losses + 1) == _messages.MOST_LOSSES:
-                    raise TrainingError(f"{loss} That is {losses} times in a row.") from None
-                self._while_waiting()  # A signal to every process also ends Ray.
-                _log.warning("Replacing a process: %s", loss)
+    def _poll(self, random_steps: int) -> bool:
+        """Wait a moment for a delivery, and replace a process that is lost."""
+        try:
+            return self._receive(random_steps)
+        except Lost as loss:
+            self.close()
+            self._losses += 1
+            if self._losses == _messages.MOST_LOSSES:
+                raise TrainingError(f"{loss} That is {self._losses} times in a row.") from None
+            _log.warning("Replacing a process: %s", loss)
+            return False
 
-    def _next_delivery(self, random_steps: int) -> Delivery:
+    def _receive(self, random_steps: int) -> bool:
         timeout = self._settings.timeout
         if self._child is None:
-            self._child, timeout = self._start(), timeout + _START_SECONDS
+            self._child = self._start()
+            self._deadline = time.monotonic() + timeout + _START_SECONDS
             self._order(random_steps, 0)
         # Ray's driver keeps the time of each actor.
-        deadline = math.inf if self._settings.num_actors else time.monotonic() + timeout
-        while True:
-            code, content = self._child.receive(deadline, timeout, self._while_waiting)
-            if code == _messages.DELIVERY:
-                break
+        is_late = not self._settings.num_actors and time.monotonic() > self._deadline
+        if not is_late and not self._child.has_news():
+            return False
+        code, content = self._child.receive(0, timeout)
+        if code == _messages.NOTICE:
             _log.log(*content)
+            return False
+        rows, num_steps, episodes, self._updates = content
+        self._unrolls.extend(zip(rows, num_steps, episodes))
         self._num_open -= 1
         self._order(random_steps, 1)
-        return content
+        return True
 
     def _start(self) -> Child:
         settings, uses_ray = self._settings, self._settings.num_actors > 0

@@ -221,7 +221,6 @@ class Sweep:
 
     def _poll(self, running: dict[int, tuple[Result, int, Any]]) -> None:
         requests = self._requests
-        # A trial ignores a repeat, and misses a signal that comes as its process starts.
         passed = (
             signal.SIGTERM if requests.stop_signal else signal.SIGUSR1 if requests.save else None
         )
