@@ -8,9 +8,9 @@ SETUP := pyproject.toml setup.py constraints.txt
 unexport PYTHONDONTWRITEBYTECODE
 INSTALL := $(BIN)/python -m pip install --quiet --no-compile --constraint constraints.txt --editable
 
-.PHONY: train test lint benchmark sbx
+.PHONY: train test lint reference benchmark sbx
 
-train: $(VENV)/.installed-render
+train: $(VENV)/.installed-render,report
 	$(BIN)/python -m alf_like.bin.train --gin_file ppo_cart_pole
 
 test: $(VENV)/.installed-dev
@@ -21,6 +21,9 @@ lint: $(VENV)/.installed-dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+reference: $(VENV)/.installed-dev
+	$(BIN)/python docs/make_reference.py > docs/reference.md
 
 benchmark: $(VENV)/.installed-benchmark sbx
 	$(BIN)/python benchmarks/speed.py --output runs/speed.json
@@ -36,6 +39,9 @@ benchmark: $(VENV)/.installed-benchmark sbx
 	$(BIN)/python benchmarks/epoch_speed.py
 	$(BIN)/python benchmarks/supervised.py
 	$(BIN)/python benchmarks/scaling.py
+	$(BIN)/python benchmarks/probes.py
+	$(BIN)/python benchmarks/sweeps.py
+	$(BIN)/python benchmarks/examples.py
 	$(BIN)/python benchmarks/hypernetwork.py
 	$(BIN)/python benchmarks/segmentation.py
 	$(BIN)/python benchmarks/graph_scaling.py

@@ -60,7 +60,11 @@ def _variables():
 
 def command(name, *flags, **options):
     """Run a command to its end."""
-    arguments = [sys.executable, "-m", f"alf_like.bin.{name}", *map(str, flags)]
+    return python("-m", f"alf_like.bin.{name}", *flags, **options)
+
+
+def python(*flags, **options):
+    arguments = [sys.executable, *map(str, flags)]
     options = {"env": _variables(), "stdin": subprocess.DEVNULL, "timeout": 300} | options
     return subprocess.run(arguments, capture_output=True, text=True, **options)
 

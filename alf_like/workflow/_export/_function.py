@@ -43,7 +43,9 @@ def traced(name: str, function: Callable[[], list[Tensor]]) -> Trace:
             f"{name} cannot be exported: it searches a tree, for as many steps as the values say, "
             "and a file holds a fixed graph. Use alf_like.load_policy."
         )
-    if any(view.buffer.storage is not None for call in found.calls for view in call.writes):
+    # A trace takes batch norm to write its statistics even where it only reads them.
+    calls = (call for call in found.calls if call.given.get("training") is not False)
+    if any(view.buffer.storage is not None for call in calls for view in call.writes):
         raise ConfigError(
             f"{name} cannot be exported: it changes a buffer. Carry that in the recurrent state."
         )

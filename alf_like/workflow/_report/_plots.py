@@ -11,6 +11,7 @@ import matplotlib
 import numpy as np
 from matplotlib import ticker
 from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
 from PIL import Image
 
 from alf_like.workflow._report._comparison import Comparison, Group
@@ -97,6 +98,15 @@ def _several(comparison: Comparison) -> Figure:
             _axes(axes, unit, NAMES[tag] if axis == "steps" else "")
             for number, group in enumerate(groups):
                 _draw_group(axes, group, tag, axis, f"C{number}")
+    keys = [Line2D([], [], color=f"C{number}") for number in range(len(groups))]
+    for row in rows[:1]:
+        row.legend(
+            keys,
+            [g.name for g in groups],
+            loc="outside upper right",
+            ncols=len(keys),
+            frameon=False,
+        )
     axes = bottom.subplots()
     for number, group in enumerate(groups):
         value, low, high = group.iqm
@@ -133,8 +143,9 @@ def _single(run: Run) -> Figure:
     figure = Figure((_WIDTH, 3 * _ROW_HEIGHT), layout="constrained")
     panels = figure.subplots(3, 2).ravel()
     first = {k: c for k, c in scores.items() if "loss" not in k} or scores
-    _lines(panels[0], first, run.step_name, "return" if is_rl else "score")
-    _lines(panels[1], first, "wall time, seconds", "return" if is_rl else "score", "seconds")
+    what = "return" if len(first) != 1 and is_rl else next(iter(first), "score")
+    _lines(panels[0], first, run.step_name, what)
+    _lines(panels[1], first, "wall time, seconds", what, "seconds")
     _lines(panels[2], _named(train, "loss/") or _named(train, "loss"), unit, "loss")
     if is_rl:
         _lines(panels[3], _named(evaluated, "Metrics/"), unit, "value of the first state")

@@ -75,7 +75,8 @@ class Run:
         """Scores are compared within one."""
         names = ("create_environment.env_name", "TrainerConfig.data_ctor")
         name = next((self.bound[key] for key in names if key in self.bound), "unnamed task")
-        return name.strip("'@")
+        sources = ("image_folder.root", "segmentation_folder.root", "text_table.path")
+        return " ".join(t.strip("'@") for t in (name, *filter(None, map(self.bound.get, sources))))
 
     def score(self, metric: str) -> float:
         """At its end or, for one that has not finished, so far."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ast
 import dataclasses
 import math
 import shutil
@@ -46,6 +47,11 @@ class Ranking:
 
     def __init__(self, space: Space, results: Sequence[Result], metric: str, sign: int) -> None:
         self._space, self._metric, self._sign = space, metric, sign
+        self._numeric = {
+            name
+            for name, values in space.parameters.items()
+            if not isinstance(values, list) or all(v.lstrip("-")[0].isdigit() for v in values)
+        }
         self._results = sorted(
             results, key=lambda r: (-len(r.scores), -sign * r.mean if r.scores else 0)
         )
@@ -89,6 +95,7 @@ class Ranking:
         seeds = self._space.seeds
         header += [*(f"seed {seed}" for seed in seeds), "folder"]
         for row, result in zip(rows, self._results):
+            row[1 : 1 + len(result.setting)] = self._values(result).values()
             row += [*(result.scores.get(seed, math.nan) for seed in seeds), result.folder.name]
         save_table(root / "results.csv", [header, *rows])
         shutil.rmtree(root / "hparams", ignore_errors=True)
@@ -97,18 +104,15 @@ class Ranking:
 
     def _write_hparams(self, folder: Path, result: Result) -> None:
         metrics = {"sweep/mean": result.mean, "sweep/best": result.scores[self._best_seed(result)]}
-        values = {
-            name: float(text) if self._is_numeric(name) else text
-            for name, text in result.setting.items()
-        }
         file = _EventFile(folder, 0)
         # Without an experiment's summary, TensorBoard takes the columns from all settings.
-        for summary in protos.hparams(values, metrics)[1:]:
+        for summary in protos.hparams(self._values(result), metrics)[1:]:
             file.add(0, summary)
         for tag, value in metrics.items():
             file.add_scalar(0, tag, value)
         file.close()
 
-    def _is_numeric(self, name: str) -> bool:
-        values = self._space.parameters[name]
-        return not isinstance(values, list) or all(v.lstrip("-")[0].isdigit() for v in values)
+    def _values(self, result: Result) -> dict[str, Any]:
+        """The setting, with numbers for each parameter that has nothing else."""
+        texts = ((name, result.setting[name]) for name in self._space.parameters)
+        return {name: ast.literal_eval(t) if name in self._numeric else t for name, t in texts}

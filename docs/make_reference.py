@@ -1,0 +1,83 @@
+"""Prints docs/reference.md from the code: `make reference`."""
+
+import inspect
+
+from alf_like.core import _gin_names, _gin_session
+from alf_like.core._checks import _describe
+from alf_like.core._configurable import annotations_of
+from alf_like.core._gin_statements import to_text
+
+SECTIONS = {
+    "trainers": "The run",
+    "algorithms": "Algorithms and losses",
+    "networks": "Networks",
+    "optimizers": "Optimizers",
+    "environments": "Environments and opponents",
+    "data": "Data and its transformers",
+    "core": "Schedulers",
+}
+START = """# Gin names
+
+Every built-in name, with what each parameter takes and its default. `make reference` writes this page from the
+code. An algorithm's own defaults, listed with it, come before these. A `None` among `TrainerConfig`'s training
+settings stands for [the algorithm's choice](configuration.md#trainerconfig). Pass a class as `@Name`, and
+something built as `@Name()`.
+"""
+
+
+def shown(value):
+    binding = _gin_session.writable_binding("", "", "", value)
+    return f"`{to_text(binding.value) if binding else getattr(value, '__name__', value)}`"
+
+
+def kind(annotation):
+    """The words of the error messages, cut short for a table."""
+    text = _describe(annotation).replace("a built Any (written @Name())", "any value")
+    text = text.replace(" or a built PathLike (written @Name())", "").replace(" in quotes", "")
+    return (
+        text.replace(" (written @Name())", "")
+        .replace(" (written @Name)", "")
+        .replace(" (written @name)", "")
+    )
+
+
+def entry(name):
+    record = _gin_names.lookup(name)
+    target = record.wrapped
+    hints = annotations_of(target.__init__ if inspect.isclass(target) else target)
+    summary = " ".join((inspect.getdoc(target) or "").partition("\n\n")[0].split())
+    lines = [f"### {name}", "", summary, ""]
+    if parameters := _gin_names.parameters(record):
+        lines += ["| Parameter | Takes | Default |", "|---|---|---|"]
+        for key, parameter in parameters.items():
+            default = (
+                "required" if parameter.default is parameter.empty else shown(parameter.default)
+            )
+            lines.append(f"| `{key}` | {kind(hints[key]) if key in hints else ''} | {default} |")
+        lines.append("")
+    if defaults := getattr(target, "defaults", None):
+        own = ", ".join(f"`{key}` = {shown(value)}" for key, value in defaults.items())
+        lines += [f"Its own defaults: {own}.", ""]
+    return "\n".join(lines)
+
+
+def is_passed_as_it_is(name):
+    return (
+        _gin_names.BUILT_IN[name].endswith(("_activations", "ops.losses")) or name == "clipped_exp"
+    )
+
+
+def page():
+    for name in _gin_names.BUILT_IN:  # A default is written by its gin name once that is loaded.
+        _gin_names.lookup(name)
+    parts = [START]
+    for package, title in SECTIONS.items():
+        names = [n for n, module in _gin_names.BUILT_IN.items() if module.split(".")[1] == package]
+        parts += [f"## {title}\n", *(entry(n) for n in names if not is_passed_as_it_is(n))]
+    functions = [name for name in _gin_names.BUILT_IN if is_passed_as_it_is(name)]
+    listed = ", ".join(f"`@{_gin_names.short_name(_gin_names.lookup(n))}`" for n in functions)
+    return "\n".join([*parts, f"## Functions to pass\n\n{listed}.\n"])
+
+
+if __name__ == "__main__":
+    print(page(), end="")
