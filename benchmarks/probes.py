@@ -1,4 +1,4 @@
-"""The `probe` command on the model-free examples, and on planted faults: `python benchmarks/probes.py`.
+"""`probe` on the model-free examples, and on planted faults: `python benchmarks/probes.py`.
 
 Each has a process of its own with one thread and an empty cache, and is timed from its start. Exits
 with 1 if an example fails a check, or if a fault is missed or is blamed on something else.

@@ -18,10 +18,11 @@ SECTIONS = {
 }
 START = """# Gin names
 
-Every built-in name, with what each parameter takes and its default. `make reference` writes this page from the
-code. An algorithm's own defaults, listed with it, come before these. A `None` among `TrainerConfig`'s training
-settings stands for [the algorithm's choice](configuration.md#trainerconfig). Pass a class as `@Name`, and
-something built as `@Name()`.
+Every built-in name, with what each parameter takes and its default. `make reference` writes this
+page from the code. An algorithm's own defaults, listed with it, come before these. A `None` among
+`TrainerConfig`'s training settings stands for [the algorithm's
+choice](configuration.md#trainerconfig). Pass a class as `@Name`, and something built as
+`@Name()`.
 """
 
 
