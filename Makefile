@@ -14,7 +14,7 @@ train: $(VENV)/.installed-render,report
 	$(BIN)/python -m alf_like.bin.train --gin_file ppo_cart_pole
 
 test: $(VENV)/.installed-dev
-	$(BIN)/python -m pytest --numprocesses 2 --dist worksteal -q
+	$(BIN)/python -m pytest --numprocesses 3 --dist worksteal -q
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .

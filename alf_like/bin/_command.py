@@ -14,10 +14,10 @@ from alf_like.core.errors import ConfigError, TrainingError, _suggest
 
 def define_gin_flags(values: Any) -> None:
     flags.DEFINE_multi_string(
-        "gin_file", [], "A gin file, or the name of a bundled example.", flag_values=values
+        "gin_file", [], "A gin file, or the name of a bundled example", flag_values=values
     )
     flags.DEFINE_multi_string(
-        "gin_param", [], "A binding, such as 'TrainerConfig.random_seed=1'.", flag_values=values
+        "gin_param", [], "A binding, such as 'TrainerConfig.random_seed=1'", flag_values=values
     )
 
 

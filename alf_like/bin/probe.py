@@ -22,7 +22,7 @@ def _probe() -> int:
         print(result, flush=True)
         outcomes.append(result.outcome)
     print(", ".join(f"{outcomes.count(word)} {word}" for word in ("passed", "failed", "skipped")))
-    return int("failed" in outcomes)
+    return int("failed" in outcomes or "passed" not in outcomes)
 
 
 def main(arguments: list[str] | None = None) -> None:

@@ -8,7 +8,7 @@ _FLAGS = flags.FlagValues()
 flags.DEFINE_multi_string(
     "root_dir",
     ["runs"],
-    "A run, or a folder with runs; runs by default. It repeats.",
+    "A run, or a folder with runs; by default runs",
     flag_values=_FLAGS,
 )
 flags.DEFINE_string(

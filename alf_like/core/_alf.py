@@ -74,7 +74,7 @@ def standard_spelling(lines: Sequence[str], faulty: int) -> str | None:
     bindings = [f"{scope}{name}.{a.strip()} = {b.strip()}" for a, _, b in pairs if b]
     return "\n    ".join(
         [
-            "gin takes no arguments after a name, as ALF's own does. Write:",
+            "arguments after a name are ALF's own syntax. In gin, write:",
             f"{key} = @{scope}{name}()",
             *bindings,
         ]
@@ -154,6 +154,7 @@ class _Translation:
             "which configured.gin lists."
         )
         self._drop_specs()
+        self._check_namesakes()
         self.bindings = list(map(self._renamed, self.bindings))
         self._unwrap_agent()
         self.bindings = list(map(self._fitted, self.bindings))
@@ -181,6 +182,19 @@ class _Translation:
                     self._refuse(binding, f"a spec in {binding.key}", advice)
             dropped = set(map(id, found))
             self.bindings = [binding for binding in self.bindings if id(binding) not in dropped]
+
+    def _check_namesakes(self) -> None:
+        """Two of ALF's names that become one here would take each other's bindings."""
+        uses = [(b, b.scope, b.name) for b in self.bindings if b.parameter]
+        for binding in self.bindings:
+            references = (x.scoped_name for x in leaves(binding.value) if isinstance(x, Reference))
+            uses += [(binding, *name.rpartition("/")[::2]) for name in references]
+        for theirs, ours in _NAMES.items():
+            taken = {scope for _, scope, name in uses if _bare(name) == ours}
+            for binding, scope, name in uses if taken else ():
+                if _is_alfs(name, [theirs]) and (not scope or taken & {scope, ""}):
+                    advice = f" Both are {ours} here, so give each a scope of its own."
+                    self._refuse(binding, f"{theirs} beside {ours}", advice)
 
     def _our_name(self, binding: Binding, name: str) -> str:
         """Without ALF's modules before it."""
@@ -215,6 +229,12 @@ class _Translation:
                 self._refuse(binding, binding.key)
         dropped = [*own, *(b for b in self.bindings if b.key == _ALGORITHM and b is not choice)]
         is_agent = isinstance(chosen, Reference) and _is_alfs(chosen.scoped_name, ["Agent"])
+        if not is_agent and (idle := self._last("Agent.rl_algorithm_cls")) and choice:
+            problem = f"{idle.key} has no effect, since {_ALGORITHM} is not @Agent."
+            if self.bindings.index(idle) < self.bindings.index(choice):
+                self._note(idle, problem)
+            else:
+                self._problems.append(f"{idle.where}: {problem}")
         if is_agent and choice is not None:
             dropped.append(choice)
             chosen, named_at = inner, self._last("Agent.rl_algorithm_cls") or choice

@@ -17,6 +17,7 @@ from alf_like.core.nest import Nest, flatten, map_structure
 from alf_like.core.schedulers import Scheduler
 from alf_like.core.specs import TensorSpec, action_mask
 from alf_like.core.time_step import Experience, TimeStep
+from alf_like.ops.masking import align
 
 
 class DataTransformer(nn.Module):
@@ -165,7 +166,7 @@ class FrameStacker(DataTransformer):
         history, is_first = self.history, time_step.is_first()
 
         def stack(leaf: Tensor) -> Tensor:
-            first = is_first.reshape(is_first.shape + (1,) * (leaf.ndim - 2))
+            first = align(is_first, leaf)
             frames, reached_first = [leaf[history:]], first[history:]
             for back in range(1, history + 1):
                 earlier = slice(history - back, -back)

@@ -28,6 +28,10 @@ _ABOUT_ARGUMENTS = re.compile(
 )
 
 
+class CannotRender(ConfigError):
+    """No binding is at fault."""
+
+
 def missing_package(cause: Exception, parameter: str = _ENV_NAME) -> ConfigError:
     named = [package for package in _EXTRAS if package.lower() in str(cause).lower()]
     extra = next((_EXTRAS[name] for name in named if not importlib.util.find_spec(name)), None)
@@ -126,8 +130,12 @@ def explaining_refusal(name: str, entry_point: Any, arguments: dict[str, Any]) -
         if not (_is_about_arguments(error) or (is_stock and arguments)):
             raise
         cause = str(error).partition(" was raised from")[0].partition("\n  In call")[0].rstrip(".")
-        if "render_mode" in cause and "argument" in cause:
-            raise ConfigError(f"{name} cannot render: {cause}.", _ENV_NAME) from None
+        is_for_drawing = "render_mode" in cause or list(arguments) == ["render_mode"]
+        if is_for_drawing and "argument" in cause:
+            raise CannotRender(
+                f"{name} cannot render: {cause}. Give it a `render_mode` argument and a `render` "
+                "method, or play without showing it."
+            ) from None
         if "incompatible constructor arguments" in cause:  # Pages of C++ types follow.
             cause = f"a value in {arguments} has the wrong type"
         if not isinstance(error, TypeError):

@@ -29,6 +29,7 @@ class BatchedEnvironment:
 
     def __init__(self, interface: Interface, batch_size: int, table: Table | None = None) -> None:
         self.batch_size = batch_size
+        self._name: str | None = None
         self._whole_size = batch_size  # Before `max_batch_size` has limited it.
         self._modules: Sequence[str] = ()  # Another process imports these to make such a batch.
         self._interface = interface

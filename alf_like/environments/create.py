@@ -10,7 +10,7 @@ from alf_like.core._configurable import configurable
 from alf_like.core.errors import ConfigError, _suggest
 from alf_like.environments._backends import VECTOR_BACKENDS
 from alf_like.environments._local import LocalEnvironment
-from alf_like.environments._recipe import Recipe, registered
+from alf_like.environments._recipe import CannotRender, Recipe, registered
 from alf_like.environments._vector import VectorEnvironment
 from alf_like.environments._workers import WorkerEnvironment
 from alf_like.environments.batched import BatchedEnvironment
@@ -56,6 +56,7 @@ def create_environment(
 
     def whole(batch: BatchedEnvironment, modules: Sequence[str] = ()) -> BatchedEnvironment:
         batch._whole_size, batch._modules = num_parallel_environments, modules
+        batch._name = env_name
         return batch
 
     with _blaming_this_scope():
@@ -111,7 +112,7 @@ def _blaming_this_scope() -> Iterator[None]:
     try:
         yield
     except ConfigError as error:
-        if "eval" in _gin_session.scope():
+        if "eval" in _gin_session.scope() and not isinstance(error, CannotRender):
             error.message = (
                 f"for evaluation, {error.message} A binding that starts with 'eval/' applies to "
                 "evaluation alone."

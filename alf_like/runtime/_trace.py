@@ -168,12 +168,14 @@ class Trace:
     Attributes:
         inputs: A tensor on each storage that existed before the step.
         draws: Each fills an input with noise, given `generator=`.
+        noises: Those inputs.
     """
 
     calls: list[Call]
     outputs: list[View]
     inputs: list[Tensor]
     draws: list[Callable[..., Any]]
+    noises: list[Tensor]
 
 
 def interpreter(

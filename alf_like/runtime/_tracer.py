@@ -82,6 +82,7 @@ class _Recorder(TorchDispatchMode):
         self._backups: dict[View, Tensor] = {}
         self._generators = _draws.generator_states()
         self._draws: list[Callable[..., Any]] = []
+        self._noises: list[Tensor] = []
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
@@ -161,6 +162,7 @@ class _Recorder(TorchDispatchMode):
         if filler is None:
             raise Untraceable(f"the random operation {operation} cannot be lifted out of a graph")
         self._draws.append(filler)
+        self._noises.append(noise)
         return self._as_copy(result, noise)
 
     def _as_copy(self, result: Tensor, source: Tensor) -> Tensor:
@@ -202,7 +204,7 @@ class _Recorder(TorchDispatchMode):
             view.tensor(view.buffer.storage).copy_(value)  # type: ignore[arg-type]
 
     def finish(self, outputs: list[Tensor]) -> Trace:
-        return Trace(self._calls, self._views(outputs), self._inputs, self._draws)
+        return Trace(self._calls, self._views(outputs), self._inputs, self._draws, self._noises)
 
 
 def _plain(tensor: Tensor) -> Tensor:

@@ -46,15 +46,19 @@ def budget_of(config: TrainerConfig) -> Progress:
     return Progress(**limits)
 
 
+def wanted_record(config: TrainerConfig, seed: int, stored: RunRecord) -> RunRecord:
+    """Until things are built their defaults are not known, so the stored ones stand in."""
+    wanted = current_record(config, seed)
+    return dataclasses.replace(wanted, defaults=stored.defaults + wanted.defaults)
+
+
 def plan_start(config: TrainerConfig, root: Path) -> Start:
     """Raises `ConfigError` if `config` would mix another experiment into the folder."""
     stored = RunRecord.read(root)
     if stored is None:
         return Start(secrets.randbelow(2**31) if config.random_seed is None else config.random_seed)
     seed = stored.seed if config.random_seed is None else config.random_seed
-    # Until things are built their defaults are not known, so the stored ones stand in.
-    wanted = current_record(config, seed)
-    wanted = dataclasses.replace(wanted, defaults=stored.defaults + wanted.defaults)
+    wanted = wanted_record(config, seed, stored)
     changes = stored.changes_in(wanted)
     if foreign := [change for change in changes if change.is_another_experiment]:
         raise refuse(foreign, f"{root} holds another experiment. Give this one a new --root_dir:")

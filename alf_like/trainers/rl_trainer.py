@@ -69,6 +69,7 @@ class RLTrainer(Trainer):
         environment = self._environment_ctor(seed=derive_seed(seed, "training"), **sample)
         shapes_environment = {s for _, s in _gin_session.calls().keys() - earlier_calls.keys()}
         self._cleanup.enter_context(environment)
+        self._status.fields["env_name"] = environment._name
         agent = _settings.build_agent(config, environment._interface, start)
         if isinstance(agent.algorithm, SupervisedAlgorithm):
             raise ConfigError(

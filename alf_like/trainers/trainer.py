@@ -19,6 +19,7 @@ from alf_like.algorithms.base import Algorithm
 from alf_like.algorithms.supervised import SupervisedAlgorithm
 from alf_like.core import _memory, _ranks, summary
 from alf_like.core._configurable import using_defaults
+from alf_like.core._gin_audit import Finding, audit
 from alf_like.core._signals import Requests, handling_signals
 from alf_like.core._streams import Stream, derive_seed, isolated_streams
 from alf_like.core.errors import ConfigError, TrainingError
@@ -83,7 +84,9 @@ class Trainer:
     algorithm: Algorithm
     _parts: Parts
     _is_quiet = False  # For a run that is part of another command.
-    _metric_tags: Sequence[str] = ()  # What `check` has found the run to measure.
+    # What `check` has found: all that the run measures, and the bindings that have no effect.
+    _metric_tags: Sequence[str] = ()
+    _findings: Sequence[Finding] = ()
 
     def __init__(self, config: TrainerConfig) -> None:
         self.config = self._given_config = config
@@ -129,7 +132,7 @@ class Trainer:
         with self._session():
             start = plan_start(self.config, self.root_dir)
             self._prepare(start)
-            self._metric_tags = self._parts.metric_tags
+            self._metric_tags, self._findings = self._parts.metric_tags, audit(self._switched_off)
             self._parts.trace()
             description = self._parts.describe()
         with self._session():

@@ -38,6 +38,11 @@ def _frame_rate(environment: BatchedEnvironment) -> float:
 
 
 def _frame(environment: BatchedEnvironment) -> Any:
+    modes = getattr(environment._unwrapped(0), "metadata", {}).get("render_modes")
+    if modes and "rgb_array" not in modes:
+        raise ConfigError(
+            f"--record_file needs the render_mode 'rgb_array', and there is only {modes}."
+        )
     try:
         return environment._render()
     except NotImplementedError:

@@ -1,23 +1,40 @@
 """What a finished run is judged by, in sweeps and reports."""
 
+import json
 import re
 from collections.abc import Collection
 from pathlib import Path
+from typing import Any
 
 from alf_like.runtime._checkpoints import CheckpointStore
+from alf_like.runtime._files import replace_text, to_json
 
 # The test split is not among them, so that no choice is made by it.
-PREFERRED = (
-    "eval/Metrics/AverageReturn",
-    "eval/validation_acc",
-    "eval/validation_loss",
-    "train/Metrics/AverageReturn",
-    "train/Metrics/Loss",
-)
+PREFERRED = {
+    "eval/Metrics/AverageReturn": "evaluation return",
+    "eval/validation_acc": "validation accuracy, %",
+    "eval/validation_loss": "validation loss",
+    "train/Metrics/AverageReturn": "training return",
+    "train/Metrics/Loss": "training loss",
+}
+# These change neither what is learned nor what is measured.
+INCIDENTAL = {
+    f"TrainerConfig.{name}"
+    for name in (
+        *("random_seed", "max_wall_time", "unused_bindings", "min_free_memory_mb", "profiling"),
+        *("num_checkpoints", "keep_checkpoints", "checkpoint_interval_seconds", "rank_timeout"),
+        *("summary_interval", "debug_summaries", "summarize_grads_and_vars", "actor_timeout"),
+    )
+}
+_FORMAT_VERSION = 1
+
+
+def name_of(metric: str) -> str:
+    return PREFERRED.get(metric, metric)
 
 
 def default_metric(tags: Collection[str]) -> str:
-    return next((tag for tag in PREFERRED if tag in tags), PREFERRED[0])
+    return next((tag for tag in PREFERRED if tag in tags), next(iter(PREFERRED)))
 
 
 def sign_of(metric: str) -> int:
@@ -29,3 +46,17 @@ def final_metrics(root: Path) -> dict[str, float]:
     """By the tags of `stop_metric`. A run that has not finished has none."""
     newest = next(CheckpointStore(root).readable(), None)
     return {} if newest is None else newest.manifest.get("metrics", {})
+
+
+def read_sweep(root: Path) -> dict[str, Any]:
+    """The contents of `sweep.json`, or nothing."""
+    try:
+        content = json.loads((root / "sweep.json").read_bytes())
+        return content if content["format_version"] <= _FORMAT_VERSION else {}
+    except (OSError, ValueError, LookupError, TypeError):
+        return {}
+
+
+def note_sweep(root: Path, **changes: Any) -> None:
+    content = read_sweep(root) | changes | {"format_version": _FORMAT_VERSION}
+    replace_text(root / "sweep.json", to_json(content))

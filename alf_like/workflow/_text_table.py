@@ -9,6 +9,11 @@ def printable(text: str) -> str:
     return text if text.isprintable() else repr(text)
 
 
+def shortened(text: str, length: int) -> str:
+    text = printable(text)
+    return text if len(text) <= length else f"{text[: length - 3]}..."
+
+
 def number(value: float) -> str:
     if math.isnan(value):
         return "-"

@@ -58,11 +58,14 @@ def run(
 
 
 def assert_passes(
-    check: str, gin_file: _Files = None, gin_params: str | Sequence[str] = ()
+    check: str,
+    gin_file: _Files = None,
+    gin_params: str | Sequence[str] = (),
+    allow_skip: bool = True,
 ) -> None:
-    """Raise `AssertionError` if one of `CHECKS` fails. One that does not apply is no failure."""
+    """Raise `AssertionError` if one of `CHECKS` fails or, without `allow_skip`, does not apply."""
     (result,) = run(gin_file, gin_params, [check])
-    if result.outcome == "failed":
+    if result.outcome != "passed" and not (allow_skip and result.outcome == "skipped"):
         raise AssertionError(str(result))
 
 

@@ -122,10 +122,25 @@ def test_all_that_is_unsupported_is_named_at_once():
     assert not Path("run").exists()
 
 
+@pytest.mark.parametrize(
+    ("lines", "message"),
+    [
+        (
+            "TrainerConfig.algorithm_ctor = @PPOAlgorithm\nAgent.rl_algorithm_cls = @Sac",
+            "no effect",
+        ),
+        ("AdamTF.lr = 1", "AdamTF beside Adam"),
+    ],
+)
+def test_what_would_be_misread_is_refused(lines, message):
+    with pytest.raises(ConfigError, match=message):
+        train(PPO + lines)
+
+
 @pytest.mark.parametrize("layout", ["", "\n    "])
 def test_arguments_after_a_name_get_a_spelling_that_works(layout):
     call = f"Agent.optimizer = @Adam({layout}lr=0.5,{layout} betas=(0.5, 0.75))  # ALF's way\n"
-    with pytest.raises(ConfigError, match=r"old.gin:\d+: gin takes no arguments") as refusal:
+    with pytest.raises(ConfigError, match=r"old.gin:\d+: arguments after a name") as refusal:
         train(PPO + call)
     spelling = [line.strip() for line in str(refusal.value).splitlines()[1:]]
     assert spelling == [

@@ -66,9 +66,10 @@ def on(name, env_name, more="", **arguments):
 
 
 BOTH = "TrainerConfig.data_transformer_ctor = [@ObservationNormalizer, @FrameStacker]"
+NOISY = "TrainerConfig.data_transformer_ctor = @RewardNoise\nRewardNoise.std = 1"
 POLICIES = {
     "ppo.onnx": on("ppo", "toy_envs:Everything-v0", BOTH, actions="matrix"),
-    "dqn.pt2": on("dqn", "toy_envs:Masked-v0"),
+    "dqn.pt2": on("dqn", "toy_envs:Masked-v0", NOISY),
     "masked.onnx": on("rainbow", "toy_envs:Masked-v0"),
     "sac.onnx": on("sac", "toy_envs:Cue-v0", continuous=True, delay=3),
     "lstm.pt2": with_memory_and_transformers("sac"),

@@ -42,6 +42,14 @@ def test_a_planted_fault_is_caught_and_named(fault):
         probes.assert_passes(check, gin_params=bindings(name, "import planted", binding))
 
 
+def test_a_support_and_a_target_period_for_another_task_are_no_faults():
+    more = "CategoricalQHead.min_value = -100", "CategoricalQHead.max_value = 0"
+    given = bindings("rainbow", *more, "DqnAlgorithm.target_update_period = 8000")
+    probes.assert_passes("time_limit", gin_params=given, allow_skip=False)
+    with pytest.raises(AssertionError, match=r"skipped.*no network has one"):
+        probes.assert_passes("memory", gin_params=given, allow_skip=False)
+
+
 @alf_like.configurable
 class Forgetful(ActorCriticAlgorithm):
     def rollout_step(self, time_step, state):

@@ -1,4 +1,5 @@
 import csv
+import functools
 import html.parser
 import json
 from pathlib import Path
@@ -12,9 +13,11 @@ from scipy import stats
 from suite import Killed, kill, on_classic_control, on_toy, train_with_hook
 from toy_supervised import NUMBERED
 
+import alf_like
 from alf_like import ConfigError
 from alf_like.runtime import _events
 from alf_like.workflow._report import _plots
+from alf_like.workflow._report._comparison import compare
 from alf_like.workflow._report._curves import read_curves, resampled
 from alf_like.workflow._report._page import write_report
 from alf_like.workflow._report._runs import read_runs
@@ -137,6 +140,23 @@ def test_a_run_that_was_changed_on_its_way_is_a_group_of_its_own():
     found = {run.name: run.value("changed") for run in read_runs(["all"])[0]}
     change = "ActorCriticLoss.gamma: 0.9 -> 0.5 at iteration 1"
     assert found == {"plain": "nothing", "longer": "nothing", "changed": change}
+
+
+def test_a_run_without_evaluation_changes_no_others_score_and_tasks_without_gin_stay_apart():
+    for name in ("CartPole-v1", "Acrobot-v1"):
+        for seed, evaluates in enumerate((True, False)):
+            config = alf_like.TrainerConfig(
+                algorithm_ctor=alf_like.algorithms.ActorCriticAlgorithm,
+                root_dir=f"all/{name}{seed}",
+                num_iterations=3,
+                random_seed=seed,
+                evaluate=evaluates,
+                max_eval_episode_steps=3,
+            )
+            alf_like.RLTrainer(config, functools.partial(alf_like.create_environment, name)).train()
+    found = [(c.task, c.metric, c.groups[0].iqm.value) for c in compare(read_runs(["all"])[0])]
+    metric = "eval/Metrics/AverageReturn"
+    assert found == [("Acrobot-v1", metric, -3), ("CartPole-v1", metric, 3)]
 
 
 def test_each_task_has_its_section_and_a_single_run_shows_all_its_panels():

@@ -22,6 +22,7 @@ from alf_like.core import _gin_session
 from alf_like.core._gin_file import read_configuration
 from alf_like.core._signals import Requests
 from alf_like.runtime._fork import fork
+from alf_like.workflow._report._page import write_report
 from alf_like.workflow._sweep import _pool, _search, _sweep
 from alf_like.workflow._sweep._space import Interval, read_space
 from alf_like.workflow.training import _trainer
@@ -79,6 +80,7 @@ class Payer(alf_like.Callback):
     """Sets what `Dial` pays in evaluation, to `pay` plus the seed. It fails for a `pay` of 13."""
 
     def __init__(self, pay=0.0):
+        assert pay != -99
         self.pay = pay
 
     def on_start(self, trainer):
@@ -165,6 +167,7 @@ def test_trials_on_ray_are_saved_when_the_sweep_is_stopped():
         ({"parameters": {"Payer.pai": [1]}}, "Did you mean 'pay'"),
         ({"parameters": {"critc/Adam.lr": [1]}}, "nothing uses the scope 'critc'"),
         ({"parameters": {"TrainerConfig.num_iterations": [1, None]}}, "would never end"),
+        ({"parameters": {"TrainerConfig.mini_batch_size": [1, 2]}}, "so in every setting"),
         ({"metric": "eval/Metrics/AverageRetrun"}, "Did you mean 'eval/Metrics/AverageReturn'"),
     ],
 )
@@ -172,6 +175,27 @@ def test_every_trial_is_checked_before_any_starts(sweep, content, message):
     with pytest.raises(ConfigError, match=f"(?s){message}.*No trial was started"):
         sweep(PAID, **content)
     assert not Path("sweep").exists()
+
+
+def test_a_larger_budget_goes_on_but_other_bindings_never_mix_in_one_table(sweep):
+    sweep(PAID)
+    longer = QUICK | {"num_iterations": 3}
+    with pytest.raises(ConfigError, match=r"(?s)would not compare.*Payer.pay: 0.0 -> 2"):
+        sweep(PAID + "Payer.pay = 2", settings=longer, repeats=2)
+    assert sweep(PAID, settings=longer, repeats=2)[1] == 0 and len(InThisProcess.started) == 2
+
+
+def test_a_setting_that_breaks_as_it_is_built_fails_alone(sweep):
+    assert sweep(PAID, parameters={"Payer.pay": [-99, 3]})[1] == 1
+    assert [row["seeds"] for row in table()] == ["1 of 1", "0 of 1"]
+
+
+def test_a_report_ranks_by_the_metric_of_the_sweep(sweep):
+    sweep(PAID, parameters={"Payer.pay": [3, 5]}, goal="min")
+    write_report(["sweep"], "report.html")
+    assert [
+        row["Payer.pay"] for row in csv.DictReader(Path("report.csv").read_text().splitlines())
+    ] == ["5", "3"]
 
 
 def test_optuna_closes_in_on_the_best_and_a_rerun_goes_on_with_the_same_settings(sweep):
@@ -207,7 +231,7 @@ def test_values_are_read_as_alf_writes_them():
             "a.layers": ["(100,)", [64, 64], None, True],
             "a.references": "[@torch.relu, '@torch.tanh']",
             "a.texts": ["CartPole-v1", "'quoted'", "1e-3"],
-            "a.span": {"min": 1, "max": 2},
+            "a.span": {"min": 1, "max": 3},
             "TrainerConfig.random_seed": [7, 8],
         },
         search="Random",
@@ -221,7 +245,7 @@ def test_values_are_read_as_alf_writes_them():
         "a.layers": ["(100,)", "[64, 64]", "None", "True"],
         "a.references": ["@torch.relu", "@torch.tanh"],
         "a.texts": ["'CartPole-v1'", "'quoted'", "0.001"],
-        "a.span": Interval(1, 2),
+        "a.span": Interval(1, 3),
     }
 
 
@@ -237,7 +261,8 @@ def test_values_are_read_as_alf_writes_them():
         ('{"parameters": {"a.b": [1, 1]}}', "the value 1 twice"),
         ('{"parameters": {"a.b": [NaN]}}', "NaN"),
         ('{"parameters": {"a.b": [1], "a.b": [2]}}', "appears twice"),
-        ('{"parameters": {"a.b": {"min": 0, "max": 1}}}', 'needs "search"'),
+        ('{"parameters": {"a.b": {"min": 0, "max": 1.0}}}', 'needs "search"'),
+        ('{"parameters": {"a.b": {"min": 0, "max": 1}}}', "Write 0.0 and 1.0"),
         ('{"a.b": [1]}', 'inside "parameters"'),
         ('{"repeat": 3}', "Did you mean 'repeats'"),
         ('{"repeats": 2, "seeds": [1, 2, 3]}', "there are 3 seeds"),

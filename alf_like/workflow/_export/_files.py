@@ -116,6 +116,8 @@ def _with_fixed_draws(program: Any, inputs: tuple[Tensor, ...], seed: int) -> An
     nodes = [n for n in module.graph.nodes if getattr(n.target, "_opname", "") in names]
     if not nodes:
         return None
+    module.graph.eliminate_dead_code(lambda node: node.is_impure(impure_random=False))
+    nodes = [node for node in nodes if node.users]
     interpreter = torch.fx.Interpreter(module, garbage_collect_values=False)
     torch.manual_seed(seed)
     interpreter.run(*inputs, enable_io_processing=False)
@@ -159,7 +161,8 @@ def _save_onnx(
     import onnxruntime
 
     names: Any = {"input_names": function.input_names, "output_names": function.output_names}
-    converted: Any = torch.onnx.export(program, verbose=False, **names)
+    # Its optimiser breaks some graphs, and a runtime has its own.
+    converted: Any = torch.onnx.export(program, verbose=False, optimize=False, **names)
     converted.model.metadata_props[_DESCRIPTION] = description
     path.write_bytes(converted.model_proto.SerializeToString())
     options = onnxruntime.SessionOptions()

@@ -50,11 +50,11 @@ class _Policy(nn.Module):
         }
         name = f"{type(agent.algorithm).__name__}.predict_step"
         found = traced(name, lambda: flatten(self._decide(now, memory)))
-        if found.draws:
+        is_needed = needed(found)
+        if any(map(is_needed, found.noises)):
             raise ConfigError(
                 f"{name} cannot be exported: it draws random numbers. Make it greedy."
             )
-        is_needed = needed(found)
         self.reads_reward = is_needed(now.reward)
         leaves: list[Tensor]
         leaves, self._structure = optree.tree_flatten(memory)

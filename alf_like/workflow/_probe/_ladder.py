@@ -127,12 +127,17 @@ def _why_action(seen: _Seen) -> str:
 def _why_time_limit(seen: _Seen) -> str:
     if frozen := _frozen_target(seen):
         return frozen
-    if seen.found[0] < 1 / (1 - GAMMA):
+    if seen.found[0] > 1 / (1 - GAMMA):
+        return "The return probably runs on into the next episode. Stop it where `valid` is false."
+    if seen.is_near(1 / (1 - GAMMA / 2), within=0.25):
         return (
             "A time limit is probably treated as an ending. It is LAST with discount 1: bootstrap "
             "by `discount`, not by is_last()."
         )
-    return "The return probably runs on into the next episode. Stop it where `valid` is false."
+    return (
+        "The value stays too low. It may only be slow: check the learning rate, and how often a "
+        "target moves."
+    )
 
 
 def _why_memory(_: _Seen) -> str:

@@ -21,16 +21,18 @@ from alf_like.core._gin_statements import Binding, Configuration, Reference
 from alf_like.core.errors import ConfigError
 from alf_like.core.nest import flatten
 from alf_like.environments import create_environment
+from alf_like.networks import TargetNetwork
 from alf_like.trainers import RLTrainer, Run, TrainerConfig
+from alf_like.trainers._parts import Parts
 from alf_like.trainers._start import Start
 from alf_like.workflow._probe import _tasks
 
 GAMMA = 0.5
 _MOST_UPDATES, _MOST_STEPS = 6000, 300_000  # For each task.
 _DISCOUNTS = ("gamma", "discount", "discount_factor")
-# Meant for long runs, these are cut down. A period beyond the second number is left as it is: that
-# is as good as never.
-_LIMITS = {"target_update_period": (50, 20_000)}
+# Targets that are meant for long runs are made quicker. One that is as good as still is left so.
+_PERIOD, _ENDLESS_PERIOD, _LEAST_TAU = 50, 20_000, 0.005
+_SUPPORT = {"min_value": -3.0, "max_value": 3.0}  # For a head whose own cannot hold 0 to 2.
 _TRAINER_LIMITS = {
     "initial_collect_steps": 500,
     "replay_buffer_length": 2000,
@@ -71,6 +73,20 @@ def _without_reward_transformers(binding: Binding) -> Binding:
     return dataclasses.replace(binding, value=kept)
 
 
+class _Trainer(RLTrainer):
+    _is_quiet = True
+
+    def _build(self, start: Start) -> Parts:
+        parts = super()._build(start)
+        for target in (m for m in parts.agent.modules() if isinstance(m, TargetNetwork)):
+            if target._period <= _ENDLESS_PERIOD:
+                target._period = min(target._period, _PERIOD)
+            tau = target.target_update_tau
+            if isinstance(tau.source, float) and tau.source > 0:
+                tau.source = max(tau.source, _LEAST_TAU)
+        return parts
+
+
 class Subject:
     """
     Attributes:
@@ -101,6 +117,8 @@ class Subject:
                 return
             except ConfigError as error:
                 refusal = error.message
+            except Exception as error:  # If that is no matter of the task, it comes again below.
+                refusal = f"{type(error).__name__}: {error}"
         own = [b for b in whole.bindings if b.name != "TrainerConfig" or _is_kept(b)]
         self._base, self.obstacle = dataclasses.replace(whole, bindings=own), refusal
         self._examine()
@@ -152,14 +170,14 @@ class Subject:
             record = _gin_names.lookup(selector)
             if inspect.isclass(record.wrapped) and issubclass(record.wrapped, gymnasium.Env):
                 continue
-            for name in parameters:
-                binding = Binding(scope, _gin_names.short_name(record), name, GAMMA, "the probe")
-                value = values.get(binding.key, values.get(f"{binding.name}.{name}"))
-                cut, never = _LIMITS.get(name, (0, 0))
-                if name in _DISCOUNTS:
-                    yield binding
-                elif isinstance(value, int | float) and cut < value <= never:
-                    yield dataclasses.replace(binding, value=cut)
+            own = Binding(scope, _gin_names.short_name(record), "", None, "the probe")
+            changes = dict.fromkeys(parameters & set(_DISCOUNTS), GAMMA)
+            if parameters >= _SUPPORT.keys():
+                keys = ((f"{own.key}.{end}", f"{own.name}.{end}") for end in _SUPPORT)
+                low, high = (values.get(scoped, values.get(plain)) for scoped, plain in keys)
+                if low is not None and high is not None and (low > 0 or high < 2):
+                    changes |= _SUPPORT
+            yield from (dataclasses.replace(own, parameter=n, value=v) for n, v in changes.items())
 
     @contextlib.contextmanager
     def _trainer(self, task: str, settings: dict[str, Any], root: Path) -> Iterator[RLTrainer]:
@@ -171,9 +189,7 @@ class Subject:
             arguments = {"kind": task, "is_discrete": self.is_discrete}
             ctor = functools.partial(create_environment, _tasks.ENV_NAME, env_kwargs=arguments)
         with _gin_session.activated(self._base + Configuration(bindings=added)):
-            trainer = RLTrainer(TrainerConfig(root_dir=root), ctor)  # type: ignore[call-arg]
-            trainer._is_quiet = True
-            yield trainer
+            yield _Trainer(TrainerConfig(root_dir=root), ctor)  # type: ignore[call-arg]
 
     def train(
         self, task: str, root: Path, after_iteration: Callable[[Any], None], **settings: Any

@@ -14,7 +14,8 @@ import numpy as np
 from alf_like.workflow._report._curves import Array, resampled
 from alf_like.workflow._report._runs import Run
 from alf_like.workflow._report._statistics import Estimate, chance_to_beat, estimated_iqm
-from alf_like.workflow._scores import PREFERRED, sign_of
+from alf_like.workflow._scores import default_metric, sign_of
+from alf_like.workflow._text_table import shortened
 
 ENOUGH_SEEDS = 5
 MOST_COMPARED = 10
@@ -51,6 +52,15 @@ class Group:
             *[f"{repeated} without a score or a seed of its own"] * bool(repeated),
         ]
 
+    def label(self, length: int) -> str:
+        """The bindings in few words, with the algorithm first."""
+        parts = []
+        for key, text in self.bindings.items():
+            scope, slash, rest = key.rpartition("/")
+            parts += [f"{scope}{slash}{rest.rpartition('.')[2]} = {text}"] * (text != "unset")
+        parts.sort(key=lambda part: not part.startswith("algorithm_ctor"))
+        return shortened(", ".join(parts), length)
+
     def band(self, tag: str, axis: str) -> tuple[Array, Estimate] | None:
         """Over the stretch that all its runs cover, so that every point rests on the same ones."""
         curves = [run.curves[tag] for run in self.counted if tag in run.curves]
@@ -69,10 +79,10 @@ class Comparison:
 
     def __init__(self, runs: Sequence[Run], first_number: int = 0) -> None:
         self.runs, self.task = runs, runs[0].task
-        measured = [[*run.curves, *run.finals] for run in runs if run.curves or run.finals]
-        # The one that most runs have, so that a run without evaluation hides no others' scores.
-        self.metric = max(PREFERRED, key=lambda tag: sum(tag in tags for tags in measured))
-        self.sign = sign_of(self.metric)
+        judged = [run for run in runs if run.is_finished] or runs
+        usual = default_metric({tag for run in judged for tag in (*run.curves, *run.finals)})
+        goals = {run.goal for run in runs}
+        self.metric, self.sign = (len(goals) == 1 and goals.pop()) or (usual, sign_of(usual))
         bound = sorted({key for run in runs for key in run.bound})
         self.keys = [key for key in bound if len({run.value(key) for run in runs}) > 1]
         self.common = {key: runs[0].value(key) for key in bound if key not in self.keys}

@@ -16,6 +16,7 @@ from alf_like.workflow._output import appearing_whole, output_path
 from alf_like.workflow._report._comparison import ENOUGH_SEEDS, Comparison, compare
 from alf_like.workflow._report._runs import read_runs
 from alf_like.workflow._report._statistics import LEVEL, NUM_RESAMPLES, Estimate
+from alf_like.workflow._scores import name_of
 from alf_like.workflow._text_table import aligned, number
 
 _MOST_TASKS = 60
@@ -65,7 +66,7 @@ def write_report(roots: Sequence[str], output: str) -> str:
         raise ConfigError(f"a report takes {_MOST_TASKS} tasks at most. Give fewer folders.")
     pictures = list(map(_plots.picture, comparisons))
     parts = [_HEAD, *(_paragraph(note, "mark") for note in notes)]
-    parts += [_section(c, _plots.NAMES[c.metric], p) for c, p in zip(comparisons, pictures)]
+    parts += [_section(c, name_of(c.metric), p) for c, p in zip(comparisons, pictures)]
     parts += [_paragraph(_METHOD, "method")] * (len(runs) > 1)
     with appearing_whole(page) as partial:
         partial.write_text("\n".join(parts), encoding="utf-8", errors="backslashreplace")
@@ -74,7 +75,7 @@ def write_report(roots: Sequence[str], output: str) -> str:
     for ending, rows in _tables(comparisons).items():
         save_table(page.with_name(f"{page.stem}{ending}.csv"), rows)
     summaries = [
-        f"{c.task!r}, final {_plots.NAMES[c.metric]}:\n{aligned(_groups(c, True))}\n"
+        f"{c.task!r}, final {name_of(c.metric)}:\n{aligned(_groups(c, True))}\n"
         for c in comparisons
     ]
     return "\n".join([*summaries, *notes, f"Wrote {page}, with a PNG and CSV files beside it."])
@@ -88,7 +89,7 @@ def _groups(comparison: Comparison, is_brief: bool = False) -> _Rows:
     rows: _Rows = [["group", "IQM", f"{LEVEL:.0%} interval", "seeds", "notes", "bindings"]]
     for group in comparison.shown if is_brief else comparison.groups:
         lines = [f"{key} = {text}" for key, text in group.bindings.items() if text != "unset"]
-        bindings = ", ".join(lines)[:80] if is_brief else "\n".join(lines)
+        bindings = group.label(80) if is_brief else "\n".join(lines)
         figures = float(group.iqm.value), _interval(group.iqm), len(group.counted)
         rows.append([group.name, *figures, _Marked(", ".join(group.marks)), bindings])
     return rows

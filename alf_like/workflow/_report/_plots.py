@@ -17,18 +17,9 @@ from PIL import Image
 from alf_like.workflow._report._comparison import Comparison, Group
 from alf_like.workflow._report._curves import Curve, read_curves, thinned
 from alf_like.workflow._report._runs import Run
-from alf_like.workflow._scores import PREFERRED
-from alf_like.workflow._text_table import printable
+from alf_like.workflow._scores import PREFERRED, name_of
+from alf_like.workflow._text_table import shortened
 
-NAMES = dict(
-    zip(
-        PREFERRED,
-        (
-            *("evaluation return", "validation accuracy, %", "validation loss"),
-            *("training return", "training loss"),
-        ),
-    )
-)
 _STYLE: Any = {
     "text.parse_math": False,  # A user's text may have dollar signs.
     "axes.spines.top": False,
@@ -62,17 +53,11 @@ def one_above_another(pictures: Sequence[bytes]) -> bytes:
 
 
 def _short(text: str) -> str:
-    text = printable(text)
-    return text if len(text) <= _LONGEST_LABEL else f"{text[: _LONGEST_LABEL - 3]}..."
+    return shortened(text, _LONGEST_LABEL)
 
 
 def _label(group: Group) -> str:
-    parts = []
-    for key, text in group.bindings.items():
-        scope, slash, rest = key.rpartition("/")
-        parts += [f"{scope}{slash}{rest.rpartition('.')[2]} = {text}"] * (text != "unset")
-    parts.sort(key=lambda part: not part.startswith("algorithm_ctor"))
-    return _short(f"{group.name}: {', '.join(parts)}" if parts else group.name)
+    return f"{group.name}: {group.label(_LONGEST_LABEL)}".removesuffix(": ")
 
 
 def _axes(axes: Any, x: str, y: str) -> None:
@@ -95,7 +80,7 @@ def _several(comparison: Comparison) -> Figure:
     for row, tag in zip(rows, tags):
         units = {"steps": runs[0].step_name, "seconds": "wall time, seconds"}
         for axes, (axis, unit) in zip(row.subplots(1, 2, sharey=True), units.items()):
-            _axes(axes, unit, NAMES[tag] if axis == "steps" else "")
+            _axes(axes, unit, name_of(tag) if axis == "steps" else "")
             for number, group in enumerate(groups):
                 _draw_group(axes, group, tag, axis, f"C{number}")
     keys = [Line2D([], [], color=f"C{number}") for number in range(len(groups))]
@@ -116,7 +101,7 @@ def _several(comparison: Comparison) -> Figure:
     axes.set_yticks(range(len(groups)), list(map(_label, groups)))
     axes.set_ylim(len(groups) - 0.5, -0.5)
     axes.use_sticky_edges = False
-    axes.set_xlabel(f"final {NAMES[comparison.metric]}: interquartile mean, interval and runs")
+    axes.set_xlabel(f"final {name_of(comparison.metric)}: interquartile mean, interval and runs")
     for number, label in enumerate(axes.get_yticklabels()):
         label.set_color(f"C{number}")
     return figure
@@ -137,7 +122,7 @@ def _draw_group(axes: Any, group: Group, tag: str, axis: str, colour: str) -> No
 def _single(run: Run) -> Figure:
     train = read_curves(run.folder / "train", ["loss", "grad_norm/", "time/"])
     evaluated = read_curves(run.folder / "eval", ["Metrics/InitialValue", "time/test"])
-    scores = {NAMES[tag]: curve for tag, curve in run.curves.items()}
+    scores = {name_of(tag): curve for tag, curve in run.curves.items()}
     is_rl = bool(run.status.get("env_steps"))
     unit = "updates" if run.counts_updates else "iterations" if is_rl else "epochs"
     figure = Figure((_WIDTH, 3 * _ROW_HEIGHT), layout="constrained")

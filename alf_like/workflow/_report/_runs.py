@@ -11,27 +11,18 @@ from pathlib import Path
 from typing import Any
 
 from alf_like.core import _gin_session
-from alf_like.core._gin_statements import to_text
+from alf_like.core._gin_statements import map_leaves, to_text
 from alf_like.core.errors import ConfigError
 from alf_like.runtime._run_folder import read_status
 from alf_like.trainers._journal import Journal
 from alf_like.trainers._record import RunRecord
 from alf_like.workflow import _status
 from alf_like.workflow._report._curves import Curve, read_curves, thinned
-from alf_like.workflow._scores import PREFERRED, final_metrics
+from alf_like.workflow._scores import INCIDENTAL, PREFERRED, final_metrics, read_sweep
 
 MOST_RUNS = 10_000
 _KEPT_POINTS = 1000
 _RETURN = "Metrics_vs_EnvironmentSteps/AverageReturn"
-# These change neither what is learned nor what is measured.
-_INCIDENTAL = {
-    f"TrainerConfig.{name}"
-    for name in (
-        *("random_seed", "max_wall_time", "unused_bindings", "min_free_memory_mb", "profiling"),
-        *("num_checkpoints", "keep_checkpoints", "checkpoint_interval_seconds", "rank_timeout"),
-        *("summary_interval", "debug_summaries", "summarize_grads_and_vars", "actor_timeout"),
-    )
-}
 
 
 @dataclasses.dataclass
@@ -67,14 +58,20 @@ class Run:
     def counts_updates(self) -> bool:
         return self.value("TrainerConfig.update_counter_every_mini_batch") == "True"
 
+    @property
+    def goal(self) -> tuple[str, int] | None:
+        """The metric that its sweep ranks by, and 1 if more of that is better or else -1."""
+        sweep = read_sweep(self.folder.resolve().parent.parent)
+        return (sweep["metric"], sweep["sign"]) if "metric" in sweep else None
+
     def value(self, key: str) -> str:
         return self.bound.get(key) or self.defaults.get(key, "unset")
 
     @property
     def task(self) -> str:
         """Scores are compared within one."""
-        names = ("create_environment.env_name", "TrainerConfig.data_ctor")
-        name = next((self.bound[key] for key in names if key in self.bound), "unnamed task")
+        name = self.bound.get("create_environment.env_name") or self.status.get("env_name")
+        name = name or self.bound.get("TrainerConfig.data_ctor", f"the task of {self.name}")
         sources = ("image_folder.root", "segmentation_folder.root", "text_table.path")
         return " ".join(t.strip("'@") for t in (name, *filter(None, map(self.bound.get, sources))))
 
@@ -107,20 +104,25 @@ def read_runs(roots: Sequence[str]) -> tuple[list[Run], list[str]]:
     return runs, notes
 
 
+def _text(value: Any) -> str:
+    """0.0 is no other setting than 0."""
+    return to_text(map_leaves(lambda x: int(x) if type(x) is float and x % 1 == 0 else x, value))
+
+
 def _read(folder: Path, name: str) -> Run:
     status, record = read_status(folder), RunRecord.read(folder)
     if record is None:
         raise ConfigError(status.get("error") or "its run.json is damaged.")
     bound, defaults = (
-        {key: to_text(value) for key, value in _gin_session.plain_values(configuration).items()}
+        {key: _text(value) for key, value in _gin_session.plain_values(configuration).items()}
         for configuration in (record.configuration(), record.default_bindings())
     )
-    bound = {k: text for k, text in bound.items() if k not in _INCIDENTAL and k not in record.idle}
+    bound = {k: text for k, text in bound.items() if k not in INCIDENTAL and k not in record.idle}
     changes = [
         f"{change} at iteration {entry.iteration}"
         for entry in Journal(folder).entries
         for change in entry.changes
-        if change.partition(":")[0] not in _INCIDENTAL and ": " in change
+        if change.partition(":")[0] not in INCIDENTAL and ": " in change
         if not change.startswith(("TrainerConfig.num_env_steps", "TrainerConfig.num_iterations"))
         or entry.bindings
     ]

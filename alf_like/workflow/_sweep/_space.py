@@ -52,6 +52,10 @@ class Interval:
     def is_whole(self) -> bool:
         return isinstance(self.min, int) and isinstance(self.max, int)
 
+    @property
+    def size(self) -> float:
+        return self.max - self.min + 1 if self.is_whole else math.inf
+
 
 Choices = list[str]  # Values as gin text.
 Setting = dict[str, str]
@@ -77,9 +81,8 @@ class Space:
     @property
     def size(self) -> float:
         """How many settings there are to choose from."""
-        return math.prod(
-            len(v) if isinstance(v, list) else math.inf for v in self.parameters.values()
-        )
+        sizes = [len(v) if isinstance(v, list) else v.size for v in self.parameters.values()]
+        return math.inf if math.inf in sizes else math.prod(sizes)
 
 
 def read_space(path: str) -> Space:
@@ -229,6 +232,12 @@ def _interval(name: str, given: dict[str, Any]) -> Interval:
         raise ConfigError(
             f'{name}: an interval is {{"min": 1e-4, "max": 1e-2, "log": true}}, with min below max '
             "and, for log, above 0."
+        )
+    if interval.is_whole and interval.max - interval.min == 1:
+        low, high = interval.min, interval.max
+        raise ConfigError(
+            f"{name}: whole numbers as ends give whole numbers. Write {low}.0 and {high}.0 for "
+            f"all between them, or the list [{low}, {high}]."
         )
     return interval
 

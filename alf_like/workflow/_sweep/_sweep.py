@@ -4,12 +4,9 @@ from __future__ import annotations
 
 import collections
 import contextlib
-import hashlib
 import importlib.util
-import json
 import logging
 import math
-import re
 import signal
 import sys
 import time
@@ -19,45 +16,30 @@ from typing import Any
 
 from tqdm import tqdm
 
-from alf_like.core import _gin_session
-from alf_like.core._gin_file import parse_configuration
 from alf_like.core._gin_statements import Configuration
 from alf_like.core._signals import Requests
-from alf_like.core.errors import ConfigError, TrainingError, _suggest
+from alf_like.core.errors import ConfigError, TrainingError
 from alf_like.runtime._console import Console
-from alf_like.runtime._files import replace_text, to_json
 from alf_like.runtime._run_folder import locked, read_status
 from alf_like.trainers._record import RunRecord
-from alf_like.trainers._start import plan_start
-from alf_like.workflow._scores import default_metric, final_metrics, sign_of
+from alf_like.workflow._scores import final_metrics, note_sweep, read_sweep, sign_of
 from alf_like.workflow._status import _progress
 from alf_like.workflow._sweep import _search
 from alf_like.workflow._sweep._pool import Starter, pool
 from alf_like.workflow._sweep._results import Ranking, Result
-from alf_like.workflow._sweep._space import SEED, Setting, Space
+from alf_like.workflow._sweep._space import Setting, Space
+from alf_like.workflow._sweep._trials import Trials
 from alf_like.workflow._text_table import number
-from alf_like.workflow.training import _trainer
 
-_FORMAT_VERSION = 1
 _POLL_SECONDS = 0.1
 _LINE_SECONDS = 30.0
-_LONGEST_NAME = 80
 _UNFINISHED = "has not finished"
-
-
-def _folder_name(setting: Setting) -> str:
-    """It follows from the setting alone, so a grid that has grown finds its earlier trials."""
-    pairs = sorted(setting.items())
-    parts = (f"{name.rpartition('.')[2]}={text}" for name, text in pairs)
-    readable = ",".join(re.sub(r"[^A-Za-z0-9_.=-]+", "_", part).strip("_") for part in parts)
-    digest = hashlib.sha256(json.dumps(pairs).encode()).hexdigest()[:8]
-    return f"{readable.replace('=_', '=')[:_LONGEST_NAME] or 'default'}-{digest}"
 
 
 class Sweep:
     def __init__(self, base: Configuration, space: Space, root: Path, requests: Requests) -> None:
-        self._base, self._space, self._root, self._requests = base, space, root, requests
-        self._metric = space.metric
+        self._space, self._root, self._requests = space, root, requests
+        self._trials = Trials(base, space, root)
         self._results: list[Result] = []
         self._console = Console()
 
@@ -72,10 +54,14 @@ class Sweep:
         for setting in tqdm(settings, "Checking", leave=False, disable=None):
             if self._requests.stop_signal is not None:
                 return "Stopped before any trial had started.", 128 + self._requests.stop_signal
-            self._check(setting)
-        assert self._metric is not None
+            self._trials.check(setting)
+        self._trials.finish_checks()
+        for notice in self._trials.notices:
+            self._say(notice)
+        self._metric = self._trials.metric or ""
         sign = self._sign = {"max": 1, "min": -1}.get(space.goal or "") or sign_of(self._metric)
         with locked(self._root), pool(space) as start, self._bar():
+            note_sweep(self._root, metric=self._metric, sign=sign)
             for generation in self._generations() if is_adaptive else [settings]:
                 self._run_trials(generation, start)
                 if self._is_cut_short:
@@ -85,6 +71,9 @@ class Sweep:
                 ranking.write(self._root)
             except OSError as error:
                 raise TrainingError(f"cannot write to {self._root}: {error.strerror}.") from None
+        listed = {result.root(seed) for result in self._results for seed in space.seeds}
+        if count := len(set(self._root.glob("*/seed_*")) - listed):
+            self._say(f"The table is of this search. It leaves out {count:,} more in {self._root}.")
         if self._requests.stop_signal is not None:
             return ranking.text(), 128 + self._requests.stop_signal
         has_failures = any(result.problems for result in self._results)
@@ -104,68 +93,12 @@ class Sweep:
         if RunRecord.read(self._root) is not None:
             raise ConfigError(f"{self._root} holds a single run. Give the sweep a new --root_dir.")
 
-    def _result(self, setting: Setting) -> Result:
-        return Result(setting, self._root / _folder_name(setting))
-
-    def _configuration(self, setting: Setting, seed: int) -> Configuration:
-        own = {"TrainerConfig.device": "'cuda'"} if self._space.use_gpu else {}
-        lines = [f"{name} = {text}" for name, text in (own | setting | {SEED: seed}).items()]
-        added = parse_configuration("\n".join(lines), "", ())
-        where = self._space.path
-        added.bindings = [
-            type(b)(b.scope, b.name, b.parameter, b.value, where) for b in added.bindings
-        ]
-        return self._base + added
-
-    def _check(self, setting: Setting) -> None:
-        """Bad input stops the sweep. Any other error is the trial's own, and will be reported."""
-        result = self._result(setting)
-        try:
-            for seed in self._space.seeds:
-                root = result.root(seed)
-                if seed == self._space.seeds[0] or root.exists():
-                    with _gin_session.activated(self._configuration(setting, seed)):
-                        self._check_trial(root, builds=seed == self._space.seeds[0])
-        except ConfigError as error:
-            shown = ", ".join(f"{name} = {text}" for name, text in setting.items())
-            start = f"with {shown}: " if shown else ""
-            raise ConfigError(f"{start}{error.message}\nNo trial was started.") from None
-
-    def _check_trial(self, root: Path, builds: bool) -> None:
-        trainer = _trainer(root)
-        config, trainer._is_quiet = trainer.config, True
-        limits = (config.num_iterations, config.num_env_steps, config.num_episodes)
-        if not any(limits) and config.stop_above is None and config.stop_below is None:
-            raise ConfigError(
-                "the trial would never end. Set a budget: TrainerConfig.num_env_steps."
-            )
-        if not builds:
-            plan_start(config, root)
-            return
-        try:
-            trainer.check()
-        except ConfigError:
-            raise
-        except Exception:
-            if self._metric is None and not trainer._metric_tags:
-                raise
-        if tags := trainer._metric_tags:
-            self._metric = metric = self._metric or default_metric(tags)
-            if metric not in tags:
-                raise ConfigError(
-                    f'the run does not measure {metric!r}.{_suggest(metric, tags)} "metric" can '
-                    f"be: {', '.join(tags)}."
-                )
-
     def _generations(self) -> Iterator[list[Setting]]:
         """Optuna's settings, as many at a time as keep the workers busy. They are stored before
         they run, so a rerun has the same even with other workers."""
-        space, path = self._space, self._root / "sweep.json"
+        space, stored = self._space, read_sweep(self._root)
         identity = repr((space.parameters, space.search_seed))
-        generations: list[list[Setting]] = []
-        with contextlib.suppress(OSError, ValueError, LookupError, TypeError):
-            stored = json.loads(path.read_bytes())
-            generations = stored["generations"] if stored["space"] == identity else []
+        generations = stored["generations"] if stored.get("space") == identity else []
         for generation in generations:
             yield generation[: space.num_settings - len(self._results)]
         size = -(-space.max_worker_num // len(space.seeds))
@@ -179,21 +112,16 @@ class Sweep:
             if not (generation := [setting for setting, _ in tried[len(self._results) :]]):
                 return
             generations.append(generation)
-            content = {
-                "format_version": _FORMAT_VERSION,
-                "space": identity,
-                "generations": generations,
-            }
-            replace_text(path, to_json(content))
+            note_sweep(self._root, space=identity, generations=generations)
             yield generation
 
     def _run_trials(self, settings: Sequence[Setting], start: Starter) -> None:
-        results = list(map(self._result, settings))
+        results = list(map(self._trials.result, settings))
         self._results += results
         waiting: collections.deque[tuple[Result, int]] = collections.deque()
         for seed in self._space.seeds:  # Every setting has a first score before any has a second.
             for result in results:
-                if self._is_finished(result, seed):
+                if self._trials.is_finished(result, seed):
                     self._note_end(result, seed, "")
                 else:
                     result.problems[seed] = _UNFINISHED
@@ -204,20 +132,13 @@ class Sweep:
                 for worker in set(range(self._space.max_worker_num)) - running.keys():
                     if waiting and self._requests.stop_signal is None:
                         result, seed = waiting.popleft()
-                        given = self._configuration(result.setting, seed)
+                        given = self._trials.configuration(result.setting, seed)
                         running[worker] = result, seed, start(given, result.root(seed), worker)
                 time.sleep(_POLL_SECONDS)
                 self._poll(running)
         finally:
             for *_, process in running.values():
                 process.close()
-
-    def _is_finished(self, result: Result, seed: int) -> bool:
-        root = result.root(seed)
-        if read_status(root).get("state") != "finished":
-            return False
-        with _gin_session.activated(self._configuration(result.setting, seed)):
-            return plan_start(_trainer(root).config, root).finished is not None
 
     def _poll(self, running: dict[int, tuple[Result, int, Any]]) -> None:
         requests = self._requests
@@ -239,8 +160,8 @@ class Sweep:
     def _note_end(self, result: Result, seed: int, failure: str) -> None:
         if failure:
             result.problems[seed] = f"failed: {failure}"
-        elif self._is_finished(result, seed):
-            score = final_metrics(result.root(seed)).get(self._metric or "", math.nan)
+        elif self._trials.is_finished(result, seed):
+            score = final_metrics(result.root(seed)).get(self._metric, math.nan)
             result.problems.pop(seed, None)
             if math.isfinite(score):
                 result.scores[seed] = score
@@ -251,9 +172,8 @@ class Sweep:
     def _bar(self) -> Iterator[None]:
         self._total = self._space.num_settings * len(self._space.seeds)
         self._next_line = time.monotonic() + _LINE_SECONDS
-        self._say(
-            f"{self._total:,} trials in {self._root}, {self._space.max_worker_num} at a time."
-        )
+        trials = f"{self._total:,} trial{'s' * (self._total > 1)}"
+        self._say(f"{trials} in {self._root}, {self._space.max_worker_num} at a time.")
         layout = "{percentage:3.0f}%|{bar}| {desc}"
         with tqdm(total=self._total, bar_format=layout, leave=False, disable=None) as self._tqdm:
             yield
