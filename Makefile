@@ -6,6 +6,7 @@ SBX_VENV := .venv-sbx
 SETUP := pyproject.toml setup.py constraints.txt
 # The tests start many processes, each of which would compile the package again.
 unexport PYTHONDONTWRITEBYTECODE
+# With --no-compile, only the modules that are used get compiled.
 INSTALL := $(BIN)/python -m pip install --quiet --no-compile --constraint constraints.txt --editable
 
 .PHONY: train test lint reference benchmark sbx
@@ -13,6 +14,7 @@ INSTALL := $(BIN)/python -m pip install --quiet --no-compile --constraint constr
 train: $(VENV)/.installed-render,report
 	$(BIN)/python -m alf_like.bin.train --gin_file ppo_cart_pole
 
+# One process more than there are cores, since many tests wait for processes of their own.
 test: $(VENV)/.installed-dev
 	$(BIN)/python -m pytest --numprocesses 3 --dist worksteal -q
 
@@ -59,6 +61,4 @@ $(BIN)/python:
 $(VENV)/.installed-%: $(SETUP) | $(BIN)/python
 	@echo "Installing alf_like[$*] into $(VENV). The first time takes a few minutes."
 	$(INSTALL) ".[$*]"
-	@# On all cores, unlike pip. Some packages ship files that are not meant to compile.
-	@$(BIN)/python -m compileall -qq -j 0 $(VENV)/lib >/dev/null 2>&1 || true
 	@touch $@

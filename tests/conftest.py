@@ -1,3 +1,4 @@
+import gc
 import os
 
 import pytest
@@ -23,3 +24,7 @@ def with_an_empty_cache(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("ALF_LIKE_CACHE_DIR", str(session / "cache"))
         yield
+
+
+def pytest_collection_finish():
+    gc.freeze()  # Every full collection would walk all that the test modules have imported.

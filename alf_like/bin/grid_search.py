@@ -6,6 +6,7 @@ from pathlib import Path
 from absl import flags
 
 from alf_like.bin import _command
+from alf_like.core._imports import loading_for_good
 from alf_like.core._signals import handling_signals
 from alf_like.core.errors import ConfigError
 
@@ -27,7 +28,8 @@ def _search() -> int:
         space = read_space(_FLAGS.search_config)
         base = read_configuration(_FLAGS.gin_file, _FLAGS.gin_param)
         root = Path(os.path.expanduser(_FLAGS.root_dir or Path("runs", Path(space.path).stem)))
-        from alf_like.workflow._sweep._sweep import Sweep
+        with loading_for_good():
+            from alf_like.workflow._sweep._sweep import Sweep
 
         table, code = Sweep(base, space, root, requests).run()
     print(table)

@@ -5,6 +5,7 @@ import json
 from absl import flags
 
 from alf_like.bin import _command
+from alf_like.core._imports import loading_for_good
 from alf_like.core.errors import ConfigError
 
 _FLAGS = flags.FlagValues()
@@ -42,7 +43,8 @@ flags.DEFINE_enum(
 def _play() -> int:
     if not _FLAGS.root_dir:
         raise ConfigError("give the --root_dir of the run to play.")
-    from alf_like.workflow._play import play
+    with loading_for_good():
+        from alf_like.workflow._play import play
 
     checkpoint = _FLAGS.checkpoint_step.lower()
     results = play(

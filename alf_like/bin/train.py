@@ -5,6 +5,7 @@ import signal
 from absl import flags
 
 from alf_like.bin import _command
+from alf_like.core._imports import loading_for_good
 from alf_like.core._signals import HANDLED_SIGNALS, handling_signals
 
 _FLAGS = flags.FlagValues()
@@ -33,9 +34,10 @@ def _test_result(results: dict[str, float]) -> str:
 
 
 def _train() -> int:
-    from alf_like.runtime._group import launched_rank
-    from alf_like.runtime._run_folder import read_status
-    from alf_like.workflow.training import _check, train
+    with loading_for_good():
+        from alf_like.runtime._group import launched_rank
+        from alf_like.runtime._run_folder import read_status
+        from alf_like.workflow.training import _check, train
 
     if _FLAGS.check:
         print(_check(_FLAGS.gin_file, _FLAGS.gin_param, _FLAGS.root_dir))

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import ast
+import functools
 import glob
 import os
 import re
 import sys
 import tokenize
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -222,13 +223,13 @@ class _Parser(config_parser.ConfigParser):  # type: ignore[misc]
         return value
 
 
-def _statements(text: str, source: str, numbered: bool) -> Iterator[Any]:
+@functools.lru_cache(maxsize=16)  # A start reads the run's stored texts again and again.
+def _statements(text: str, source: str, numbered: bool) -> Sequence[Any]:
     # The tokenizer takes a line that starts with a carriage return for a blank one.
     text = text.replace("\r\n", "\n").replace("\r", "\n")
     text = re.sub("[\ud800-\udfff]", UNDECODED, text)  # Undecodable bytes in a flag.
     try:
-        yield from _Parser(text)
-        return
+        return tuple(_Parser(text))
     except _Unreadable as error:
         line, problem = error.args
     lines = text.removesuffix("\n").split("\n")

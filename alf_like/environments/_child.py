@@ -4,15 +4,17 @@ from __future__ import annotations
 
 import contextlib
 import os
+import signal
 import socket
 import subprocess
 import sys
 import threading
 import time
-from collections.abc import Iterable, Sequence
+import traceback
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
-from alf_like.core._signals import hidden_from_children
+from alf_like.core._signals import handling_signals, hidden_from_children
 from alf_like.core.errors import ConfigError, TrainingError
 from alf_like.environments._channel import Channel, HungUp, Outcome
 from alf_like.environments._process import (
@@ -140,3 +142,18 @@ def report(channel: Channel, error: Exception) -> None:
             channel.send(Outcome.REFUSED, (error.message, error.parameter))
         elif not isinstance(error, HungUp):
             channel.send(Outcome.FAILED, describe_error(error))
+
+
+def train_as_child(train: Callable[[Any], None]) -> None:
+    """The whole life of a child that is a trainer itself, and is sent what to `train`."""
+    with handling_signals():
+        channel, _ = connect(takes_signals=True)
+        try:
+            train(channel.receive()[1])
+        except KeyboardInterrupt:
+            sys.exit(128 + signal.SIGINT)
+        except Exception as error:
+            if not isinstance(error, ConfigError | TrainingError):
+                traceback.print_exc()
+            report(channel, error)
+            sys.exit(1)

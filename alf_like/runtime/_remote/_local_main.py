@@ -5,13 +5,15 @@ import contextlib
 import os
 from typing import Any
 
+from alf_like.core._imports import loading_for_good
 from alf_like.environments._channel import Channel
 from alf_like.environments._child import connect, report
 from alf_like.runtime._remote._messages import COLLECT, DELIVERY, Order, WeightStore
 
 
 def _serve(channel: Channel) -> None:
-    from alf_like.runtime._remote._player import Player
+    with loading_for_good():
+        from alf_like.runtime._remote._player import Player
 
     plan = channel.receive()[1]
     store, orders = WeightStore(), collections.deque[Order]()

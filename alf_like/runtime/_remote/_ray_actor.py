@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
 import socket
 from typing import Any, NamedTuple
 
+from alf_like.core._imports import loading_for_good
 from alf_like.core.errors import ConfigError
 from alf_like.environments._process import describe_error
 from alf_like.runtime import _ray
@@ -23,7 +25,11 @@ class Failure(NamedTuple):
 class RayActor:
     def __init__(self, plan: Plan, number: int, life: int, rows: Rows | None, store: Any) -> None:
         _ray.return_home()
-        self._arguments, self._store = (plan, number, life, rows), store
+        with loading_for_good():
+            from alf_like.runtime._remote._player import Player
+
+        self._new_player = functools.partial(Player, plan, number, life, rows)
+        self._store = store
         self._player: Any = None
 
     def collect(self, order: Order, weights: Weights) -> Any:
@@ -33,15 +39,13 @@ class RayActor:
         """
         import ray
 
-        from alf_like.runtime._remote._player import Player
-
         with contextlib.suppress(ray.exceptions.RayError):
             newest = ray.get(self._store.newest.remote()) or weights
             weights = max(newest, weights, key=lambda each: each.version)
         is_news = self._player is None or weights.version > self._player.version
         data = ray.get(weights.data) if is_news else None
         try:
-            self._player = self._player or Player(*self._arguments)
+            self._player = self._player or self._new_player()
             if is_news:
                 self._player.load(weights._replace(data=data))
             delivery = self._player.collect(order)

@@ -16,7 +16,7 @@ from alf_like.environments._child import Child, dismiss
 from alf_like.runtime import _ray
 from alf_like.workflow._sweep._space import Space
 
-_STOPPED = (0, 128 + signal.SIGTERM, 128 + signal.SIGINT, -signal.SIGINT)
+_STOPPED = (0, 128 + signal.SIGTERM, 128 + signal.SIGINT)
 
 
 class Process:

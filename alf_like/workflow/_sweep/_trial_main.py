@@ -3,36 +3,27 @@
 import os
 import sys
 from pathlib import Path
+from typing import Any
 
 from alf_like.core import _gin_session
-from alf_like.core._signals import handling_signals
-from alf_like.environments._channel import Channel
-from alf_like.environments._child import connect, report
+from alf_like.core._imports import loading_for_good
+from alf_like.environments._child import train_as_child
 
 
-def _train(channel: Channel) -> None:
-    configuration, root, folder, variables = channel.receive()[1]
+def _train(job: Any) -> None:
+    configuration, root, folder, variables = job
     os.environ.update(variables)
     os.chdir(folder)
     Path(root).mkdir(parents=True, exist_ok=True)
     with Path(root, "output.txt").open("a") as output:
         for stream in (sys.stdout, sys.stderr):
             os.dup2(output.fileno(), stream.fileno())
-    from alf_like.workflow.training import _trainer
+    with loading_for_good():
+        from alf_like.workflow.training import _trainer
 
     with _gin_session.activated(configuration):
         _trainer(Path(root)).train()
 
 
-def _main() -> None:
-    with handling_signals():
-        channel, _ = connect(takes_signals=True)
-        try:
-            _train(channel)
-        except Exception as error:
-            report(channel, error)
-            sys.exit(1)
-
-
 if __name__ == "__main__":
-    _main()
+    train_as_child(_train)
