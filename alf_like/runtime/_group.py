@@ -27,6 +27,7 @@ from alf_like.environments._process import waking_politely
 
 _T = TypeVar("_T")
 
+_AWAKE_SECONDS = 0.01  # A core that has gone idle takes longer to wake than a sum takes.
 _POLL_SECONDS = 0.01
 _LISTEN_SECONDS = 0.25
 _ROLL_CALL_SECONDS = 3.0
@@ -104,7 +105,10 @@ class _Group(_ranks.Ranks):
     def _finish(self, start: Callable[..., Any], *arguments: Any) -> None:
         began = time.monotonic()
         try:
-            start(*arguments).wait()
+            work = start(*arguments)
+            while not work.is_completed() and time.monotonic() < began + _AWAKE_SECONDS:
+                os.sched_yield()
+            work.wait()
         except RuntimeError:
             raise self._loss(time.monotonic() - began >= self._timeout) from None
 

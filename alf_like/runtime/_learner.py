@@ -91,6 +91,10 @@ class Learner:
     """Holds the optimizers' state from `begin` to `end`. Each update is one `Captured` step.
 
     A subclass says where an update's batch comes from, and what its losses are.
+
+    Attributes:
+        flags: Two numbers that travel with the ranks' gradients, to save a message of their own.
+            After an update, each is above 0 if it was on any rank.
     """
 
     groups: list[ParameterGroup]
@@ -112,6 +116,7 @@ class Learner:
         self._stream = stream
         self._mode = mode
         self._has_peers = _ranks.current().size > 1
+        self.flags = torch.zeros(2)
         self._was_finite = torch.ones((), dtype=torch.bool)
         self._was_finite_array = self._was_finite.numpy()
         self._was_reached: dict[str, bool] = {}
@@ -246,7 +251,9 @@ class Learner:
         loss = total([nothing, *self._in_use(outcome.losses, stepping).values()])
         counts = [reduction.count for reduction in outcome.reductions] or [nothing]
         weight = total(map(weight_of, counts)) / len(counts)
-        gradients, loss = pooled(due, outcome.gradients, loss, weight, self._statistics)
+        statistics = [*self._statistics, self.flags.to(weight.device)]
+        gradients, loss = pooled(due, outcome.gradients, loss, weight, statistics)
+        self.flags.copy_(statistics[-1])
         self._was_reached |= {group.name: True for group, _ in gradients}
         return outcome._replace(gradients=gradients, pooled_loss=loss)
 

@@ -54,10 +54,14 @@ class Attendant:
         self._progress, self._at_start = progress, progress.state_dict()
         self._next_tick = 0.0
 
-    def attend_if_asked(self) -> None:
+    def is_asked(self) -> bool:
+        return self._requests.pending or time.monotonic() >= self._next_tick
+
+    def attend_if_asked(self, is_agreed: bool | None = None) -> None:
+        """`is_agreed` says whether any rank is asked, if they have found that out already."""
         if self._live.journal.has_entries_ahead:
             self._live.replay()
-        if self._ranks.any(self._requests.pending or time.monotonic() >= self._next_tick):
+        if self._ranks.any(self.is_asked()) if is_agreed is None else is_agreed:
             self.attend()
 
     def attend(self) -> None:

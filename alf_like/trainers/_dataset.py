@@ -87,12 +87,6 @@ class Dataset:
             self.fetcher.has_failed = True
             raise error
 
-    def read_on_all(self, read: Callable[[], Any]) -> Any:
-        result = self.attempt(read)
-        if self._ranks.any(has_failed := isinstance(result, Exception)):
-            self.raise_first(self._ranks.gather(has_failed and result))
-        return result
-
     def check_resume(self, changes: Sequence[Change]) -> list[str]:
         """Refuses other data. Returns why the resume is not exact, if samples came or went."""
         saved, now = self._saved_identity, self._identity

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -35,7 +35,8 @@ _SPLITS = ("validation", "test")
 class Supervision:
     """
     Args:
-        safe_point: Called between two updates of an epoch.
+        safe_point: Called between two updates of an epoch. With several ranks, it is told whether
+            `is_asked` was true on any.
     """
 
     def __init__(
@@ -46,12 +47,13 @@ class Supervision:
         learner: SupervisedLearner,
         batch_size: int,
         progress: Progress,
-        safe_point: Callable[[], None],
+        safe_point: Callable[[bool | None], None],
+        is_asked: Callable[[], bool],
     ) -> None:
         self._agent, self._algorithm, self._learner = agent, algorithm, learner
         self._dataset, self._epochs, self._progress = dataset, dataset.epochs, progress
         self._batch_size = batch_size
-        self._safe_point = safe_point
+        self._safe_point, self._is_asked = safe_point, is_asked
         self._ranks = _ranks.current()
         if (least := min(batch_size, len(dataset.data.train))) < self._ranks.size:
             raise ConfigError(
@@ -72,15 +74,41 @@ class Supervision:
         if not epochs.position:
             self._learner.running.zero_()
         with contextlib.closing(epochs.updates()) as updates:
-            while True:
-                with record_time("time/load"):
-                    batches = list(map(self._prepared, self._dataset.read_on_all(updates.__next__)))
-                with record_time("time/train"):
-                    self._learner.train_on(batches, options)
-                epochs.note_update()
-                if not epochs.position:
-                    return self._progress.samples - first
-                self._safe_point()
+            (self._train_alone if self._ranks.size == 1 else self._train_together)(updates, options)
+        return self._progress.samples - first
+
+    def _train_alone(self, updates: Iterator[list[Batch]], options: dict[str, Any]) -> None:
+        while True:
+            with record_time("time/load"):
+                batches = list(map(self._prepared, next(updates)))
+            if not self._update(batches, options):
+                return
+            self._safe_point(None)
+
+    def _train_together(self, updates: Iterator[list[Batch]], options: dict[str, Any]) -> None:
+        """Ranks read one update ahead, so that all they have to agree on rides on the gradients."""
+        dataset, flags = self._dataset, self._learner.flags.numpy()
+        upcoming, may_have_failed = dataset.attempt(updates.__next__), True
+        while True:
+            if may_have_failed:
+                dataset.raise_first(
+                    self._ranks.gather(isinstance(upcoming, Exception) and upcoming)
+                )
+            with record_time("time/load"):
+                batches = list(map(self._prepared, upcoming))
+                upcoming = dataset.attempt(lambda: next(updates, None))
+            flags[:] = isinstance(upcoming, Exception), self._is_asked()
+            if not self._update(batches, options):
+                return
+            may_have_failed, is_asked = (flags > 0).tolist()
+            self._safe_point(is_asked)
+
+    def _update(self, batches: list[Batch], options: dict[str, Any]) -> bool:
+        """Returns whether the epoch goes on."""
+        with record_time("time/train"):
+            self._learner.train_on(batches, options)
+        self._epochs.note_update()
+        return self._epochs.position > 0
 
     def try_one_batch(self) -> None:
         with contextlib.closing(self._epochs.updates()) as updates:

@@ -199,7 +199,14 @@ class Trainer:
         learner = SupervisedLearner(agent, algorithm, settings, progress, stream, mode)
         size: Any = phase.mini_batch_size or self.config.mini_batch_size
         supervision = Supervision(
-            agent, algorithm, dataset, learner, size, progress, self._between_batches
+            agent,
+            algorithm,
+            dataset,
+            learner,
+            size,
+            progress,
+            self._between_batches,
+            lambda: self._attendant.is_asked(),
         )
         return Stage(phase, algorithm, learner, supervision)
 
@@ -411,7 +418,7 @@ class Trainer:
         if self._is_iterating and self._lacks_summary and self._launch.ending.is_reached:
             self._start_summary()
 
-    def _between_batches(self) -> None:
+    def _between_batches(self, is_agreed: bool | None) -> None:
         if self.config.update_counter_every_mini_batch and summary.should_record_summaries():
             for tag, value in self._scheduled_values().items():
                 summary.scalar(tag, value)
@@ -419,12 +426,12 @@ class Trainer:
             self._launch.reporter.write()
         if self._profiler is not None:
             self._profiler.before_iteration()
-        self._safe_point()
+        self._safe_point(is_agreed)
 
-    def _safe_point(self) -> None:
+    def _safe_point(self, is_agreed: bool | None = None) -> None:
         """A moment inside a long iteration at which the state tree is consistent."""
         self._launch.schedules.advance()
-        self._attendant.attend_if_asked()
+        self._attendant.attend_if_asked(is_agreed)
 
     def _while_waiting(self) -> None:
         if self._is_iterating:  # `check` has no attendant.

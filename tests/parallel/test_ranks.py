@@ -26,6 +26,7 @@ from toy_supervised import NUMBERED, Jittered, TwoLayers, interrupted_at
 import alf_like
 from alf_like import ConfigError, Prediction, TrainingError
 from alf_like.data.sources.arrays import arrays
+from alf_like.runtime._checkpoints import CheckpointStore
 
 ALL_FOR_TRAINING = "split_data.validation_share = 0\nsplit_data.test_share = 0\n"
 
@@ -183,7 +184,7 @@ def test_one_ranks_damaged_replay_takes_all_back_to_the_same_checkpoint():
         return on_ranks(2, lambda _: train_with_hook(root, text, hooks, num_iterations=count))[0]
 
     train("run", 8)
-    newest = next(alf_like.runtime._checkpoints.CheckpointStore(Path("run")).readable())
+    newest = next(CheckpointStore(Path("run")).readable())
     chunk = [chunk for chunk in newest.manifest["replay"] if chunk.get("rank") == 1][-1]
     next(Path("run/replay").glob(f"*{chunk['sha256'][:16]}.bin")).unlink()
     assert train("run", 12).weights_sha256 == train("unbroken", 12).weights_sha256
@@ -270,11 +271,12 @@ class Fragile(Jittered):
 @pytest.mark.parametrize("where", ["training", "evaluation"])
 def test_a_sample_that_one_rank_cannot_read_saves_the_run(where):
     def breaks(_):
-        Fragile.broken = range(50)
+        Fragile.broken = range(0, 50, 7) if where == "training" else range(50)
 
     text = NUMBERED.replace("@numbered", "@Fragile")
     settings = {"num_iterations": 4, "evaluate": where == "evaluation", "mini_batch_size": 4}
     hooks = {2: on_rank(1, breaks)}
     errors = on_ranks(2, lambda _: train_with_hook("run", text, hooks, **settings), raises=True)
     assert all("the disk has gone" in str(error) for error in errors)
-    assert runs.status("run")["checkpoint_iteration"] == 2
+    newest = next(CheckpointStore(Path("run")).readable()).manifest["progress"]
+    assert newest["updates"] == runs.status("run")["updates"] and newest["iteration"] >= 2
