@@ -76,7 +76,7 @@ def ranks(repeats):
         source = f"image_folder.root = '{write_mnist(Path(data))}'"
         kinds = {"one": (1, 1), "two ranks": (2, 1), "one rank, two threads": (1, 2)}
         runs = {kind: [] for kind in kinds}
-        for _ in range(repeats):
+        for _ in range(3 * repeats):  # With both cores busy, single rounds scatter widely.
             for kind, (nproc, threads) in kinds.items():
                 bindings = [source, f"TrainerConfig.num_threads = {threads}"]
                 runs[kind].append(run("image_classifier", bindings, 1, 3, nproc))
