@@ -26,6 +26,7 @@ SCORES = {
     "Metrics/AverageReturn": "return {:,.1f}",
     "eval/test_acc": "test accuracy {:.1f}%",
     "eval/test_loss": "test loss {:.3g}",
+    "eval/validation_acc": "validation accuracy {:.1f}%",
 }
 
 
