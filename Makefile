@@ -9,13 +9,16 @@ unexport PYTHONDONTWRITEBYTECODE
 # With --no-compile, only the modules that are used get compiled.
 INSTALL := $(BIN)/python -m pip install --quiet --no-compile --constraint constraints.txt --editable
 
-.PHONY: train test lint reference benchmark sbx
+.PHONY: train test test-all lint reference benchmark sbx
 
 train: $(VENV)/.installed-render,report
 	$(BIN)/python -m alf_like.bin.train --gin_file ppo_cart_pole
 
 # One process more than there are cores, since many tests wait for processes of their own.
 test: $(VENV)/.installed-dev
+	$(BIN)/python -m pytest --numprocesses 3 --dist worksteal -q -m "not slow"
+
+test-all: $(VENV)/.installed-dev
 	$(BIN)/python -m pytest --numprocesses 3 --dist worksteal -q
 
 lint: $(VENV)/.installed-dev

@@ -43,7 +43,10 @@ def test_supervised_example_trains_and_predicts(name):
     assert len(alf_like.load_model(run.root_dir).predict(inputs)) == len(inputs)
 
 
-@pytest.mark.parametrize("name", [name for name in TEXTS if name not in SUPERVISED + GRAPHS])
+OTHERS = [name for name in TEXTS if name not in SUPERVISED + GRAPHS]
+
+
+@pytest.mark.parametrize("name", runs.slow_unless(OTHERS, lambda name: "ray_muzero" not in name))
 def test_example_trains_and_plays(name):
     text = f"TrainerConfig.num_env_steps = 1100\n{SHORTER.get(name, '')}"
     run = alf_like.train(name, runs.bindings(text, compile=True))

@@ -1,6 +1,7 @@
 """A run that is stopped and resumed ends with the state of an unbroken one, bit for bit."""
 
 import pytest
+from runs import slow_unless
 from suite import ALGORITHMS, assert_resumes_exactly, with_memory_and_transformers
 
 
@@ -23,7 +24,7 @@ FAMILIES = {
 }
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", slow_unless(FAMILIES, lambda name: name != "workers"))
 def test_environment_resumes_exactly(family):
     name, env_name, more = FAMILIES[family]
     text = f"""{ALGORITHMS[name].small}

@@ -164,12 +164,13 @@ def test_signals_while_torch_loads_wait_until_the_run_can_act_on_them():
     assert resumed.iteration > 0 and runs.status("run")["exact_resume"]
 
 
-def test_ctrl_c_to_the_process_group_saves_the_workers_environments_and_leaves_no_child():
+@pytest.mark.parametrize("times", runs.slow_unless([2, 10], lambda times: times == 2))
+def test_ctrl_c_to_the_process_group_saves_the_workers_environments_and_leaves_no_child(times):
     text = f"""{ENDLESS}
         create_environment.num_parallel_environments = 8
         create_environment.num_workers = 8
     """
-    for gate in ["start"] + ["rollout"] * 9:
+    for gate in ["start"] + ["rollout"] * (times - 1):
         Path(gate).touch()
         flags = runs.train_flags("run", text)
         with runs.started(flags, stderr=subprocess.PIPE, text=True) as process:

@@ -28,7 +28,9 @@ def test_hidden_layers_train_in_bfloat16_while_outputs_and_weights_stay_float32(
     assert {p.dtype for p in alf_like.load_policy("run").algorithm.parameters()} == {torch.float32}
 
 
-@pytest.mark.parametrize("name", ALGORITHMS)
+@pytest.mark.parametrize(
+    "name", runs.slow_unless(ALGORITHMS, {"ppo", "rainbow", "sac"}.__contains__)
+)
 def test_known_answer_holds_in_bfloat16(name):
     entry = ALGORITHMS[name]
     text = on_toy(name, "Cue", delay=1) + f"{entry.gamma} = 0.5"

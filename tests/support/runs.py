@@ -9,6 +9,7 @@ import sys
 import time
 from pathlib import Path
 
+import pytest
 from tensorboard.backend.event_processing.plugin_event_accumulator import EventAccumulator
 from tensorboard.util.tensor_util import make_ndarray
 
@@ -16,6 +17,11 @@ import alf_like
 from alf_like.runtime._checkpoints import CheckpointStore
 
 SUPPORT = str(Path(__file__).parent)
+
+
+def slow_unless(names, is_quick):
+    """Parameters for a test, of which `make test` runs only some."""
+    return [pytest.param(n, marks=() if is_quick(n) else pytest.mark.slow) for n in names]
 
 
 def bindings(text="", **settings):

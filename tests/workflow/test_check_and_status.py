@@ -26,7 +26,12 @@ EXAMPLES = {path.stem for path in examples_folder().glob("*.gin")}
 NEED_DATA = {"image_classifier", "text_classifier", "graph_sac_folder", "feature_extractor_folder"}
 
 
-@pytest.mark.parametrize("name", sorted(EXAMPLES - NEED_DATA))
+ONE_OF_A_KIND = {"ac_cart_pole", "ppo_cart_pole", "r2d3_deep_chain", "muzero_nim", "vat_digits"}
+
+
+@pytest.mark.parametrize(
+    "name", runs.slow_unless(sorted(EXAMPLES - NEED_DATA), ONE_OF_A_KIND.__contains__)
+)
 def test_check_reaches_the_update(name, monkeypatch):
     def fail(*_):
         raise ZeroDivisionError
