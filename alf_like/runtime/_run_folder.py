@@ -1,4 +1,4 @@
-"""A run's lock, `status.json` and `train.log`."""
+"""A run's lock, `status.json` and `train.log`. It does not load torch, since `status` uses it."""
 
 from __future__ import annotations
 
@@ -17,7 +17,6 @@ from typing import Any
 
 import filelock
 
-from alf_like.core import _ranks
 from alf_like.core.errors import ConfigError
 from alf_like.core.schedulers import Progress
 from alf_like.runtime._files import replace_text, to_json
@@ -69,8 +68,8 @@ class Status:
     Only rank 0 writes.
     """
 
-    def __init__(self, root: Path, progress: Progress) -> None:
-        self._writes = _ranks.current().is_first
+    def __init__(self, root: Path, progress: Progress, rank: int, num_ranks: int) -> None:
+        self._writes = rank == 0
         self._path = root / "status.json"
         self._progress = progress
         self._writing = threading.Lock()
@@ -81,7 +80,7 @@ class Status:
             "stop_reason": None,
             "pid": os.getpid(),
             "host": socket.gethostname(),
-            "num_ranks": _ranks.current().size,
+            "num_ranks": num_ranks,
             "compiled": False,
             "checkpoint_iteration": None,
             "weights_sha256": None,
@@ -163,8 +162,7 @@ class RunLog:
         self._logger.addHandler(self._for_file)
         return self
 
-    def open_file(self, root: Path) -> None:
-        rank = _ranks.current().rank
+    def open_file(self, root: Path, rank: int) -> None:
         path = root / "ranks" / f"{rank}.log" if rank else root / "train.log"
         path.parent.mkdir(parents=True, exist_ok=True)
         file = _LogFile(path, encoding="utf-8", errors="backslashreplace")

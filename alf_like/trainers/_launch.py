@@ -127,7 +127,7 @@ class Launch:
                 self.saver.set_aside_unusable()
             self._ranks.wait_for_all()
             _wait_to_see(root / "run.json")
-            log.open_file(root)
+            log.open_file(root, self._ranks.rank)
             by_updates = self._config.update_counter_every_mini_batch
             self.reporter = Reporter(root, self._progress, by_updates, bool(self.resumed_from))
         except OSError as error:

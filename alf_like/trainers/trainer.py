@@ -217,8 +217,9 @@ class Trainer:
         self._started = time.monotonic()
         self.config = copy.copy(self._given_config)  # Live changes write to it.
         self.progress = budget_of(self.config)
-        self._status = Status(self.root_dir, self.progress)
-        self._console = Console(self._is_quiet or not _ranks.current().is_first)
+        ranks = _ranks.current()
+        self._status = Status(self.root_dir, self.progress, ranks.rank, ranks.size)
+        self._console = Console(self._is_quiet or not ranks.is_first)
         with contextlib.ExitStack() as self._cleanup:
             self._cleanup.callback(torch.set_num_threads, torch.get_num_threads())
             torch.set_num_threads(self.config.num_threads)

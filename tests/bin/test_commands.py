@@ -70,6 +70,12 @@ def play(capsys, monkeypatch):
     return run
 
 
+def test_status_answers_without_loading_torch(trained):
+    result, modules = alf_like_command("status", "--root_dir", trained)
+    assert result.returncode == 0 and "finished" in result.stdout
+    assert "alf_like.workflow._status" in modules and "torch" not in modules
+
+
 def test_play_ends_with_json_that_the_seed_decides_and_leaves_the_run_alone(trained, play):
     before = {path: path.stat().st_mtime_ns for path in trained.rglob("*")}
     result = runs.command("play", "--root_dir", trained, "--num_episodes=13")
