@@ -13,6 +13,8 @@ import optree
 from alf_like.core.nest import Nest, flatten, map_structure
 from alf_like.core.specs import TensorSpec
 
+Rows = np.ndarray[Any, Any]  # Some of a table's `bytes`. Of steps, they are `[T, B, size]`.
+
 # The rounding of a matrix product can depend on the address of its input, so every table starts
 # on the same boundary as torch's own tensors.
 _ALIGNMENT = 64

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from alf_like.core.errors import ConfigError, _suggest
+from alf_like.core.errors import ConfigError, _missing_extra, _suggest
 from alf_like.core.nest import flatten
 from alf_like.data._episode import Episode, check_fits_memory
 
@@ -15,10 +15,7 @@ MINARI_PREFIX = "minari:"
 def read_minari(source: str) -> list[Episode]:
     """The unchecked episodes of `minari:<dataset id>`."""
     if not all(map(importlib.util.find_spec, ("minari", "h5py"))):
-        raise ConfigError(
-            f"{source} needs the 'minari' extra. In alf_like's folder, run: "
-            'pip install -c constraints.txt ".[minari]"'
-        )
+        raise _missing_extra(source, "minari")
     import minari
 
     dataset_id = source.removeprefix(MINARI_PREFIX)

@@ -10,13 +10,10 @@ import numpy as np
 
 from alf_like.core._checks import NonNegative, Positive, Range
 from alf_like.core._configurable import configurable
-from alf_like.core.errors import ConfigError
+from alf_like.core.errors import _missing_extra
 
 if not all(map(importlib.util.find_spec, ("skimage", "bioimage_cpp", "imagecodecs"))):
-    raise ConfigError(
-        "segmentation needs the 'segmentation' extra. In alf_like's folder, run: "
-        'pip install -c constraints.txt ".[segmentation]"'
-    )
+    raise _missing_extra("segmentation", "segmentation")
 
 from bioimage_cpp import graph as graphs
 from skimage import measure, metrics, segmentation

@@ -2,7 +2,7 @@
 
 import torch
 
-from alf_like.core._table import Table
+from alf_like.core._table import Rows, Table
 from alf_like.core.nest import Nest, map_structure
 from alf_like.core.time_step import Experience
 from alf_like.data.transformers import _Chain
@@ -28,6 +28,11 @@ class Unroll:
         self._has_action = torch.ones(chain.history + length + 1, 1, dtype=torch.bool)
         self._has_action[-1] = False
         self._raw: Experience = self._table.tensors
+
+    @property
+    def _newest_rows(self) -> Rows:
+        """A view of the last time step and of those before it that acting reads."""
+        return self._table.bytes[self.length :]
 
     def experience(self) -> Experience:
         """A copy as the algorithm sees it, after the data transformers: `[length + 1, B, ...]`."""

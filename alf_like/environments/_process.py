@@ -14,6 +14,7 @@ from alf_like.core._signals import HANDLED_SIGNALS
 from alf_like.core.errors import TrainingError
 
 WATCH_SECONDS = 0.2
+START_SECONDS = 120.0  # For a new process to load its libraries, however short its timeout is.
 _PR_SET_PDEATHSIG = 1
 
 

@@ -11,7 +11,7 @@ from typing import Any
 import gymnasium
 from gymnasium.envs import registration
 
-from alf_like.core.errors import ConfigError, _suggest
+from alf_like.core.errors import ConfigError, _missing_extra, _suggest
 
 _ENV_NAME = "create_environment.env_name"
 _EXTRAS = {
@@ -37,11 +37,7 @@ def missing_package(cause: Exception, parameter: str = _ENV_NAME) -> ConfigError
     extra = next((_EXTRAS[name] for name in named if not importlib.util.find_spec(name)), None)
     if extra is None:
         return ConfigError(f"the environment needs a module that is missing: {cause}", parameter)
-    return ConfigError(
-        f"the environment needs the '{extra}' extra. In alf_like's folder, run: "
-        f'pip install -c constraints.txt ".[{extra}]"',
-        parameter,
-    )
+    return _missing_extra("the environment", extra, parameter)
 
 
 def _import_registrar(env_name: str) -> str:

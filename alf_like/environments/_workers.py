@@ -14,10 +14,10 @@ from alf_like.core._parcel import Parcel
 from alf_like.core.errors import ConfigError
 from alf_like.environments._channel import Command, SharedRows, nameless_file
 from alf_like.environments._child import Child, dismiss
+from alf_like.environments._process import START_SECONDS
 from alf_like.environments.batched import BatchedEnvironment
 
 _MAIN_MODULE = "alf_like.environments._worker_main"
-_START_SECONDS = 120.0
 
 
 class _Worker(Child):
@@ -68,7 +68,7 @@ class WorkerEnvironment(BatchedEnvironment):
             raise
 
     def _gather(self) -> list[Any]:
-        timeout = max(self._timeout, _START_SECONDS)
+        timeout = max(self._timeout, START_SECONDS)
         deadline = time.monotonic() + timeout
         return [worker.receive(deadline, timeout)[1] for worker in self._workers]
 

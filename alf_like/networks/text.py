@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from alf_like.core._checks import Fraction, PositiveCount
 from alf_like.core._configurable import configurable
-from alf_like.core.errors import ConfigError
+from alf_like.core.errors import ConfigError, _missing_extra
 from alf_like.core.nest import Nest
 from alf_like.networks.encoder import Network
 
@@ -86,10 +86,7 @@ def _load(name: str) -> tuple[Any, Any]:
     try:
         import transformers
     except ImportError:
-        raise ConfigError(
-            "TransformerClassifier needs the 'text' extra. In alf_like's folder, run: "
-            'pip install -c constraints.txt ".[text]"'
-        ) from None
+        raise _missing_extra("TransformerClassifier", "text") from None
     if os.path.isdir(name):
         if not os.path.isfile(os.path.join(name, "config.json")):
             raise _unusable(name, "the folder has no config.json")

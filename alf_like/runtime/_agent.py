@@ -176,12 +176,16 @@ def saved_interface(policy_state: dict[str, Any]) -> Interface | DataFormat:
     return DataFormat(**fields) if "class_names" in fields else Interface(**fields)
 
 
+def bytes_of(tensor: torch.Tensor) -> memoryview:
+    return tensor.detach().cpu().contiguous().reshape(-1).view(torch.uint8).numpy().data
+
+
 def weights_sha256(policy_state: dict[str, Any]) -> str:
     digest = hashlib.sha256()
     for name, value in sorted(policy_state["weights"].items()):
         if isinstance(value, torch.Tensor):
             digest.update(name.encode())
-            digest.update(value.cpu().contiguous().reshape(-1).view(torch.uint8).numpy().data)
+            digest.update(bytes_of(value))
     return digest.hexdigest()
 
 

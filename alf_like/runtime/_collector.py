@@ -79,7 +79,8 @@ class Collector:
         self._needs_turns = algorithm.plays_games and is_game(agent.interface.observation_spec)
         self._ranks = _ranks.current()
         rows, size = self.latest._table.shape
-        self._of_all = Table(agent.interface.time_step_spec, (rows, size * self._ranks.size))
+        if self._ranks.size > 1:
+            self._of_all = Table(agent.interface.time_step_spec, (rows, size * self._ranks.size))
         window = max(10, size * self._ranks.size)
         self.recent_episodes: collections.deque[_Episode] = collections.deque(maxlen=window)
         self._averages: dict[str, float] | None = None

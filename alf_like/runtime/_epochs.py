@@ -41,7 +41,8 @@ class Epochs:
         self.batch_size = 1
         self.uses_unlabeled = False
         self.position = 0
-        self._left = self._total = 0  # Updates of the epoch.
+        self._ends: list[int] = []  # The position after each update that is left, the next last.
+        self._total = 0  # Updates of the epoch.
 
     def _bounds(self, first: int) -> list[int]:
         count = len(self._data.train)
@@ -77,25 +78,22 @@ class Epochs:
 
     def updates(self) -> Generator[list[Batch]]:
         """The batches of each update that is left of the epoch. Call `note_update` after each."""
-        bounds = self._ahead = self._bounds(self.position)
-        self._left, self._total = self.num_updates(self.position), self.num_updates()
-        self._updates_ahead = self._left
+        bounds, step = self._bounds(self.position), self._batches_per_update
+        self._ends, self._total = [*bounds[step:-1:step], bounds[-1]][::-1], self.num_updates()
         fetched = self._fetch(self._jobs(bounds, self._progress.iteration))
         has_unlabeled = self.uses_unlabeled and bool(self._data.unlabeled)
         batches = (Batch(x, y, next(fetched)[0] if has_unlabeled else None) for x, y in fetched)
         try:
-            while group := list(itertools.islice(batches, self._batches_per_update)):
+            while group := list(itertools.islice(batches, step)):
                 yield group
         finally:
             fetched.close()
 
     def note_update(self) -> None:
-        self._left -= 1
-        done = (self._updates_ahead - self._left) * self._batches_per_update
-        num_samples = self._ahead[min(done, len(self._ahead) - 1)] - self.position
-        self.position = self.position + num_samples if self._left else 0
-        self._progress.samples += num_samples
-        self._progress.epoch_share = self._share(self._left, self._total)
+        end = self._ends.pop()
+        self._progress.samples += end - self.position
+        self.position = end if self._ends else 0
+        self._progress.epoch_share = self._share(len(self._ends), self._total)
 
     def _share(self, left: int, total: int) -> float:
         return max(1, total - left) / total if self.position else 0.0

@@ -22,8 +22,8 @@ from torch._C._distributed_c10d import FileStore, PrefixStore
 from torch.distributed.rendezvous import rendezvous
 
 from alf_like.core import _ranks
-from alf_like.core.errors import ConfigError, TrainingError
-from alf_like.environments._process import waking_politely
+from alf_like.core.errors import ConfigError, TrainingError, _cause
+from alf_like.environments._process import START_SECONDS, waking_politely
 
 _T = TypeVar("_T")
 
@@ -31,7 +31,6 @@ _AWAKE_SECONDS = 0.01  # A core that has gone idle takes longer to wake than a s
 _POLL_SECONDS = 0.01
 _LISTEN_SECONDS = 0.25
 _ROLL_CALL_SECONDS = 3.0
-_LEAST_START_SECONDS = 120.0
 _SMALL_MESSAGE = 256  # Bytes that travel with the sizes, which saves a second round.
 _IN_STEP = (
     "Every rank has to call ops.masked_mean, ops.masked_normalize and the algorithm's evaluate "
@@ -92,7 +91,7 @@ class _Group(_ranks.Ranks):
 
     def _meet(self) -> None:
         self._store.set(f"host/{self.rank}", socket.gethostname())
-        seconds = max(self._timeout, _LEAST_START_SECONDS)
+        seconds = max(self._timeout, START_SECONDS)
         deadline = time.monotonic() + seconds
         for rank in range(self.size):
             while not self._store.check([f"host/{rank}"]):
@@ -162,11 +161,9 @@ class _Group(_ranks.Ranks):
         return False
 
     def _note_failure(self, error: BaseException) -> None:
-        is_explained = isinstance(error, ConfigError | TrainingError)
-        cause = str(error) if is_explained else f"{type(error).__name__}: {error}"
         with contextlib.suppress(RuntimeError):
             if not self._is_broken:
-                self._answer(cause=cause, is_input=isinstance(error, ConfigError))
+                self._answer(cause=_cause(error), is_input=isinstance(error, ConfigError))
 
     def _answer(self, **content: Any) -> None:
         self._store.set(f"end/{self.rank}", json.dumps(content))
@@ -251,7 +248,7 @@ def _own_group(own: Seat, timeout: float) -> _Group:
 
 
 def _launched_group(timeout: float) -> _Group:
-    limit = datetime.timedelta(seconds=max(timeout, _LEAST_START_SECONDS))
+    limit = datetime.timedelta(seconds=max(timeout, START_SECONDS))
     try:
         store, rank, size = next(rendezvous("env://", timeout=limit))
     except (RuntimeError, ValueError) as error:

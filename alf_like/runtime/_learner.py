@@ -302,9 +302,8 @@ class Learner:
 
     def _apply(self, outcome: Outcome, stepping: tuple[bool, ...]) -> None:
         """Step every optimizer, or none if anything is not finite."""
-        gradients, pooled_loss = outcome.gradients, outcome.pooled_loss
-        own = self._in_use(outcome.losses, stepping).values()
-        losses = own if pooled_loss is None else [pooled_loss]
+        gradients, loss = outcome.gradients, outcome.pooled_loss
+        losses = self._in_use(outcome.losses, stepping).values() if loss is None else [loss]
         checked = total([*losses, *(gradient.norm for _, gradient in gradients)])
         if self._settings.summarize_grads_and_vars and summary.should_record_summaries():
             for group, gradient in gradients:  # Before they are clipped.

@@ -5,12 +5,12 @@ from __future__ import annotations
 import dataclasses
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from torch import nn
 
 from alf_like.algorithms.base import Algorithm
 from alf_like.core._streams import Stream
+from alf_like.core._table import Rows
 from alf_like.core.nest import Nest, map_structure
 from alf_like.core.time_step import AlgStep, StepType, TimeStep
 from alf_like.data.unroll import Unroll
@@ -19,8 +19,6 @@ from alf_like.runtime._actor import Actor
 from alf_like.runtime._agent import Agent
 from alf_like.runtime._capture import Captured, CaptureMode
 from alf_like.runtime._python_state import leaving_no_trace
-
-Rows = np.ndarray[Any, Any]  # The bytes of steps: `[T, B, size]`.
 
 
 @dataclasses.dataclass(frozen=True)

@@ -22,7 +22,7 @@ from alf_like.core._configurable import using_defaults
 from alf_like.core._gin_audit import Finding, audit
 from alf_like.core._signals import Requests, handling_signals
 from alf_like.core._streams import Stream, derive_seed, isolated_streams
-from alf_like.core.errors import ConfigError, TrainingError
+from alf_like.core.errors import ConfigError, _cause
 from alf_like.core.timing import record_time
 from alf_like.runtime._agent import Agent
 from alf_like.runtime._capture import CaptureMode
@@ -315,8 +315,7 @@ class Trainer:
         try:
             yield
         except BaseException as error:
-            cause = str(error) if isinstance(error, ConfigError | TrainingError) else ""
-            cause = cause or f"{type(error).__name__}: {error}"
+            cause = _cause(error)
             if isinstance(error, NonFiniteUpdate) and not self.rank:
                 path = self.root_dir / "nonfinite_batch.pt"
                 with contextlib.suppress(OSError, RuntimeError):

@@ -10,7 +10,7 @@ import gymnasium
 
 from alf_like.core._configurable import using_defaults
 from alf_like.core._streams import derive_seed
-from alf_like.core.errors import ConfigError
+from alf_like.core.errors import ConfigError, _missing_extra
 from alf_like.core.specs import is_game
 from alf_like.environments import create_environment, opponents
 from alf_like.environments.batched import BatchedEnvironment, _Episode
@@ -91,10 +91,7 @@ def play(
         except gymnasium.error.DependencyNotInstalled as error:
             if importlib.util.find_spec("pygame"):
                 raise ConfigError(str(error)) from None
-            raise ConfigError(
-                "drawing needs the 'render' extra. In alf_like's folder, run: "
-                'pip install -c constraints.txt ".[render]"'
-            ) from None
+            raise _missing_extra("drawing", "render") from None
         with environment, contextlib.ExitStack() as cleanup:
             limit = config.max_eval_episode_steps
             recording = Recording(environment, path) if path else None

@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 from PIL import GifImagePlugin, Image
 
-from alf_like.core.errors import ConfigError
+from alf_like.core.errors import ConfigError, _missing_extra
 from alf_like.workflow._output import appearing_whole, output_path
 
 _FLAG = "--record_file"
@@ -26,7 +26,7 @@ _AddImage = Callable[[Image.Image], None]
 def video_path(name: str) -> Path:
     path = output_path(name, [".mp4", ".gif"], _FLAG)
     if path.suffix.lower() == ".mp4" and importlib.util.find_spec("av") is None:
-        raise ConfigError("MP4 needs an extra: pip install 'alf_like[video]'. A .gif does not.")
+        raise _missing_extra("MP4", "video", otherwise="a .gif does not")
     os.environ.setdefault("SDL_AUDIODRIVER", "dummy")
     os.environ.setdefault("SDL_VIDEODRIVER", "dummy")
     if sys.platform == "linux" and not os.environ.get("DISPLAY"):

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from alf_like.core._checks import Count
 from alf_like.core._configurable import configurable
-from alf_like.core.errors import ConfigError
+from alf_like.core.errors import ConfigError, _missing_extra
 from alf_like.data.samples import Data, DataFormat, Indices, Samples
 
 _Array = np.ndarray[Any, Any]
@@ -82,10 +82,7 @@ def digits(classes: Sequence[Count] | None = None) -> Data:
         )
     package = importlib.util.find_spec("sklearn")  # Importing it would take a second.
     if package is None or package.origin is None:
-        raise ConfigError(
-            "the digits need the 'digits' extra. In alf_like's folder, run: "
-            'pip install -c constraints.txt ".[digits]"'
-        )
+        raise _missing_extra("the digits data set", "digits")
     path = Path(package.origin).parent / "datasets/data/digits.csv.gz"
     table = np.loadtxt(path, np.uint8, delimiter=",")
     if classes is not None:

@@ -10,9 +10,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from alf_like.core._table import Rows
 from alf_like.environments.batched import _Episode
-
-Rows = np.ndarray[Any, Any]
 
 START, PUBLISH, COLLECT = range(3)  # From the learner.
 DELIVERY, NOTICE = range(2)  # To it.
@@ -66,7 +65,7 @@ class WeightStore:
 
 
 class Order(NamedTuple):
-    """For `count` unrolls, of which the first `num_random` take random actions."""
+    """For `num_unrolls` unrolls, of which the first `num_random` take random actions."""
 
     num_unrolls: int
     num_random: int

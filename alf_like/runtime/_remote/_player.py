@@ -13,16 +13,16 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from alf_like.core._configurable import using_defaults
 from alf_like.core._streams import GlobalStreams, Stream, derive_seed
+from alf_like.core._table import Rows
 from alf_like.core.errors import ConfigError
 from alf_like.environments import BatchedEnvironment
 from alf_like.runtime import _compiler
-from alf_like.runtime._agent import Agent
+from alf_like.runtime._agent import Agent, bytes_of
 from alf_like.runtime._capture import CaptureMode
-from alf_like.runtime._remote._messages import Delivery, Order, Plan, Rows, Weights
+from alf_like.runtime._remote._messages import Delivery, Order, Plan, Weights
 from alf_like.runtime._rollout import Rollout, RolloutSettings
 
 
@@ -35,14 +35,10 @@ class Recipe:
     compiles: bool
 
 
-def _as_bytes(tensor: Tensor) -> bytes:
-    return tensor.detach().cpu().reshape(-1).view(torch.uint8).numpy().tobytes()
-
-
 def packed(agent: Agent) -> bytes:
     """The weights, the normalisers' statistics, the scheduled values and the declared state."""
     groups = agent.named_parameters(), agent.named_buffers()
-    parameters, buffers = ({name: _as_bytes(t) for name, t in group} for group in groups)
+    parameters, buffers = ({name: bytes(bytes_of(t)) for name, t in group} for group in groups)
     declared = {name: pickle.dumps(value) for name, value in agent.declared_state().items()}
     return pickle.dumps((parameters, buffers, declared))
 
@@ -114,7 +110,7 @@ class Player:
 
     @property
     def newest_rows(self) -> Rows:
-        return self._rollout.latest._table.bytes[-1 - self._agent.transformers.history :].copy()
+        return self._rollout.latest._newest_rows.copy()
 
     def close(self) -> None:
         self._cleanup.close()

@@ -9,10 +9,11 @@ import socket
 from typing import Any, NamedTuple
 
 from alf_like.core._imports import loading_for_good
+from alf_like.core._table import Rows
 from alf_like.core.errors import ConfigError
 from alf_like.environments._process import describe_error
 from alf_like.runtime import _ray
-from alf_like.runtime._remote._messages import Order, Plan, Rows, Weights
+from alf_like.runtime._remote._messages import Order, Plan, Weights
 
 
 class Failure(NamedTuple):

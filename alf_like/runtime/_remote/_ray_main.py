@@ -15,16 +15,15 @@ import time
 from typing import Any
 
 from alf_like.core._signals import HANDLED_SIGNALS
+from alf_like.core._table import Rows
 from alf_like.core.errors import ConfigError, TrainingError
 from alf_like.environments._channel import Channel, HungUp
 from alf_like.environments._child import connect, report
-from alf_like.environments._process import WATCH_SECONDS
+from alf_like.environments._process import START_SECONDS, WATCH_SECONDS
 from alf_like.runtime import _ray
 from alf_like.runtime._remote import _messages
-from alf_like.runtime._remote._messages import Delivery, Order, Plan, Rows, Weights, WeightStore
+from alf_like.runtime._remote._messages import Delivery, Order, Plan, Weights, WeightStore
 from alf_like.runtime._remote._ray_actor import Failure, RayActor
-
-_START_SECONDS = 120.0
 
 
 class _Post:
@@ -108,7 +107,7 @@ class _Driver:
 
     def _answer(self, post: _Post) -> Any:
         """What the actor returns for its oldest order or, as text, why it never will."""
-        timeout = self._plan.timeout + _START_SECONDS * post.is_new
+        timeout = self._plan.timeout + START_SECONDS * post.is_new
         deadline = time.monotonic() + timeout
         while self._ending is None:
             try:

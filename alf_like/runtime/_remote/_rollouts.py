@@ -19,10 +19,11 @@ from typing import Any
 from alf_like.core import _ranks, summary
 from alf_like.core._parcel import Parcel
 from alf_like.core._streams import derive_seed
-from alf_like.core.errors import ConfigError, TrainingError
+from alf_like.core.errors import ConfigError, TrainingError, _missing_extra
 from alf_like.core.schedulers import Progress
 from alf_like.environments import BatchedEnvironment
 from alf_like.environments._child import Child, Lost, dismiss
+from alf_like.environments._process import START_SECONDS
 from alf_like.runtime._agent import Agent
 from alf_like.runtime._remote import _messages
 from alf_like.runtime._remote._messages import Order, Plan, Weights
@@ -32,7 +33,6 @@ from alf_like.runtime._rollout import Yield, attribute_values, rollout_actor
 
 _log = logging.getLogger(__name__)
 
-_START_SECONDS = 120.0
 _RAY_CLOSE_SECONDS = 15.0
 
 
@@ -124,7 +124,7 @@ class RemoteRollouts:
         timeout = self._settings.timeout
         if self._child is None:
             self._child = self._start()
-            self._deadline = time.monotonic() + timeout + _START_SECONDS
+            self._deadline = time.monotonic() + timeout + START_SECONDS
             self._order(random_steps, 0)
         # Ray's driver keeps the time of each actor.
         is_late = not self._settings.num_actors and time.monotonic() > self._deadline
@@ -156,7 +156,7 @@ class RemoteRollouts:
             self._size,
             settings.num_actors,
             derive_seed(self._seed, self._progress.env_steps, self._num_starts),
-            self._newest_rows().copy() if self._has_rows else None,
+            self.latest._newest_rows.copy() if self._has_rows else None,
             settings.ray_address,
             settings.timeout,
         )
@@ -180,9 +180,6 @@ class RemoteRollouts:
             self._sender.submit(send, _messages.COLLECT, order)
             self._num_open += 1
 
-    def _newest_rows(self) -> Any:
-        return self.latest._table.bytes[-len(self._newest.table.bytes) :]
-
     def close(self) -> None:
         child, self._child, self._num_open = self._child, None, 0
         if child is None:
@@ -196,11 +193,11 @@ class RemoteRollouts:
             os.killpg(child.process.pid, signal.SIGKILL)
 
     def state_dict(self) -> dict[str, Any]:
-        self._newest.table.bytes[...] = self._newest_rows()
+        self._newest.table.bytes[...] = self.latest._newest_rows
         return {"actor": self._newest.state_dict(), "has_rows": self._has_rows}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._newest_rows()[...] = state["actor"]["rows"].numpy()
+        self.latest._newest_rows[...] = state["actor"]["rows"].numpy()
         self._has_rows = state.get("has_rows", True)
         self.inexact = ["it collects asynchronously, so new episodes start"]
 
@@ -213,8 +210,5 @@ def _check(settings: RemoteSettings, num_environments: int) -> None:
             "TrainerConfig.num_actors",
         )
     if settings.num_actors and importlib.util.find_spec("ray") is None:
-        raise ConfigError(
-            "TrainerConfig.num_actors needs Ray: pip install 'alf_like[ray]'. On one machine, "
-            "TrainerConfig.async_unroll = True needs nothing.",
-            "TrainerConfig.num_actors",
-        )
+        name = "TrainerConfig.num_actors"
+        raise _missing_extra(name, "ray", name, "on one machine, async_unroll = True does not")

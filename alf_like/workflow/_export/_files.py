@@ -17,7 +17,7 @@ from torch import Tensor
 
 from alf_like.core import summary
 from alf_like.core._streams import derive_seed, isolated_streams
-from alf_like.core.errors import ConfigError
+from alf_like.core.errors import ConfigError, _missing_extra
 from alf_like.data.samples import DataFormat
 from alf_like.workflow._export._function import Function
 from alf_like.workflow._export._model import model_function
@@ -36,9 +36,7 @@ def export(root_dir: str, checkpoint: str | int | None, output: str) -> str:
     path = output_path(output, [".pt2", ".onnx"])
     is_onnx = path.suffix.lower() == ".onnx"
     if is_onnx and not all(map(importlib.util.find_spec, ("onnxscript", "onnxruntime"))):
-        raise ConfigError(
-            "ONNX needs an extra: pip install 'alf_like[onnx]'. A .pt2 file does not."
-        )
+        raise _missing_extra("ONNX", "onnx", otherwise="a .pt2 file does not")
     with (
         loaded_run(root_dir, checkpoint, supervised=None) as loaded,
         appearing_whole(path) as partial,

@@ -13,16 +13,11 @@ from torch import Tensor, nn
 
 from alf_like.core.errors import ConfigError
 from alf_like.core.nest import Nest, flatten, flatten_with_names, map_structure
-from alf_like.core.specs import TensorSpec
 from alf_like.core.time_step import StepType, TimeStep
 from alf_like.environments._spaces import _Leaf, _map_leaves, _paths
 from alf_like.runtime._actor import where_rows
 from alf_like.runtime._agent import Agent
 from alf_like.workflow._export._function import Function, needed, traced
-
-
-def _zeros(spec: TensorSpec, *leading: int) -> Tensor:
-    return torch.zeros(*leading, *spec.shape, dtype=getattr(torch, spec.dtype))
 
 
 class _Policy(nn.Module):
@@ -40,11 +35,11 @@ class _Policy(nn.Module):
         self._action = _Leaf(*interface.action)
         self._specs: Any = interface.time_step_spec._replace(env_info={})
         self._initial = map_structure(Tensor.detach, agent.algorithm.initial_state(1))
-        now = map_structure(lambda spec: _zeros(spec, 2), self._specs)
+        now = map_structure(lambda spec: spec.zeros(2), self._specs)
         memory: Any = {
             "recurrent": map_structure(lambda leaf: torch.cat([leaf] * 2), self._initial),
             "last_action": now.prev_action,
-            "earlier": map_structure(lambda s: _zeros(s, 2, self._history), self._specs)
+            "earlier": map_structure(lambda s: s.zeros(2, self._history), self._specs)
             if self._history
             else (),
         }
@@ -88,7 +83,7 @@ class _Policy(nn.Module):
         has_begun = state[:, 0] > 0
         now = TimeStep(
             torch.where(has_begun, StepType.MID, StepType.FIRST).int(),
-            inputs[count] if self.reads_reward else _zeros(self._specs.reward, size),
+            inputs[count] if self.reads_reward else self._specs.reward.zeros(size),
             torch.ones(size),
             self._observation(inputs[:count]),
             memory["last_action"],
@@ -152,7 +147,7 @@ def policy_function(agent: Agent) -> Function:
 
     def sample(size: int) -> tuple[Tensor, ...]:
         inputs = [random(raw, size) for raw in policy.raw]
-        inputs += [_zeros(agent.interface.reward_spec, size)] * policy.reads_reward
+        inputs += [agent.interface.reward_spec.zeros(size)] * policy.reads_reward
         if policy.has_state:  # That of an episode's second step.
             inputs.append(policy(*inputs, torch.zeros(size, policy.state_size))[1])
         return tuple(inputs)

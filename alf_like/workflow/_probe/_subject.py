@@ -138,7 +138,6 @@ class Subject:
             parts = trainer._build_with_defaults(Start(self._seed))
             added = list(self._cuts())
         config, agent = trainer.config, parts.agent
-        self.name = type(agent.algorithm).__name__
         self.knows_discount = any(binding.parameter in _DISCOUNTS for binding in added)
         self.has_memory = bool(
             flatten(agent.algorithm.initial_state(1)) or agent.transformers.history

@@ -21,6 +21,8 @@ ENOUGH_SEEDS = 5
 MOST_COMPARED = 10
 _GRID_POINTS = 200
 
+_Band = tuple[Array, Estimate]
+
 
 @dataclasses.dataclass
 class Group:
@@ -35,6 +37,7 @@ class Group:
     counted: list[Run]
     scores: Array
     name: str = ""
+    _bands: dict[tuple[str, str], _Band | None] = dataclasses.field(default_factory=dict)
 
     @functools.cached_property
     def iqm(self) -> Estimate:
@@ -61,8 +64,13 @@ class Group:
         parts.sort(key=lambda part: not part.startswith("algorithm_ctor"))
         return shortened(", ".join(parts), length)
 
-    def band(self, tag: str, axis: str) -> tuple[Array, Estimate] | None:
+    def band(self, tag: str, axis: str) -> _Band | None:
         """Over the stretch that all its runs cover, so that every point rests on the same ones."""
+        if (tag, axis) not in self._bands:
+            self._bands[tag, axis] = self._new_band(tag, axis)
+        return self._bands[tag, axis]
+
+    def _new_band(self, tag: str, axis: str) -> _Band | None:
         curves = [run.curves[tag] for run in self.counted if tag in run.curves]
         if not curves:
             return None

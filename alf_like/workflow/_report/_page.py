@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from alf_like.core.errors import ConfigError
+from alf_like.core.errors import ConfigError, _missing_extra
 from alf_like.workflow._csv import save_table
 from alf_like.workflow._output import appearing_whole, output_path
 from alf_like.workflow._report._comparison import ENOUGH_SEEDS, Comparison, compare
@@ -58,7 +58,7 @@ def write_report(roots: Sequence[str], output: str) -> str:
     has_name = Path(output).suffix and not Path(output).expanduser().is_dir()
     page = output_path(output if has_name else str(Path(output, "report.html")), [".html"])
     if importlib.util.find_spec("matplotlib") is None:
-        raise ConfigError("a report needs matplotlib: pip install 'alf_like[report]'.")
+        raise _missing_extra("a report", "report")
     from alf_like.workflow._report import _plots
 
     runs, notes = read_runs(roots)

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from alf_like.core._streams import derive_seed
-from alf_like.core.errors import ConfigError
+from alf_like.core.errors import _missing_extra
 from alf_like.workflow._sweep._space import Choices, Interval, Setting, Space
 
 _TRIES_FOR_A_NEW_ONE = 100
@@ -58,7 +58,7 @@ def samples_to_check(space: Space) -> Iterator[Setting]:
 
 def require_optuna() -> None:
     if importlib.util.find_spec("optuna") is None:
-        raise ConfigError("a search by Optuna needs it: pip install 'alf_like[optuna]'.")
+        raise _missing_extra("a search by Optuna", "optuna")
 
 
 def suggested(space: Space, tried: Sequence[tuple[Setting, float | None]]) -> Setting | None:

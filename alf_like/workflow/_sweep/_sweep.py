@@ -18,7 +18,7 @@ from tqdm import tqdm
 
 from alf_like.core._gin_statements import Configuration
 from alf_like.core._signals import Requests
-from alf_like.core.errors import ConfigError, TrainingError
+from alf_like.core.errors import ConfigError, TrainingError, _missing_extra
 from alf_like.runtime._console import Console
 from alf_like.runtime._run_folder import locked, read_status
 from alf_like.trainers._record import RunRecord
@@ -89,7 +89,7 @@ class Sweep:
         if space.search == "optuna":
             _search.require_optuna()
         if (space.use_ray or space.ray_address) and importlib.util.find_spec("ray") is None:
-            raise ConfigError("trials on Ray need it: pip install 'alf_like[ray]'.")
+            raise _missing_extra("a sweep on Ray", "ray")
         if RunRecord.read(self._root) is not None:
             raise ConfigError(f"{self._root} holds a single run. Give the sweep a new --root_dir.")
 
@@ -122,7 +122,7 @@ class Sweep:
         for seed in self._space.seeds:  # Every setting has a first score before any has a second.
             for result in results:
                 if self._trials.is_finished(result, seed):
-                    self._note_end(result, seed, "")
+                    self._note_score(result, seed)
                 else:
                     result.problems[seed] = _UNFINISHED
                     waiting.append((result, seed))
@@ -151,22 +151,22 @@ class Sweep:
                 continue
             process.close()
             del running[worker]
-            self._note_end(result, seed, "" if requests.stop_signal else failure)
+            if failure and not requests.stop_signal:
+                result.problems[seed] = f"failed: {failure}"
+            elif self._trials.is_finished(result, seed):
+                self._note_score(result, seed)
             outcome = result.problems.get(seed) or f"scores {number(result.scores[seed])}"
             self._say(f"{result.folder.name}/seed_{seed} {outcome.splitlines()[0].rstrip('.')}.")
         shares = (_progress(read_status(r.root(seed))).fraction for r, seed, _ in running.values())
         self._show(sum(shares), len(running))
 
-    def _note_end(self, result: Result, seed: int, failure: str) -> None:
-        if failure:
-            result.problems[seed] = f"failed: {failure}"
-        elif self._trials.is_finished(result, seed):
-            score = final_metrics(result.root(seed)).get(self._metric, math.nan)
-            result.problems.pop(seed, None)
-            if math.isfinite(score):
-                result.scores[seed] = score
-            else:
-                result.problems[seed] = f"has finished without a value of {self._metric}"
+    def _note_score(self, result: Result, seed: int) -> None:
+        score = final_metrics(result.root(seed)).get(self._metric, math.nan)
+        result.problems.pop(seed, None)
+        if math.isfinite(score):
+            result.scores[seed] = score
+        else:
+            result.problems[seed] = f"has finished without a value of {self._metric}"
 
     @contextlib.contextmanager
     def _bar(self) -> Iterator[None]:
