@@ -39,6 +39,7 @@ _KEYS = {
     "Adam.learning_rate": "Adam.lr",
 }
 _OLD_ENVIRONMENT, _NEW_ENVIRONMENT = "Pendulum-v0", "Pendulum-v1"
+_TAU = 0.05  # ALF's default for SAC and DDPG.
 _MOST_PROBLEMS = 20
 _CALL = re.compile(r"[ \t]*([\w./]+)\s*=\s*@((?:\w+/)*)([\w.]+)\(\s*(\w+\s*=.*)", re.DOTALL)
 
@@ -158,6 +159,7 @@ class _Translation:
         self.bindings = list(map(self._renamed, self.bindings))
         self._unwrap_agent()
         self.bindings = list(map(self._fitted, self.bindings))
+        self._keep_pace_of_targets()
         if self._problems:
             shown = list(dict.fromkeys(self._problems))[:_MOST_PROBLEMS]
             remedy = "Remove or replace those lines; docs/migrating.md says what there is."
@@ -261,6 +263,14 @@ class _Translation:
         for name in unset:
             yield Binding("", record.name, name, given.value, given.where)
 
+    def _keep_pace_of_targets(self) -> None:
+        """A period that was chosen for ALF's tau would all but freeze the targets under ours."""
+        for name in ("SacAlgorithm", "DdpgAlgorithm"):
+            period, key = self._last(f"{name}.target_update_period"), f"{name}.target_update_tau"
+            if period and not self._last(key):
+                self._note(period, f"{key} is ALF's {_TAU}, to suit the period.")
+                self.bindings.append(Binding("", name, "target_update_tau", _TAU, period.where))
+
     def _fitted(self, binding: Binding) -> Binding:
         """In the form that the parameter takes here. What has no place is noted as a problem."""
         for leaf in leaves(binding.value):
@@ -278,6 +288,8 @@ class _Translation:
             is_flag = known[name].annotation in (bool, "bool", bool | None) and value in (0, 1)
             return dataclasses.replace(binding, value=bool(value)) if is_flag else binding
         stem = name.removesuffix("_ctor").removesuffix("_cls")
+        is_q = isinstance(value, Reference) and _bare(value.scoped_name) == "QNetwork"
+        stem = "q_network" if stem == "critic_network" and is_q else stem
         ctors = known.keys() & {f"{stem}_ctor", f"{stem}_cls"}
         if ctors and isinstance(value, Reference):  # Older files pass networks that are built.
             unbuilt = Reference(value.scoped_name, False)

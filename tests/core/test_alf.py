@@ -95,6 +95,30 @@ def test_the_algorithm_is_the_one_that_alf_would_take(text, kind):
     assert f"Training {kind}" in runs.log("run")
 
 
+def test_an_older_sac_file_gives_its_q_network_as_the_critic():
+    text = """include 'sac.gin'
+create_environment.env_name = 'CartPole-v1'
+critic/QNetwork.fc_layer_params = (9,)
+SacAlgorithm.critic_network = @critic/QNetwork()
+"""
+    train(text, initial_collect_steps=8)
+    assert (9, 4) in {tuple(w.shape) for w in runs.saved("run")["weights"].values()}
+
+
+@pytest.mark.parametrize(
+    ("line", "tau"),
+    [
+        ("", 0.005),
+        ("SacAlgorithm.target_update_period = 5", 0.05),
+        ("SacAlgorithm.target_update_period = 5\nSacAlgorithm.target_update_tau = 0.5", 0.5),
+    ],
+)
+def test_a_period_of_target_updates_goes_with_alfs_tau(line, tau):
+    train(SAC + line)
+    assert f"SacAlgorithm.target_update_tau = {tau}\n" in Path("run/configured.gin").read_text()
+    assert ("to suit the period" in runs.log("run")) == (tau == 0.05)
+
+
 def test_a_users_own_base_file_wins():
     Path("sac.gin").write_text("TrainerConfig.algorithm_ctor = @ActorCriticAlgorithm")
     train("include 'sac.gin'\ncreate_environment.env_name = 'CartPole-v1'")
