@@ -1,5 +1,6 @@
 """What all commands share: parsing flags, `--help`, and turning errors into exit codes."""
 
+import io
 import os
 import shlex
 import shutil
@@ -58,6 +59,8 @@ def _parse(name: str, description: str, values: Any, arguments: list[str]) -> No
 def run(
     name: str, description: str, values: Any, action: Callable[[], int], arguments: list[str] | None
 ) -> NoReturn:
+    if isinstance(sys.stdout, io.TextIOWrapper):  # Users' names must print in an ASCII locale too.
+        sys.stdout.reconfigure(encoding="utf-8", errors="surrogateescape")
     try:
         _parse(name, description, values, sys.argv[1:] if arguments is None else arguments)
         code = action()

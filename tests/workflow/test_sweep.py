@@ -145,6 +145,15 @@ def test_a_sweep_that_is_killed_and_run_again_gives_the_table_of_an_unbroken_one
     assert result.stdout.startswith(Path("unbroken/results.txt").read_text())
 
 
+def test_the_table_is_printed_where_the_locale_lacks_its_letters(sweep, monkeypatch):
+    text = on_classic_control("a2c")
+    sweep(text, desc="Zoë's café")
+    monkeypatch.setenv("PYTHONIOENCODING", "ascii")
+    flags = runs.train_flags("sweep", text, **QUICK)
+    result = runs.command("grid_search", COMMAND[-1], *flags, encoding="utf-8")
+    assert result.returncode == 0 and "Zoë's café" in result.stdout, result.stderr
+
+
 def test_trials_on_ray_are_saved_when_the_sweep_is_stopped():
     pytest.importorskip("ray")
     space(use_ray=True)
