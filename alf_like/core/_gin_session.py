@@ -12,7 +12,7 @@ from typing import Any
 
 import gin
 
-from alf_like.core import _alf, _gin_names
+from alf_like.core import _alf, _gin_names, _rules
 from alf_like.core._configurable import checked_argument
 from alf_like.core._gin_file import examples_folder
 from alf_like.core._gin_statements import (
@@ -66,15 +66,16 @@ def activated(
 
 
 def keeping_bindings() -> Callable[[], contextlib.AbstractContextManager[None]]:
-    """A way back into the present bindings, for objects that call configurables later on."""
-    bindings = dict(gin.config._CONFIG)
+    """A way back into the present bindings and rules, for objects that outlive the block."""
+    bindings, rules = dict(gin.config._CONFIG), _rules.version()
 
     @contextlib.contextmanager
     def inside() -> Iterator[None]:
         outer = gin.config._CONFIG, gin.config._OPERATIVE_CONFIG
         gin.config._CONFIG, gin.config._OPERATIVE_CONFIG = bindings, {}
         try:
-            yield
+            with _rules.following(rules):
+                yield
         finally:
             gin.config._CONFIG, gin.config._OPERATIVE_CONFIG = outer
 

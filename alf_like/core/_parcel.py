@@ -12,7 +12,7 @@ from typing import Any
 
 import cloudpickle
 
-from alf_like.core import _gin_names, _gin_session
+from alf_like.core import _gin_names, _gin_session, _rules
 from alf_like.core._gin_statements import Configuration, Reference, leaves
 
 
@@ -61,6 +61,7 @@ class Parcel:
     modules: Sequence[str]
     pickled: bytes
     names: Sequence[str]
+    rules: int = dataclasses.field(default_factory=_rules.version)
 
     @classmethod
     def of(cls, value: Any, modules: Sequence[str] = ()) -> Parcel:
@@ -95,8 +96,11 @@ class Parcel:
         for module in self.modules:
             with contextlib.suppress(ImportError):  # If it is needed, that is reported.
                 importlib.import_module(module)
-        with _gin_session.activated(
-            self.configuration, loaded_names_only=loaded_names_only, scope=self.scope
+        with (
+            _rules.following(self.rules),
+            _gin_session.activated(
+                self.configuration, loaded_names_only=loaded_names_only, scope=self.scope
+            ),
         ):
             yield
 

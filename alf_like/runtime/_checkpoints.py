@@ -21,7 +21,7 @@ from alf_like.runtime._files import sync_folder, to_json, write_durably
 
 _log = logging.getLogger(__name__)
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 _MANIFEST = "manifest.json"
 _NAME = re.compile(r"ckpt-(\d+)(?:\.(\d+))?")
 

@@ -11,7 +11,7 @@ from typing import Any
 
 import gymnasium
 
-from alf_like.core import _gin_names, _gin_session
+from alf_like.core import _gin_names, _gin_session, _rules
 from alf_like.core._gin_file import parse_configuration
 from alf_like.core._gin_statements import Binding, Configuration, to_text
 from alf_like.core.errors import ConfigError
@@ -94,6 +94,7 @@ class RunRecord:
         compile: What `TrainerConfig.compile` came to.
         idle: The keys of the bindings that have no effect.
         start_sha256: A digest of the algorithm's buffers and scalar parameters, as they are built.
+        rules: The version of the platform's rules that the run began under, and keeps.
     """
 
     bindings: str
@@ -103,6 +104,7 @@ class RunRecord:
     compile: bool
     idle: list[str]
     start_sha256: str
+    rules: int = 1
 
     @classmethod
     def read(cls, root: Path) -> RunRecord | None:
@@ -188,4 +190,5 @@ def current_record(
         binding for binding in _gin_session.operative_defaults() if binding.name != "TrainerConfig"
     ]
     texts = str(configuration), str(Configuration(bindings=defaults))
-    return RunRecord(*texts, configuration.module_folders, seed, compiles, list(idle), start_sha256)
+    folders = configuration.module_folders
+    return RunRecord(*texts, folders, seed, compiles, list(idle), start_sha256, _rules.version())

@@ -17,7 +17,7 @@ import torch
 
 from alf_like.algorithms.base import Algorithm
 from alf_like.algorithms.supervised import SupervisedAlgorithm
-from alf_like.core import _memory, _ranks, summary
+from alf_like.core import _memory, _ranks, _rules, summary
 from alf_like.core._configurable import using_defaults
 from alf_like.core._gin_audit import Finding, audit
 from alf_like.core._signals import Requests, handling_signals
@@ -252,6 +252,8 @@ class Trainer:
 
     def _build_with_defaults(self, start: Start) -> Parts:
         _memory.keep_freed_memory()
+        if start.stored is not None and start.has_checkpoint:
+            self._cleanup.enter_context(_rules.following(start.stored.rules))
         self._cleanup.enter_context(isolated_streams(_ranks.current().own_seed(start.seed)))
         with using_defaults(self.config._algorithm_defaults):
             return self._build(start)

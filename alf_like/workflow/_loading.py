@@ -10,7 +10,7 @@ from pathlib import Path
 
 import torch
 
-from alf_like.core import _gin_session
+from alf_like.core import _gin_session, _rules
 from alf_like.core._gin_file import parse_configuration
 from alf_like.core._gin_statements import Configuration
 from alf_like.core._streams import isolated_streams
@@ -74,7 +74,7 @@ def loaded_run(
     record = RunRecord(**checkpoint.manifest["run"])
     configuration = _configuration(root, record, checkpoint.manifest["overlay"])
     # The user's modules may draw or seed as they are imported.
-    with isolated_streams(), _gin_session.activated(configuration):
+    with isolated_streams(), _rules.following(record.rules), _gin_session.activated(configuration):
         config = TrainerConfig()  # type: ignore[call-arg]
         with isolated_streams(seed=0):
             agent = config._agent(interface, torch.device("cpu"))
