@@ -9,6 +9,7 @@ import itertools
 import logging
 import pathlib
 import random
+import sys
 from collections.abc import Iterator
 from typing import Any
 
@@ -16,6 +17,7 @@ import gymnasium
 import numpy as np
 
 from alf_like.core._plain import NotPlain, decode, encode
+from alf_like.environments._observations import is_tensor
 
 # These describe how the environment was built, and a new one is built in the same way.
 _SETTINGS = {"spec", "_cached_spec", "_saved_kwargs", "metadata", "_metadata"}
@@ -95,6 +97,12 @@ def _is_simple_object(value: Any) -> bool:
     return hasattr(value, "__dict__") and kind.__new__ is object.__new__ and not has_slots
 
 
+def _is_stateless(value: Any) -> bool:
+    torch = sys.modules.get("torch")
+    kinds = (*_STATELESS, torch.device, torch.dtype) if torch else _STATELESS
+    return isinstance(value, kinds) or inspect.isroutine(value) or inspect.ismodule(value)
+
+
 def _attributes(holder: Any) -> dict[str, Any]:
     skipped = _SETTINGS if isinstance(holder, _ENVIRONMENTS) else set()
     if isinstance(holder, _WRAPPERS):  # Any other `env` is part of the state.
@@ -124,7 +132,7 @@ def copy_state(
         }
     views = set() if isinstance(holder, _WRAPPERS) else _overlapping_arrays(attributes)
     for name, value in attributes.items():
-        if isinstance(value, _STATELESS) or inspect.isroutine(value) or inspect.ismodule(value):
+        if _is_stateless(value):
             continue
         if isinstance(value, gymnasium.Space):
             state["spaces"][name] = encode([space._np_random for space in _subspaces(value)])
@@ -232,6 +240,8 @@ def restore_state(
         present, value = attributes.get(name), decode(copy.deepcopy(saved))
         if id(present) not in restored and _refill(present, value):
             restored[id(present)] = present
+        elif is_tensor(present) and is_tensor(value):  # Checkpoints load onto the CPU.
+            attributes[name] = value.to(attributes[name].device)
         else:
             attributes[name] = value
     for name, generators in state["spaces"].items():

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from alf_like.core.errors import TrainingError
-from alf_like.core.nest import flatten_with_names
 from alf_like.core.time_step import StepType
+from alf_like.environments._observations import Observations
 from alf_like.environments._spaces import Interface
 from alf_like.environments.batched import BatchedEnvironment, _Episode
 
@@ -18,7 +18,7 @@ LARGEST_REWARD = 3e38  # Larger values overflow float32.
 class InProcessEnvironment(BatchedEnvironment):
     """Environments `ids` of a run, with the totals of each one's episode so far."""
 
-    def __init__(self, interface: Interface, ids: range) -> None:
+    def __init__(self, interface: Interface, ids: range, is_batched: bool = False) -> None:
         super().__init__(interface, len(ids))
         self._ids = ids
         self._arrays = self._table.arrays
@@ -28,13 +28,8 @@ class InProcessEnvironment(BatchedEnvironment):
         self._returns: Any = [0.0] * len(ids)
         self._lengths: Any = [0] * len(ids)
         self._extras: list[dict[str, float]] = [{} for _ in ids]
-        self._float_observations = []
-        for name, array in flatten_with_names(self._arrays.observation):
-            if array.dtype.kind == "f":
-                # Searching bytes for a zero takes far less time than any NumPy reduction.
-                flags = bytearray(array.size)
-                is_finite = np.ndarray(array.shape, bool, flags)
-                self._float_observations.append((name, array, is_finite, flags))
+        observations = Observations(interface, self._arrays.observation, self._place, is_batched)
+        self._write_observation, self._check_observations = observations.write, observations.check
 
     def _note_info(self, row: int, info: dict[str, Any]) -> None:
         extras = self._extras[row]
@@ -67,14 +62,6 @@ class InProcessEnvironment(BatchedEnvironment):
         self._has_ended[row] = True
         totals = float(self._returns[row]), int(self._lengths[row])
         self._finished.append(_Episode(self._ids[row], *totals, self._extras[row]))
-
-    def _check_observations(self) -> None:
-        for name, array, is_finite, flags in self._float_observations:
-            np.isfinite(array, is_finite)
-            if 0 in flags:
-                row = flags.index(0) // array[0].size
-                what = f"observation {name!r}" if name else "observation"
-                raise TrainingError(f"{self._place(row)} gave a non-finite {what}: {array[row]}")
 
     def _non_finite_reward(self, row: int, reward: Any) -> TrainingError:
         return TrainingError(f"{self._place(row)} gave the non-finite reward {reward}.")

@@ -10,6 +10,7 @@ import numpy as np
 
 from alf_like.core._plain import decode, encode
 from alf_like.core._streams import derive_seed
+from alf_like.environments._api import checked_reset
 from alf_like.environments._attributes import copy_layers, keep_attributes_fast, restore_layers
 
 MAX_REPLAYED_STEPS = 100_000
@@ -62,7 +63,7 @@ class Keeper:
         if first is not None:
             return first
         if not self._replays:
-            return self.env.reset()
+            return checked_reset(self.env, None)
         self._start = copy_layers(self.env, [])
         return self._reset_with(self._episode_seed(self._num_episodes - 1))
 
@@ -72,7 +73,7 @@ class Keeper:
             # Its physics world carries traces of one episode into the next.
             base._destroy()
             base.world, base.terrain = type(base.world)(), []
-        return self.env.reset(seed=seed)
+        return checked_reset(self.env, seed)
 
     def _step_and_record(self, action: Any) -> Any:
         if len(self._actions) <= MAX_REPLAYED_STEPS:

@@ -13,8 +13,10 @@ from alf_like.core._table import Table
 from alf_like.core.errors import ConfigError, TrainingError, _suggest
 from alf_like.core.nest import flatten
 from alf_like.core.time_step import StepType
+from alf_like.environments._api import name_wrong_api
 from alf_like.environments._in_process import LARGEST_REWARD, InProcessEnvironment
 from alf_like.environments._keeper import CannotRestore, Keeper, Replayed
+from alf_like.environments._observations import Observations, as_array
 from alf_like.environments._spaces import Interface
 
 _USUAL_REWARDS = frozenset([int, np.int64, np.float32, np.float64])
@@ -40,7 +42,6 @@ class LocalEnvironment(InProcessEnvironment):
         super().__init__(interface, ids)
         arrays = self._arrays
         self._convert_actions = interface.action_converter()
-        self._write_observation = interface.observation_writer(arrays.observation)
         self._has_vector_reward = bool(interface.reward_shape)
         # A memoryview stores one number in half the time that an array takes.
         self._step_types, self._discounts = arrays.step_type.data, arrays.discount.data
@@ -70,7 +71,11 @@ class LocalEnvironment(InProcessEnvironment):
             if has_ended[row]:
                 self._reset_row(row)
                 continue
-            observation, reward, terminated, truncated, info = keepers[row].step(action)
+            try:
+                observation, reward, terminated, truncated, info = keepers[row].step(action)
+            except Exception as error:
+                name_wrong_api(error, "step")
+                raise
             num_steps += 1
             lengths[row] = length = lengths[row] + 1
             if self._has_vector_reward:
@@ -106,7 +111,7 @@ class LocalEnvironment(InProcessEnvironment):
             if not shape:
                 return float(reward.item() if isinstance(reward, np.ndarray) else reward)
         with contextlib.suppress(TypeError, ValueError):
-            array = np.asarray(reward)
+            array = as_array(reward)
             if array.dtype.kind in "biuf" and (array.shape == shape or not shape):
                 return array.astype(float) if shape else float(array.item())
         if shape:
@@ -150,7 +155,7 @@ class LocalEnvironment(InProcessEnvironment):
 
     def _shows(self, row: int, observation: Any) -> bool:
         other = Table(self._interface.observation_spec, (1,)).arrays
-        self._interface.observation_writer(other)(0, observation)
+        Observations(self._interface, other, lambda _: self._place(row)).write(0, observation)
         pairs = zip(flatten(other), flatten(self._arrays.observation))
         return all(np.array_equal(theirs[0], ours[row]) for theirs, ours in pairs)
 

@@ -26,6 +26,9 @@ _EXTRAS = {
 _ABOUT_ARGUMENTS = re.compile(
     r"unexpected keyword argument|missing \d+ required|multiple values for|takes no arguments"
 )
+_ABOUT_API = re.compile(  # As `gymnasium.make` words it.
+    r"Gym is incompatible|The environment must (inherit|specify)|\w+ space does not inherit"
+)
 
 
 class CannotRender(ConfigError):
@@ -119,6 +122,13 @@ def explaining_refusal(name: str, entry_point: Any, arguments: dict[str, Any]) -
     except (ImportError, gymnasium.error.DependencyNotInstalled) as missing:
         raise missing_package(missing) from None
     except Exception as raised:
+        if _ABOUT_API.match(str(raised)):
+            raise ConfigError(
+                f"{name} is no Gymnasium environment: {str(raised).partition('. ')[0]}. Derive it "
+                "from gymnasium.Env, not from the old Gym's, and set its observation_space and "
+                "action_space from gymnasium.spaces.",
+                _ENV_NAME,
+            ) from None
         # Gymnasium fails to rebuild the exception that gin makes for a configurable class.
         error = (raised.__context__ or raised) if "ExceptionProxy" in str(raised) else raised
         # A fault in the user's own constructor needs its traceback.

@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
-from alf_like.core.errors import ConfigError, TrainingError
-from alf_like.core.nest import Nest, flatten
+from alf_like.core.errors import ConfigError
+from alf_like.core.nest import Nest
 from alf_like.core.specs import TensorSpec, action_mask, is_game
 from alf_like.core.time_step import TimeStep
 
@@ -45,6 +45,14 @@ class _Leaf:
         low = np.where(bounded, self.low, -1).astype(float)
         high = np.where(bounded, self.high, 1).astype(float)
         return (high + low) / 2, (high - low) / 2
+
+    def __str__(self) -> str:
+        if self.kind == "Discrete":
+            start = f", start={self.low}" if self.low else ""
+            return f"Discrete({self.high - self.low + 1}{start})"
+        if self.kind != "Box":
+            return f"{self.kind} of shape {self.low.shape}"
+        return f"Box({self.low.min()!s}, {self.high.max()!s}, {self.low.shape}, {self.dtype})"
 
 
 def _describe(space: spaces.Space[Any], role: str) -> Nest:
@@ -227,46 +235,3 @@ class Interface:
             return (np.rint(scaled) if is_whole else scaled).astype(dtype)
 
         return convert
-
-    def observation_writer(
-        self, arrays: Nest, batch_shape: tuple[int, ...] = ()
-    ) -> Callable[[Any, Any], None]:
-        """A function that stores one environment's observation in a row of `arrays`.
-
-        With a `batch_shape` it stores a whole batch of them, and the row is `...`.
-        """
-        leaves = flatten(_map_leaves(lambda leaf: leaf, self.observation))
-        starts = [leaf.low if leaf.kind != "Box" and leaf.low.any() else None for leaf in leaves]
-        shapes = [batch_shape + leaf.low.shape for leaf in leaves]
-        plan = list(zip(_paths(self.observation), shapes, starts, flatten(arrays)))
-
-        def write(row: Any, observation: Any) -> None:
-            for path, shape, start, array in plan:
-                value = observation
-                try:
-                    for key in path:
-                        value = value[key]
-                    if getattr(value, "shape", None) != shape and np.shape(value) != shape:
-                        raise ValueError(f"its shape is {np.shape(value)}")
-                    array[row] = value if start is None else value - start
-                except (LookupError, TypeError, ValueError) as error:
-                    name = "observation" + "".join(f"[{key!r}]" for key in path)
-                    raise TrainingError(
-                        f"{name} does not fit the environment's observation space, which has an "
-                        f"array of shape {shape} there ({type(error).__name__}: {error})."
-                    ) from None
-
-        path, shape, start, array = plan[0]
-        if path or start is not None or batch_shape:
-            return write
-        rows, dtype = [array[row, ...] for row in range(len(array))], np.dtype(leaves[0].dtype)
-
-        def write_array(row: int, observation: Any) -> None:
-            """The usual case, in which nothing is nested and nothing can go wrong."""
-            is_array = type(observation) is np.ndarray
-            if is_array and observation.shape == shape and observation.dtype is dtype:
-                rows[row][...] = observation
-            else:
-                write(row, observation)
-
-        return write_array

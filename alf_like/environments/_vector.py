@@ -11,14 +11,21 @@ import numpy as np
 
 from alf_like.core._streams import derive_seed
 from alf_like.core.errors import TrainingError
+from alf_like.core.nest import flatten
 from alf_like.core.time_step import StepType
+from alf_like.environments._api import checked_reset, name_wrong_api
 from alf_like.environments._attributes import copy_layers, keep_attributes_fast, restore_layers
 from alf_like.environments._envpool import Pool
 from alf_like.environments._in_process import LARGEST_REWARD, InProcessEnvironment
 from alf_like.environments._keeper import CannotRestore
+from alf_like.environments._observations import as_array, is_tensor
 from alf_like.environments._spaces import Interface
 
 _Array = np.ndarray[Any, Any]
+_ABOUT_TENSORS = (
+    "The vector environment returns tensors, and was given its actions as a NumPy array. If it "
+    "needs a tensor, put 'torch': True in its `metadata`."
+)
 
 
 class VectorEnvironment(InProcessEnvironment):
@@ -44,13 +51,11 @@ class VectorEnvironment(InProcessEnvironment):
             spaces = env.single_observation_space, env.single_action_space
             interface = Interface.of_spaces(*spaces, (), info_keys, max_episode_steps)
             size = env.num_envs
-            super().__init__(interface, range(size))
+            super().__init__(interface, range(size), is_batched=True)
             self._has_ended = np.zeros(size, bool)
             self._returns, self._lengths = np.zeros(size), np.zeros(size, int)
             self._convert_actions = interface.batch_action_converter()
-            self._write_observations = interface.observation_writer(
-                self._arrays.observation, (size,)
-            )
+            self._takes_tensors = bool(env.metadata.get("torch"))
             self._window = _window(self, env.metadata) if has_window else None
             for name in ("action", "observation", "single_action", "single_observation"):
                 if space := getattr(env, f"{name}_space", None):
@@ -66,13 +71,14 @@ class VectorEnvironment(InProcessEnvironment):
         ]
         # Gymnasium promises only that a vector environment takes one seed for them all.
         seed = own if isinstance(self._env, Pool) else derive_seed(*own)
-        observations, info = self._env.reset(seed=seed)
+        observations, info = checked_reset(self._env, seed)
+        self._device = next((x.device for x in flatten(observations) if is_tensor(x)), None)
         self._num_calls += 1
         self._is_lost = False
-        self._write_observations(..., observations)
         self._arrays.discount[...] = 1
         for row in self._ids:
             self._start_row(row)
+        self._write_observation(..., observations)
         for row, single in self._single_infos(info):
             self._note_first_info(row, single)
         self._check_observations()
@@ -89,11 +95,20 @@ class VectorEnvironment(InProcessEnvironment):
             self._reset([None] * self.batch_size)
             return 0
         arrays = self._arrays
-        observations, rewards, terminated, truncated, info = self._env.step(
-            self._convert_actions(actions)
-        )
+        given: Any = self._convert_actions(actions)
+        if self._takes_tensors:
+            import torch
+
+            given = torch.as_tensor(given, device=self._device)
+        try:
+            observations, rewards, terminated, truncated, info = self._env.step(given)
+        except Exception as error:
+            name_wrong_api(error, "step")
+            if self._device is not None and not self._takes_tensors:
+                error.add_note(_ABOUT_TENSORS)
+            raise
+        terminated, truncated = self._checked_flags(terminated), self._checked_flags(truncated)
         self._num_calls += 1
-        self._write_observations(..., observations)
         self._lengths += 1
         rewards = self._checked_rewards(rewards)
         self._returns += rewards
@@ -104,6 +119,7 @@ class VectorEnvironment(InProcessEnvironment):
         fillers = self._has_ended.nonzero()[0].tolist()
         for row in fillers:
             self._start_row(row)
+        self._write_observation(..., observations)
         for row, single in self._single_infos(info):
             note = self._note_info if self._lengths[row] else self._note_first_info
             note(row, single)
@@ -116,8 +132,19 @@ class VectorEnvironment(InProcessEnvironment):
             self._window.step(None)
         return self.batch_size - len(fillers)
 
+    def _checked_flags(self, given: Any) -> _Array:
+        if type(given) is np.ndarray and given.shape == self._has_ended.shape:
+            return given
+        flags = as_array(given)
+        if flags.dtype.kind not in "biuf" or (flags.ndim and flags.size != self.batch_size):
+            raise TrainingError(
+                f"the vector environment gave {given!r} as `terminated` or `truncated`. Each must "
+                "have one flag for each environment."
+            )
+        return np.broadcast_to(flags.reshape(-1), self.batch_size)
+
     def _checked_rewards(self, given: Any) -> _Array:
-        rewards = np.asarray(given)
+        rewards = given if type(given) is np.ndarray else as_array(given)
         if rewards.shape != (self.batch_size,) or rewards.dtype.kind not in "biuf":
             raise TrainingError(
                 f"the vector environment gave the rewards {given!r}. They must be one number for "

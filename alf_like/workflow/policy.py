@@ -11,6 +11,7 @@ from alf_like.core import _gin_session, summary
 from alf_like.core._table import Table
 from alf_like.core.errors import TrainingError
 from alf_like.core.time_step import StepType
+from alf_like.environments._observations import Observations
 from alf_like.runtime._actor import Actor
 from alf_like.workflow._loading import Loaded, loaded_run
 
@@ -29,7 +30,9 @@ class Policy:
         self.iteration = loaded.iteration
         self._bindings = _gin_session.keeping_bindings()
         self._table = Table(agent.interface.time_step_spec, (1,))
-        self._write_observation = agent.interface.observation_writer(self._table.arrays.observation)
+        self._observations = Observations(
+            agent.interface, self._table.arrays.observation, self._place
+        )
         self._convert_actions = agent.interface.action_converter()
         self._actor = Actor(agent, 1)
         self.reset()
@@ -39,10 +42,15 @@ class Policy:
         self._table.bytes[...] = 0
         self._table.arrays.step_type[0] = StepType.FIRST
         self._table.arrays.discount[0] = 1
+        self._num_steps = 0
+
+    def _place(self, row: int) -> str:
+        return f"the caller, at step {self._num_steps} of the episode,"
 
     def _observe(self, observation: Any, reward: Any) -> None:
         try:
-            self._write_observation(0, observation)
+            self._observations.write(0, observation)
+            self._observations.check()
         except TrainingError as error:
             raise ValueError(f"{error} Pass one observation, as the environment gave it.") from None
         self._table.arrays.reward[0] = reward
@@ -54,6 +62,7 @@ class Policy:
         with self._bindings(), summary._recording_to(None):
             self._actor.act(self.algorithm.predict_step)
         self._table.arrays.step_type[0] = StepType.MID
+        self._num_steps += 1
         self._table.arrays.prev_action[:] = self._actor.action
         return self._convert_actions(self._actor.action)[0]
 

@@ -347,3 +347,30 @@ def normalized_cart_poles(num_envs, max_episode_steps):
 
 
 gymnasium.register("Normalized-v0", vector_entry_point=normalized_cart_poles, max_episode_steps=9)
+
+
+class TorchGuess(gymnasium.vector.VectorEnv):
+    """Pays for repeating the observation, in episodes of one step. It knows only tensors."""
+
+    metadata = {"torch": True}
+
+    def __init__(self, num_envs):
+        import torch
+
+        self.num_envs, self.device, self.dice = num_envs, torch.device("cpu"), torch.Generator()
+        self.single_observation_space = self.single_action_space = spaces.Discrete(2)
+        self.shown = torch.zeros(num_envs, dtype=torch.int64, device=self.device)
+
+    def reset(self, *, seed=None, options=None):
+        self.dice.manual_seed(seed)
+        self.has_ended = self.shown < 0
+        return self.shown.random_(2, generator=self.dice), {}
+
+    def step(self, actions):
+        is_right, self.has_ended = actions.eq(self.shown), ~self.has_ended
+        self.shown.random_(2, generator=self.dice)
+        rewards = is_right.float().requires_grad_()
+        return self.shown, rewards, self.has_ended, self.shown < 0, {"is_success": is_right}
+
+
+gymnasium.register("TorchGuess-v0", vector_entry_point=TorchGuess)
