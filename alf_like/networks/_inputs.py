@@ -6,6 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from alf_like.core import _rules
 from alf_like.core.errors import ConfigError
 from alf_like.core.specs import TensorSpec
 from alf_like.networks._layers import Activation
@@ -21,9 +22,21 @@ _DEFAULT_CONVOLUTIONS: dict[int, _Layers] = {
 }
 
 
+def _largest_byte(spec: TensorSpec) -> Tensor | None:
+    """What to divide bytes by, unless that is 255. It is saved, since weights are fitted to it."""
+    if spec.dtype != "uint8" or _rules.version() < 2:
+        return None
+    largest = np.clip(spec.maximum, 1, 255)
+    # A data transformer may have changed the shape, and left the bounds as they were.
+    if largest.min() == largest.max() or largest.shape != spec.shape[-largest.ndim :]:
+        largest = largest.max()
+    return None if largest.min() == 255 else torch.tensor(largest, dtype=torch.float32)
+
+
 class FlatInput(nn.Module):
     """Categories are one-hot, and bytes are scaled to [0, 1]."""
 
+    largest_byte: Tensor | None
     categories: Tensor
     elements: Tensor
 
@@ -31,6 +44,7 @@ class FlatInput(nn.Module):
         super().__init__()
         self._spec = spec
         self.size = sum(spec.num_categories) if spec.is_discrete else spec.numel
+        self.register_buffer("largest_byte", _largest_byte(spec))
         if spec.is_discrete:
             counts = torch.tensor(spec.num_categories)
             categories = torch.cat([torch.arange(count) for count in spec.num_categories])
@@ -39,11 +53,13 @@ class FlatInput(nn.Module):
 
     def forward(self, leaf: Tensor) -> Tensor:
         spec = self._spec
+        if spec.dtype == "uint8":
+            leaf = leaf / (255 if self.largest_byte is None else self.largest_byte)
         if len(spec.shape) != 1:
             leaf = leaf.reshape(*leaf.shape[: leaf.ndim - len(spec.shape)], spec.numel)
         if spec.is_discrete:
             return (leaf.index_select(-1, self.elements) == self.categories).float()
-        return leaf / 255 if spec.dtype == "uint8" else leaf.float()
+        return leaf.float()
 
 
 def _has_channels_last(shape: Sequence[int]) -> bool:
@@ -61,11 +77,14 @@ def _sides(shape: Sequence[int]) -> Sequence[int]:
 class ImageInput(nn.Module):
     """Convolutions over `[..., H, W]` or `[..., H, W, C]`. Leading axes become channels."""
 
+    largest_byte: Tensor | None
+
     def __init__(self, spec: TensorSpec, layers: _Layers, activation: Activation) -> None:
         super().__init__()
         shape = spec.shape
         self._rank = len(shape)
-        self._scale = 1 / 255 if spec.dtype == "uint8" else 1.0
+        self.register_buffer("largest_byte", largest := _largest_byte(spec))
+        self._scale = 1 / 255 if spec.dtype == "uint8" and largest is None else 1.0
         self._channels_last = _has_channels_last(shape)
         height, width = _sides(shape)
         channels = spec.numel // (height * width)
@@ -91,6 +110,7 @@ class ImageInput(nn.Module):
 
     def forward(self, leaf: Tensor) -> Tensor:
         outer = leaf.shape[: leaf.ndim - self._rank]
+        leaf = leaf if self.largest_byte is None else leaf / self.largest_byte
         images = leaf.movedim(-1, -3) if self._channels_last else leaf
         images = images.reshape(-1, *self._shape).float() * self._scale
         for layer in self.layers:

@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from alf_like.core._configurable import configurable
@@ -29,6 +30,21 @@ def _under(weights: Mapping[str, Any], module: str) -> dict[str, Any]:
 def _modules(weights: Mapping[str, Any]) -> set[str]:
     paths = (name.split(".") for name in weights)
     return {".".join(path[:length]) for path in paths for length in range(1, len(path) + 1)}
+
+
+def _with_byte_scales(weights: Mapping[str, Any], like: Mapping[str, Any]) -> dict[str, Any]:
+    """With the `largest_byte` buffers that `like` has. A network without one divides by 255."""
+    scales = {name for name in (*weights, *like) if name.endswith(".largest_byte")}
+    usual = {name: torch.full_like(like[name], 255) for name in scales & like.keys()}
+    return usual | {name: weights[name] for name in weights.keys() - (scales - like.keys())}
+
+
+def _pairs(target: TargetNetwork) -> list[tuple[Tensor, Tensor]]:
+    """What a target network has, and where it comes from."""
+    return target._parameter_pairs + [
+        (mine.get_buffer(name), theirs.get_buffer(name))
+        for mine, theirs, name in target._buffer_owners
+    ]
 
 
 @configurable
@@ -89,16 +105,15 @@ class InitialWeights:
         loaded: list[Tensor] = []
         for module, source in self._modules.items():
             self._check_exists(source, state["weights"], str(checkpoint.folder))
-            loaded += self._copy(_under(ours, module), _under(state["weights"], source), module)
+            here, there = _under(ours, module), _under(state["weights"], source)
+            loaded += self._copy(here, _with_byte_scales(there, like=here), module)
         if self._takes_transformers:
             statistics = _under(agent.transformers.state_dict(), "")
             self._copy(statistics, _under(state["transformers"], ""), "transformers")
         addresses = {tensor.data_ptr() for tensor in loaded}
         for target in agent.algorithm.modules():
             # A target network starts as a copy, unless it was loaded itself.
-            for mine, theirs in (
-                target._parameter_pairs if isinstance(target, TargetNetwork) else ()
-            ):
+            for mine, theirs in _pairs(target) if isinstance(target, TargetNetwork) else ():
                 if theirs.data_ptr() in addresses and mine.data_ptr() not in addresses:
                     mine.copy_(theirs.detach())
         _log.info("Took %d weight tensors from %s.", len(loaded), checkpoint.folder)

@@ -374,3 +374,21 @@ class TorchGuess(gymnasium.vector.VectorEnv):
 
 
 gymnasium.register("TorchGuess-v0", vector_entry_point=TorchGuess)
+
+
+@registered
+class LitCell(Counting):
+    """Pays for naming the row of the one cell that is lit."""
+
+    def __init__(self, largest=1):
+        super().__init__(length=1)
+        self.observation_space = spaces.Box(0, largest, (4, 4), np.uint8)
+        self.action_space = spaces.Discrete(4)
+
+    def observe(self):
+        self.cell = int(self.np_random.integers(16))
+        return np.eye(16, dtype=np.uint8)[self.cell].reshape(4, 4)
+
+    def step(self, action):
+        reward = float(action == self.cell // 4)
+        return self.observe(), reward, True, False, {}
