@@ -70,6 +70,9 @@ def _import_registrar(env_name: str) -> str:
 
 def registered(env_name: str) -> registration.EnvSpec:
     name = _import_registrar(env_name)
+    has_atari = importlib.util.find_spec("ale_py") is not None
+    if name not in gymnasium.registry and has_atari:
+        importlib.import_module("ale_py")  # Nothing marks its older ids, such as 'Breakout-v4'.
     spec = gymnasium.registry.get(name)
     # Gymnasium keeps the ids of some removed environments, to raise an error from them.
     if spec is not None and not getattr(spec.entry_point, "__name__", "").startswith("_raise_"):
@@ -81,12 +84,12 @@ def registered(env_name: str) -> registration.EnvSpec:
         return newest
     if spec is not None and spec is newest:
         return spec
+    newest = gymnasium.registry.get(f"ALE/{name}", newest)
     advice = f" Did you mean '{newest.id}'?" if newest else _suggest(name, gymnasium.registry)
-    raise ConfigError(
-        f"unknown environment '{name}'."
-        + (advice or " For one of your own, write 'my_module:MyEnv-v0'."),
-        _ENV_NAME,
-    )
+    advice = advice or " For one of your own, write 'my_module:MyEnv-v0'."
+    if not has_atari and not versions and name.endswith(("-v0", "-v4")):
+        advice += f" If it is an Atari game, {_missing_extra('it', 'atari')}"
+    raise ConfigError(f"unknown environment '{name}'.{advice}", _ENV_NAME)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
+from alf_like.core import _rules
 from alf_like.core.errors import ConfigError
 from alf_like.core.nest import Nest
 from alf_like.core.specs import TensorSpec, action_mask, is_game
@@ -20,6 +21,7 @@ _ENV_NAME = "create_environment.env_name"
 _KEPT_TYPES = ("uint8", "int8", "int16", "int32", "int64", "bool")
 # Up to this many, Python's arithmetic takes less time than the calls to NumPy's.
 _FEW_NUMBERS = 8
+_NO_BOUND = 1e18  # Below `sys.maxsize`, and above any bound that is meant.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -55,6 +57,17 @@ class _Leaf:
         return f"Box({self.low.min()!s}, {self.high.max()!s}, {self.low.shape}, {self.dtype})"
 
 
+def _true_bound(bound: _Array) -> _Array:
+    """Infinite where a huge number, or the largest of its type, stands for no bound."""
+    largest = _NO_BOUND
+    if bound.dtype.kind == "f":
+        largest = min(largest, float(np.finfo(bound.dtype).max))
+    elif bound.dtype.itemsize >= 4:  # All of a smaller type, such as 0 to 255, may be meant.
+        largest = min(largest, np.iinfo(bound.dtype).max)
+    is_none = np.abs(bound.astype(float)) >= largest
+    return np.where(is_none, np.copysign(np.inf, bound), bound) if is_none.any() else bound
+
+
 def _describe(space: spaces.Space[Any], role: str) -> Nest:
     """A space as dictionaries and tuples of lists, which can be saved."""
     if role == "observation" and isinstance(space, spaces.Dict) and space.spaces:
@@ -65,6 +78,8 @@ def _describe(space: spaces.Space[Any], role: str) -> Nest:
     high: Any
     if isinstance(space, spaces.Box):
         kind, low, high = "Box", space.low, space.high
+        if role == "action" and _rules.version() >= 2:
+            low, high = _true_bound(low), _true_bound(high)
     elif isinstance(space, spaces.Discrete):
         kind, low, high = "Discrete", space.start, space.start + space.n - 1
     elif isinstance(space, spaces.MultiDiscrete):

@@ -4,6 +4,7 @@ import sys
 import gymnasium
 import odd_envs
 import pytest
+import runs
 
 from alf_like import ConfigError, create_environment
 
@@ -13,6 +14,7 @@ from alf_like import ConfigError, create_environment
     [
         ("Cartpole-v1", "Did you mean 'CartPole-v1'"),
         ("Pendulum-v0", "Did you mean 'Pendulum-v1'"),
+        ("Breakout-v5", "Did you mean 'ALE/Breakout-v5'"),
         ("Ant-v3", "Did you mean 'Ant-v5'"),
         ("odd_envs:Cownting-v0", "Did you mean 'Counting-v0'"),
         ("zzzz", "write 'my_module:MyEnv-v0'"),
@@ -23,6 +25,17 @@ from alf_like import ConfigError, create_environment
 def test_an_unknown_environment_is_refused_with_the_nearest_one(name, message):
     with pytest.raises(ConfigError, match=message):
         create_environment(name)
+
+
+def test_ataris_older_ids_are_found_in_a_fresh_process():
+    code = "from alf_like.environments import *; print(create_environment('Pong-v4').action_spec())"
+    assert "6 choices" in runs.python("-c", code).stdout
+
+
+def test_without_atari_an_id_that_may_be_a_game_names_the_extra(monkeypatch):
+    monkeypatch.setitem(sys.modules, "ale_py", None)
+    with pytest.raises(ConfigError, match=r"unknown environment .* Atari game, .*\[atari\]"):
+        create_environment("Unheard-v4")
 
 
 def test_a_name_without_a_version_means_the_newest():

@@ -1,9 +1,12 @@
+import sys
+
 import numpy as np
 import pytest
 import torch
 from gymnasium import spaces
 
 from alf_like import ConfigError, TrainingError, create_environment
+from alf_like.core import _rules
 
 
 def scripted(**arguments):
@@ -128,3 +131,27 @@ def test_an_action_mask_needs_one_entry_for_each_discrete_action():
         scripted(observation_space=masked, action_space=spaces.Discrete(4))
     with pytest.raises(ConfigError, match="needs discrete actions"):
         scripted(observation_space=masked, action_space=spaces.Box(0, 1, (5,)))
+
+
+@pytest.mark.parametrize(
+    ("dtype", "largest"),
+    [
+        (np.float32, np.finfo(np.float32).max),
+        (np.float64, np.finfo(np.float64).max),
+        (np.float64, np.finfo(np.float32).max),
+        (np.float16, np.finfo(np.float16).max),
+        (np.float32, sys.maxsize),
+        (np.int32, 2**31 - 1),
+    ],
+)
+def test_the_largest_number_is_no_bound_of_an_action(dtype, largest):
+    spec, given = received(
+        box([-largest, 0, 0], [largest, largest, 4], dtype), [-9, -9, 0], [9, 9, 1]
+    )
+    assert given == [[-9, 0, 2], [9, 9, 4]]
+    assert spec.maximum.tolist() == [np.inf, np.inf, 1]
+
+
+def test_a_run_from_before_that_rule_keeps_its_bounds():
+    with _rules.following(1):
+        assert received(box([-(2.0**100)], [2.0**100]), [0.5])[1] == [[2.0**99]]
