@@ -92,6 +92,8 @@ def _load(name: str) -> tuple[Any, Any]:
             raise _unusable(name, "the folder has no config.json")
     elif os.path.isabs(name) or name.startswith(".") or name.count("/") > 1:
         raise _unusable(name, "there is no such folder")
+    # Or transformers would ask an outside service to convert a model that has only pickles.
+    os.environ["DISABLE_SAFETENSORS_CONVERSION"] = "1"
     try:
         with _quiet(transformers.logging):
             encoder, report = transformers.AutoModel.from_pretrained(
@@ -103,7 +105,13 @@ def _load(name: str) -> tuple[Any, Any]:
             )
             tokenizer = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
     except Exception as error:  # The Hub, safetensors and tokenizers share no narrower class.
-        raise _unusable(name, str(error).strip().partition("\n")[0].rstrip(".")) from None
+        cause = str(error).strip().partition("\n")[0].rstrip(".")
+        if "file named model.safetensors" in cause:
+            cause = (
+                "it has no file named model.safetensors, and a .bin file is a pickle, which is "
+                "not loaded. If you trust it, convert it with transformers' `save_pretrained`"
+            )
+        raise _unusable(name, cause) from None
     if "add_pooling_layer" in inspect.signature(type(encoder).__init__).parameters:
         encoder.pooler = None
     # transformers makes up weights and vocabularies that it does not find.

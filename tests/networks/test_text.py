@@ -1,5 +1,6 @@
 import shutil
 import sys
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -119,3 +120,21 @@ def test_a_missing_extra_gives_the_pip_line(folder, monkeypatch):
 def test_data_that_is_not_text_is_refused(folder):
     with pytest.raises(ConfigError, match="the data is not text"):
         TransformerClassifier(TensorSpec((4,)), 2, folder)
+
+
+def test_no_outside_service_is_asked_to_convert_a_model_on_the_hub(folder, monkeypatch):
+    """The Hub is a stand-in, which has the configuration and no safetensors."""
+    asked, load = [], transformers.BertModel.from_pretrained
+    config = transformers.AutoConfig.from_pretrained(folder)
+    monkeypatch.setenv("DISABLE_SAFETENSORS_CONVERSION", "0")
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    for name, stand_in in {
+        "is_offline_mode": lambda: False,
+        "cached_file": lambda *arguments, **options: None,
+        "auto_conversion": lambda name, **options: (asked.append(name), "main", False),
+    }.items():
+        monkeypatch.setattr(sys.modules["transformers.modeling_utils"], name, stand_in)
+    monkeypatch.setattr(transformers.AutoModel, "from_pretrained", partial(load, config=config))
+    with pytest.raises(ConfigError, match=r"\.bin file is a pickle.*save_pretrained"):
+        TransformerClassifier(None, 2, "only/pickles")
+    assert asked == []
