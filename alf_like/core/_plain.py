@@ -68,6 +68,8 @@ def encode(value: Any, copy_tensors: bool = False, _depth: int = 0) -> Any:
         return value.detach().clone() if copy_tensors else value.detach()
     if torch and isinstance(value, torch.Generator):
         return (_TAG, "torch.Generator", value.get_state())
+    if torch and kind is torch.Size:
+        return (_TAG, "torch.Size", list(value))
     return (_TAG, *map(inner, _take_apart(value)))
 
 
@@ -112,6 +114,10 @@ def _put_together(tag: str, content: Any, *details: Any) -> Any:
         return array.copy() if tag == "array" else array[()]
     if tag == "int":
         return int(content, 16)
+    if tag == "torch.Size":
+        import torch
+
+        return torch.Size(content)
     if tag == "dict":
         return dict(content)
     if tag == "deque":

@@ -37,6 +37,10 @@ class Samples:
         """A name for each sample that outlasts changes to the others, so that splits do too."""
         return [str(index) for index in range(len(self))]
 
+    def _digest(self) -> str | None:
+        """Of what the samples hold, where that is quicker to get than by `take`."""
+        return None
+
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class DataFormat:

@@ -20,7 +20,8 @@ def segmentation_pictures(
     def enlarged(array: _Array) -> _Array:
         return array.repeat(scale, 0).repeat(scale, 1)
 
-    plain = enlarged(np.broadcast_to(image.clip(0, 1).transpose(1, 2, 0), (*truth.shape, 3)))
+    shown = image[np.arange(3) % len(image)]  # The first three channels, or the same ones again.
+    plain = enlarged(shown.clip(0, 1).transpose(1, 2, 0))
     pictures = {
         "input": plain,
         "superpixels": _outlined(plain, enlarged(graph.superpixels)),

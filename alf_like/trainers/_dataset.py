@@ -12,6 +12,8 @@ from alf_like.core._plain import decode, encode
 from alf_like.core._streams import derive_seed, isolated_streams
 from alf_like.core.errors import ConfigError, TrainingError
 from alf_like.core.schedulers import Progress
+from alf_like.data._digests import digests
+from alf_like.data.samples import Data, Samples
 from alf_like.data.sources.datasets import as_data
 from alf_like.data.splits import _SPLITS, fingerprint, split_data
 from alf_like.environments._process import describe_error
@@ -20,6 +22,10 @@ from alf_like.runtime._fetcher import Fetcher
 from alf_like.trainers._record import Change, refuse
 from alf_like.trainers._stops import Stops
 from alf_like.trainers.config import TrainerConfig
+
+
+def _splits(data: Data) -> dict[str, Samples]:
+    return {name: getattr(data, name) for name in _SPLITS if getattr(data, name)}
 
 
 class Dataset:
@@ -38,11 +44,11 @@ class Dataset:
             )
         earlier_calls = _gin_session.calls()
         with isolated_streams(seed=0):  # Every seed of a run gets the same data.
-            self.data = data = split_data(as_data(config.data_ctor()))
+            self.data = data = split_data(given := as_data(config.data_ctor()))
         self.format = dataclasses.replace(data.format, num_samples=len(data.train))
         self._selectors = {name for _, name in _gin_session.calls().keys() - earlier_calls.keys()}
         self.seed = seed
-        sources = {name: getattr(data, name) for name in _SPLITS if getattr(data, name)}
+        sources = _splits(data)
         self.fetcher = Fetcher(sources, config.num_loader_workers, config.loader_timeout)
         self.stops = stops
         self.fetch = functools.partial(self.fetcher.fetch, while_waiting=stops.check)
@@ -58,6 +64,8 @@ class Dataset:
             "fingerprint": fingerprint(data),
             "format": vars(data.format),
         }
+        self._digests = {name: digests(samples) for name, samples in _splits(given).items()}
+        self._saved_digests: dict[str, list[str]] = {}
         self._saved_identity, self._ranks = self._identity, _ranks.current()
         if len(set(self._ranks.gather(self._identity["fingerprint"]))) > 1:
             raise ConfigError(
@@ -88,10 +96,14 @@ class Dataset:
             raise error
 
     def check_resume(self, changes: Sequence[Change]) -> list[str]:
-        """Refuses other data. Returns why the resume is not exact, if samples came or went."""
+        """Refuses other data. Returns why the resume is not exact, if the samples have changed."""
         saved, now = self._saved_identity, self._identity
         if saved == now:
-            return []
+            return [
+                f"the contents of the data's {name} samples have changed"
+                for name, own in self._digests.items()
+                if any(old != new for old, new in zip(self._saved_digests.get(name, ()), own))
+            ]
         advice = "Use a new --root_dir, with InitialWeights to start from this run's weights"
         if mine := [
             c for c in changes if getattr(c.configurable, "selector", 0) in self._selectors
@@ -107,8 +119,10 @@ class Dataset:
         return ["samples have been added, removed or relabelled"]
 
     def state_dict(self) -> dict[str, Any]:
-        return self.epochs.state_dict() | {"identity": encode(self._identity)}
+        own = {"identity": encode(self._identity), "digests": self._digests}
+        return self.epochs.state_dict() | own
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.epochs.load_state_dict(state)
         self._saved_identity = decode(state["identity"])
+        self._saved_digests = state.get("digests", {})  # The first format has none.

@@ -12,6 +12,7 @@ from torch import Tensor
 from alf_like.core.errors import ConfigError
 from alf_like.core.nest import Nest, flatten, map_structure
 from alf_like.data.samples import DataFormat
+from alf_like.data.sources._npy import open_npy
 from alf_like.data.sources._pixels import pixels
 from alf_like.data.sources.images import read_images
 
@@ -75,7 +76,9 @@ def _read(image: Any, shape: list[int]) -> Tensor:
         if image.format == "JPEG" and getattr(image, "tile", None) and os.path.isfile(path):
             return _read(path, shape)
         try:
-            return torch.tensor(pixels(image.copy(), shape))
+            copy = image.copy()
+            copy.format = image.format
+            return torch.tensor(pixels(copy, shape))
         except (OSError, ValueError) as error:
             raise ConfigError(f"{path or image} cannot be read: {error}. Replace it.") from None
     path = os.path.expanduser(image)
@@ -97,16 +100,15 @@ def _arrays(given: Any, layout: Nest, name: str) -> Nest:
 
 
 class _Array:
-    """An array, or a memory-mapped .npy file, with a row for each sample."""
+    """An array, or a .npy file, with a row for each sample."""
 
     def __init__(self, given: Any, dtype: str, shape: tuple[int, ...], name: str) -> None:
         self._name, self._dtype = str(given) if is_npy(given) else name, dtype
         sides = ", ".join(map(str, ("N", *shape)))
         wanted = f"Give numbers of the shape [{sides}] for N samples, as an array or a .npy file."
         try:
-            if is_npy(given):
-                given = np.lib.format.open_memmap(os.path.expanduser(given), "r")
-            self.array = np.asarray(given.detach().cpu() if isinstance(given, Tensor) else given)
+            given = given.detach().cpu() if isinstance(given, Tensor) else given
+            self.array = open_npy(os.path.expanduser(given)) if is_npy(given) else np.asarray(given)
         except (OSError, ValueError, TypeError, RuntimeError) as error:
             raise self._error(f"{str(error).rstrip('.')}. {wanted}") from None
         found = self.array.dtype

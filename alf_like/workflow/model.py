@@ -89,7 +89,8 @@ class Model:
     def _answers(self, inputs: Inputs, /, **options: Any) -> Iterator[Prediction]:
         agent, seed = self._agent, self._seed
         for start in range(0, inputs.size, self._batch_size):
-            batch = inputs.take(slice(start, start + self._batch_size))
+            with self._bindings():  # The run's rules say how an image is read.
+                batch = inputs.take(slice(start, start + self._batch_size))
             batch = list(map(made_plain, batch)) if self._makes_plain else batch
             with self._bindings(), summary._recording_to(None), leaving_no_trace(agent, seed):
                 answer = predicted(self.algorithm, batch, agent.device, seed, **options)

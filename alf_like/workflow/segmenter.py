@@ -52,7 +52,8 @@ class Segmenter:
     def predict(self, inputs: Any) -> list[_Array]:
         """int32 `[H, W]` for each image. The largest segment is 0, and the rest follow by size."""
         is_one_array = isinstance(inputs, np.ndarray) and (
-            inputs.ndim < 3 or (inputs.ndim == 3 and inputs.shape[2] <= 4)
+            inputs.ndim < 3
+            or (inputs.ndim == 3 and inputs.shape[2] in (1, 2, 3, 4, self._channels))
         )
         if is_one_array or isinstance(inputs, str | os.PathLike | Image.Image):
             inputs = [inputs]
@@ -61,7 +62,9 @@ class Segmenter:
     def edge_weights(self, image: Any) -> tuple[Graph, _Array]:
         """The graph of one image, and how much each of its edges is to be cut, from 0 to 1."""
         name = str(image) if isinstance(image, str | os.PathLike) else "the input"
-        pixels = self._scale(_raw_images.as_planes(_read(image, name), self._channels, name))
+        with self._bindings():  # The run's rules say how a file is read.
+            values = _read(image, name, self._channels)
+        pixels = self._scale(_raw_images.as_planes(values, self._channels, name))
         graph = self._superpixels(pixels)
         if len(graph.edges) > _MAX_EDGES:
             raise ConfigError(
@@ -95,19 +98,20 @@ class Segmenter:
         return observation["weights"]
 
 
-def _read(image: Any, name: str) -> _Array:
+def _read(image: Any, name: str, channels: int) -> _Array:
     """`[H, W, C]`."""
     if isinstance(image, str | os.PathLike):
         return _raw_images.read(os.path.expanduser(image))
     values = _raw_images.from_pillow(image) if isinstance(image, Image.Image) else image
     values = np.atleast_3d(values) if np.ndim(values) in (2, 3) else np.zeros((0, 0, 0))
-    if not values.size or values.shape[2] > 4 or values.dtype.kind not in "biuf":
+    most = max(4, channels)
+    if not values.size or values.shape[2] > most or values.dtype.kind not in "biuf":
         raise ConfigError(
-            f"an image must be numbers of the shape [H, W] or [H, W, C], with up to 4 channels, "
-            f"not {type(image).__name__} of the shape {np.shape(image)}."
+            f"an image must be numbers of the shape [H, W] or [H, W, C], with up to {most} "
+            f"channels, not {type(image).__name__} of the shape {np.shape(image)}."
         )
     _raw_images.check_size(name, values[..., 0].size)
-    return values
+    return _raw_images.without_alpha(values) if channels in (1, 3) else values
 
 
 def _as_batch(arrays: dict[str, Any]) -> dict[str, Tensor]:

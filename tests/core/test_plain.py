@@ -40,6 +40,7 @@ values = st.recursive(
 @example([{(1, 2)}, frozenset([b""]), set(), collections.Counter("aab")])
 @example(collections.defaultdict(list, a=[1]))
 @example((_TAG, "set", [1]))
+@example({"shape": torch.Size([2, 3])})
 @example({-(2**3000): 2**3000})
 def test_python_data_comes_back_with_its_types(value):
     assert repr(reloaded(value)) == repr(value)

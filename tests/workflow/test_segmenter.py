@@ -1,13 +1,16 @@
+import shutil
 from pathlib import Path
 
 import numpy as np
 import pytest
 import runs
+import tifffile
 from PIL import Image
 from toy_images import GRAPH_SAC, box, boxes, write_folder
 
 import alf_like
 from alf_like import ConfigError
+from alf_like.core import _rules
 from alf_like.environments.segmentation import SegmentationEnv
 from alf_like.workflow import segmenter
 from alf_like.workflow._predict import predict
@@ -77,3 +80,23 @@ def test_predict_writes_label_images_and_replaces_only_its_own(root):
     assert Path("in/labels/0.png").read_bytes() == before
     predict(root, None, "in/images/3.png", None)
     assert np.array_equal(Image.open(f"{root}/predictions/3.png"), expected[3])
+
+
+@pytest.mark.parametrize(("rules", "kept"), [(1, 3), (2, 5)])
+def test_five_channels_reach_training_and_prediction_under_the_runs_rules(rules, kept):
+    write_folder("in")
+    for path in list(Path("in/images").iterdir()):
+        image = np.dstack([np.asarray(Image.open(path)) // n for n in range(1, 6)])
+        tifffile.imwrite("a.tif", image, photometric="minisblack", planarconfig="contig")
+        shutil.copy("a.tif", path.with_suffix(".tif"))
+        path.unlink()
+    text = f"{GRAPH_SAC}SegmentationEnv.data_ctor = @segmentation_folder\n"
+    with _rules.following(rules):
+        runs.train("run", f"{text}segmentation_folder.root = 'in'", num_iterations=2)
+    model = alf_like.load_model("run")
+    weights = [model.edge_weights(given)[1] for given in ("a.tif", image[..., :kept])]
+    assert model._channels == kept and np.array_equal(*weights)
+    assert model.predict(image[..., :kept])[0].shape == image.shape[:2]
+    if kept == 5:
+        with pytest.raises(ConfigError, match="has 3 channels, and those of training had 5"):
+            model.predict(image[..., :3])

@@ -1,11 +1,17 @@
 """From a Pillow image of any size and mode to pixels of one shape."""
 
 import contextlib
+import functools
+import logging
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 from PIL import ExifTags, Image, ImageOps
+
+from alf_like.core import _rules
+
+_log = logging.getLogger(__name__)
 
 _MAX_INFERRED_SIDE = 64
 _BACKGROUND = (128, 128, 128, 255)  # Both black and white drawings show on it.
@@ -57,9 +63,23 @@ def pixels(image: Image.Image, shape: Sequence[int]) -> np.ndarray[Any, Any]:
 def _eight_bits(image: Image.Image) -> Image.Image:
     """Pillow's own conversion clips at 255 instead of scaling."""
     values, white = np.asarray(image), 1 if image.mode == "F" else 65535
-    if not 0 <= values.min() <= values.max() <= white:
+    if not 0 <= values.min() <= (brightest := values.max()) <= white:
         raise ValueError(f"its values are not all from 0 to {white}")
+    if white > 255 >= brightest > 0:
+        # Nobody fills 32 bits, so only the values say what white is. A PGM of 16 bits opens as I.
+        if image.mode == "I" and image.format != "PPM" and _rules.version() >= 2:
+            white = 255
+        else:
+            _warn_of_darkness()
     grey = (values * (255 / white)).round().astype(np.uint8)
     if "transparency" in image.info:
         grey[values == image.info["transparency"]] = _BACKGROUND[0]
     return Image.fromarray(grey)
+
+
+@functools.cache
+def _warn_of_darkness() -> None:
+    _log.warning(
+        "An image whose white is 65,535 has no value above 255, so it is read as nearly black. If "
+        "255 is meant to be white, save the images with 8 bits."
+    )

@@ -10,8 +10,10 @@ import numpy as np
 import tifffile
 from PIL import Image
 
+from alf_like.core import _rules
 from alf_like.core.errors import ConfigError
 from alf_like.data.sources._pixels import shape_of
+from alf_like.data.sources._tiff import TiffImage
 from alf_like.data.sources.images import _opened
 
 _Array = np.ndarray[Any, Any]
@@ -25,12 +27,16 @@ def _is_tiff(path: _Path) -> bool:
 
 
 @contextlib.contextmanager
-def _tiff_page(path: _Path) -> Iterator[Any]:
+def _tiff(path: _Path, as_labels: bool) -> Iterator[TiffImage]:
     try:
         with tifffile.TiffFile(path) as file:
-            if file.series[0].size != file.pages[0].size:
-                raise ConfigError(f"{path}: this is a stack of images. Save each as a file.")
-            yield file.pages[0]
+            image = TiffImage(file, as_stored=as_labels or _rules.version() < 2)
+            if image.is_stack:
+                raise ConfigError(
+                    f"{path}: this is a stack of images. Save each as a file or, if they are "
+                    "channels, save them with the axes 'CYX'."
+                )
+            yield image
     except ConfigError:
         raise
     except Exception as error:  # Decoders raise errors of many types.
@@ -40,11 +46,11 @@ def _tiff_page(path: _Path) -> Iterator[Any]:
         ) from None
 
 
-def header(path: _Path) -> tuple[int, int, int]:
-    """`(C, H, W)`, with 1 or 3 channels."""
+def header(path: _Path, as_labels: bool = False) -> tuple[int, int, int]:
+    """`(C, H, W)`, without alpha."""
     if _is_tiff(path):
-        with _tiff_page(path) as page:
-            shape = (3 if page.samplesperpixel > 2 else 1, page.imagelength, page.imagewidth)
+        with _tiff(path, as_labels) as tiff:
+            shape = tiff.shape
     else:
         with _opened(path) as image:
             shape = (shape_of(image)[0], image.height, image.width)
@@ -61,15 +67,14 @@ def check_size(name: str, num_pixels: int) -> None:
 
 
 def read(path: _Path, as_labels: bool = False) -> _Array:
-    """`[H, W, C]`. A palette's indices are labels, and its colours an image."""
-    header(path)
+    """`[H, W, C]`, without alpha. A palette's indices are labels, and its colours an image."""
+    header(path, as_labels)
     if _is_tiff(path):
-        with _tiff_page(path) as page:
-            values = page.asarray(squeeze=False)  # [planes, 1, H, W, samples]
-            return np.concatenate(values[:, 0], axis=-1)
+        with _tiff(path, as_labels) as tiff:
+            return tiff.read()
     with _opened(path) as image:
         if image.format == "PNG" and image.mode in ("RGB", "RGBA"):  # Pillow keeps only 8 bits.
-            return imagecodecs.imread(path, codec="png")
+            return without_alpha(imagecodecs.imread(path, codec="png"))
         return from_pillow(image, as_labels)
 
 
@@ -78,9 +83,19 @@ def from_pillow(image: Image.Image, as_labels: bool = False) -> _Array:
     return np.atleast_3d(np.asarray(image if is_plain else image.convert("RGB")))
 
 
+def without_alpha(values: _Array) -> _Array:
+    """Of grey or RGB values, `[H, W, C]`."""
+    return values[..., : 3 if values.shape[2] > 2 else 1]
+
+
 def as_planes(values: _Array, channels: int, name: str) -> _Array:
-    """`[H, W, C]` as `[channels, H, W]`, without alpha."""
-    planes = values[..., : 3 if values.shape[2] > 2 else 1].transpose(2, 0, 1)
+    """`[H, W, C]` as `[channels, H, W]`. Grey and RGB stand in for each other."""
+    planes = values.transpose(2, 0, 1)
+    if len(planes) != channels and {len(planes), channels} != {1, 3}:
+        raise ConfigError(
+            f"{name}: the image has {len(planes)} channels, and those of training had {channels}. "
+            "Give it the same channels."
+        )
     if planes.dtype.kind == "f" and not np.isfinite(planes).all():
         raise ConfigError(f"{name}: the image has NaN or infinite pixels. Fill them in.")
     if len(planes) > channels:

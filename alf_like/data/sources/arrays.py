@@ -13,7 +13,9 @@ from torch import Tensor
 from alf_like.core._checks import Count
 from alf_like.core._configurable import configurable
 from alf_like.core.errors import ConfigError, _missing_extra
+from alf_like.data._digests import digest_of_arrays
 from alf_like.data.samples import Data, DataFormat, Indices, Samples
+from alf_like.data.sources._npy import open_npy
 
 _Array = np.ndarray[Any, Any]
 _CHUNK_BYTES = 1 << 24
@@ -27,7 +29,7 @@ def arrays(
     test_targets: Any = None,
     unlabeled_inputs: Any = None,
 ) -> Data:
-    """Samples as rows. Each argument is an array, or the path of a .npy file to memory-map.
+    """Samples as rows. Each argument is an array, or the path of a .npy file.
 
     Inputs become float32, except that uint8 stays. Integer, bool and string targets are classes,
     named after their values. Float targets ask for regression.
@@ -55,7 +57,7 @@ def arrays(
         if classes is not None:
             return _ArraySamples(rows, answers.class_numbers(classes))
         answers.check_numbers(like=y)
-        return _ArraySamples(rows, np.array(answers.array, np.float32))
+        return _ArraySamples(rows, np.array(answers.array[:], np.float32))
 
     train, test, unlabeled = samples(x, y), None, None
     if test_inputs is not None:
@@ -103,9 +105,7 @@ class _Rows:
         is_path = isinstance(source, str | os.PathLike)
         self._path = Path(source).expanduser().absolute() if is_path else None
         try:
-            self.array: _Array = np.asarray(
-                np.lib.format.open_memmap(self._path, "r") if self._path else source
-            )
+            self.array: _Array = open_npy(self._path) if self._path else np.asarray(source)
         except (OSError, ValueError, TypeError, RuntimeError) as error:
             raise self.error(
                 f"{str(error).rstrip('.')}. Give an array, or a .npy file that numpy.save wrote "
@@ -116,7 +116,7 @@ class _Rows:
         self.dtype = "uint8" if self.array.dtype == np.uint8 else "float32"
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """A worker process maps the file again, instead of receiving a copy."""
+        """A worker process opens the file again, instead of receiving a copy."""
         return _Rows, (self.parameter.removeprefix("arrays."), self._path or self.array)
 
     def error(self, message: str) -> ConfigError:
@@ -149,7 +149,7 @@ class _Rows:
                 f"its shape is {self.array.shape}. Give one class for each row (argmax turns "
                 "one-hot rows into classes), or floats for regression."
             )
-        labels = self.array.reshape(-1)
+        labels = self.array[:].reshape(-1)
         if labels.dtype.kind in "biuf":
             return labels
         for row, label in enumerate(labels.tolist()):
@@ -182,3 +182,6 @@ class _ArraySamples(Samples):
         inputs = np.ascontiguousarray(self._inputs.array[indices], self._inputs.dtype)
         targets = None if self._targets is None else torch.from_numpy(self._targets[indices])
         return torch.from_numpy(inputs), targets
+
+    def _digest(self) -> str:
+        return digest_of_arrays(x for x in (self._inputs.array, self._targets) if x is not None)

@@ -13,6 +13,7 @@ from torch.utils.data import IterableDataset, Subset, TensorDataset
 from alf_like.core._configurable import configurable
 from alf_like.core.errors import ConfigError
 from alf_like.core.nest import Nest, map_structure
+from alf_like.data._digests import digest_of_arrays
 from alf_like.data.samples import Data, DataFormat, Indices, Samples
 from alf_like.data.sources._pixels import common_shape, pixels, shape_of
 
@@ -59,10 +60,10 @@ def _described(splits: dict[str, "_DatasetSamples"], names: Sequence[str] | None
     first, target = train.pair(0)
     kind, layout = train.input_format(first)
     numbers: dict[Any, int] | None = None
-    if np.asarray(target).dtype.kind == "f" and names is None:
-        data_format = DataFormat(kind, layout, None, np.shape(target))
+    if (target := _array(target)).dtype.kind == "f" and names is None:
+        data_format = DataFormat(kind, layout, None, target.shape)
     else:
-        names = names or _declared(train.dataset, "classes")
+        names = _listed(names) or _listed(_declared(train.dataset, "classes"))
         if names is None:
             numbers = {value: n for n, value in enumerate(sorted(set(train.scan()), key=_by_type))}
             names = list(numbers)
@@ -74,6 +75,16 @@ def _described(splits: dict[str, "_DatasetSamples"], names: Sequence[str] | None
     for name, samples in splits.items():
         samples.adopt(data_format, numbers, is_labeled=name != "unlabeled")
     return Data(data_format, **splits)
+
+
+def _array(target: Any) -> np.ndarray[Any, Any]:
+    if isinstance(target, Tensor):  # It may have a gradient, or a type that NumPy lacks.
+        return (target.float() if target.is_floating_point() else target).numpy(force=True)
+    return np.asarray(target)
+
+
+def _listed(values: Any) -> Any:
+    return values.tolist() if hasattr(values, "tolist") else values
 
 
 def _by_type(value: Any) -> tuple[bool, Any]:
@@ -124,7 +135,7 @@ class _DatasetSamples(Samples):
             raise self.error("it is empty. Give a dataset that has samples.")
         targets = _declared(dataset, "targets")
         if targets is not None and len(targets) == len(dataset):
-            self._targets = targets.tolist() if hasattr(targets, "tolist") else list(targets)
+            self._targets = list(_listed(targets))
 
     def __len__(self) -> int:
         return len(self.dataset)
@@ -180,6 +191,10 @@ class _DatasetSamples(Samples):
             inputs = map_structure(lambda *leaves: torch.stack(leaves), *inputs)
         return inputs, torch.from_numpy(np.array(targets)) if self._is_labeled else None
 
+    def _digest(self) -> str | None:
+        is_plain = type(self.dataset) is TensorDataset
+        return digest_of_arrays(self.dataset.tensors) if is_plain else None
+
     def _without_target(self, sample: Any) -> Any:
         if not isinstance(sample, tuple | list):
             return sample
@@ -211,7 +226,7 @@ class _DatasetSamples(Samples):
         return tensors
 
     def _class(self, index: int, target: Any) -> Any:
-        array = np.asarray(target)
+        array = _array(target)
         if array.size != 1 or array.dtype.kind not in "biuU" or array.item() == "":
             raise self.error(
                 f"the target of sample {index}, {target!r:.60}, is no class. Return one integer "
@@ -221,7 +236,7 @@ class _DatasetSamples(Samples):
 
     def _target(self, index: int, target: Any) -> Any:
         if self._numbers is None:
-            values = np.array(np.asarray(target), np.float32)
+            values = np.array(_array(target), np.float32)
             if values.shape != self._format.target_shape or not np.isfinite(values).all():
                 raise self.error(
                     f"the target of sample {index} is {target!r:.60}. Return finite numbers of "

@@ -15,6 +15,7 @@ from torch import Tensor
 from alf_like.core._checks import Range
 from alf_like.core._configurable import configurable
 from alf_like.core.errors import ConfigError
+from alf_like.data._digests import digest_of_files
 from alf_like.data.samples import Data, DataFormat, Indices, Samples
 from alf_like.data.sources._image_files import image_names
 from alf_like.data.sources._image_layout import ROOT, layout
@@ -117,3 +118,6 @@ class _ImageSamples(Samples):
 
     def keys(self) -> Sequence[str]:
         return self._names
+
+    def _digest(self) -> str:
+        return digest_of_files([f"{self._root}/{name}" for name in self._names])

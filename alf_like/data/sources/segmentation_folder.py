@@ -5,15 +5,16 @@ import os
 import weakref
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
+from alf_like.core import _rules
 from alf_like.core._configurable import configurable
 from alf_like.core.errors import ConfigError
 from alf_like.data.samples import Data
 from alf_like.data.sources._image_files import image_names
-from alf_like.data.sources.tiles import image_tiles
+from alf_like.data.sources.tiles import _Tiles, image_tiles
 from alf_like.data.superpixels import _objects
 
 # isort: split
@@ -40,7 +41,7 @@ def segmentation_folder(root: _Path) -> Data:
     folder = Path(root).expanduser().absolute()
     names = image_names(folder, _ROOT)
     images, labels = (_by_stem(folder, names, part) for part in ("images", "labels"))
-    areas, channels = {}, 1
+    areas, counts, rules = {}, {}, _rules.version()
     for stem, name in images.items():
         if stem not in labels:
             raise ConfigError(
@@ -50,21 +51,31 @@ def segmentation_folder(root: _Path) -> Data:
             )
         shape = _raw_images.header(folder / name)
         _check_labels(folder / labels[stem], shape[1:], name)
-        areas[stem], channels = shape[1] * shape[2], max(channels, shape[0])
+        areas[stem], counts[shape[0]] = shape[1] * shape[2], name
+    channels = max(counts)
+    if len(counts) > 1 and counts.keys() != {1, 3}:
+        raise ConfigError(
+            f"{folder / counts[channels]} has {channels} channels, but {counts[min(counts)]} has "
+            f"{min(counts)}. Give all images the same channels.",
+            _ROOT,
+        )
 
     files = {stem: (folder / name, folder / labels[stem]) for stem, name in images.items()}
 
     @functools.lru_cache(_KEPT_PIXELS // max(areas.values()))
     def read(stem: str) -> tuple[_Array, _Array]:
         image, labels = files[stem]
-        planes = _raw_images.as_planes(_raw_images.read(image), channels, str(image))
+        with _rules.following(rules):
+            planes = _raw_images.as_planes(_raw_images.read(image), channels, str(image))
         return planes, _objects(_raw_images.read_label_values(labels))
 
-    stamps = tuple((path, path.stat().st_mtime_ns) for pair in files.values() for path in pair)
-    shared = _readers.setdefault(stamps, read)
+    paths = [path for pair in files.values() for path in pair]
+    shared = _readers.setdefault((rules, *((p, p.stat().st_mtime_ns) for p in paths)), read)
     if len(areas) == 1 and max(shape[1:]) >= _PARTS_OF_A_LONE_IMAGE:
-        return image_tiles(*_in_strips(*areas.popitem(), shared), channels)
-    return image_tiles(areas, shared, channels)
+        areas, shared = _in_strips(*areas.popitem(), shared)
+    data = image_tiles(areas, shared, channels)
+    cast(_Tiles, data.train).files = paths
+    return data
 
 
 def _in_strips(
@@ -112,7 +123,7 @@ def _check_labels(path: Path, size: tuple[int, ...], image_name: str) -> None:
             "them again.",
             _ROOT,
         )
-    _, height, width = _raw_images.header(path)
+    _, height, width = _raw_images.header(path, as_labels=True)
     if (height, width) != size:
         raise ConfigError(
             f"{path} is {width} x {height} pixels, but {image_name} is {size[1]} x {size[0]}. Give "

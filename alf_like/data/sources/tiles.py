@@ -1,6 +1,7 @@
 """Labelled images of any size, as samples of one size: random tiles with their graphs."""
 
 from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
 from typing import Annotated, Any
 
 import numpy as np
@@ -11,12 +12,14 @@ from alf_like.core._checks import PositiveCount, Range
 from alf_like.core._configurable import configurable
 from alf_like.core.errors import ConfigError
 from alf_like.core.nest import Nest
+from alf_like.data._digests import digest_of_arrays, digest_of_files
 from alf_like.data.intensity import IntensityScale
 from alf_like.data.samples import Data, DataFormat, Indices, Samples
 from alf_like.data.superpixels import Graph, Superpixels
 
 _Array = np.ndarray[Any, Any]
 _Reader = Callable[[str], tuple[_Array, _Array]]
+_NUM_DIGESTED = 32
 
 
 @configurable(denylist=["areas", "read", "channels"])
@@ -54,6 +57,7 @@ def image_tiles(
 
 class _Tiles(Samples):
     is_random = True
+    files: Sequence[Path] = ()  # What `read` reads, if that is known.
 
     def __init__(
         self, names: list[str], read: _Reader, size: int, superpixels: Superpixels, max_edges: int
@@ -68,6 +72,13 @@ class _Tiles(Samples):
 
     def keys(self) -> Sequence[str]:
         return self._names
+
+    def _digest(self) -> str:
+        if self.files:
+            return digest_of_files(self.files)
+        names = list(dict.fromkeys(self._names))
+        spread = names[:: -(-len(names) // _NUM_DIGESTED)]
+        return digest_of_arrays(array for name in spread for array in self._read(name))
 
     def take(self, indices: Indices) -> tuple[Nest, Tensor | None]:
         inputs, targets = zip(*(self._tile(self._names[index]) for index in indices))

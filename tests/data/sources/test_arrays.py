@@ -1,4 +1,5 @@
 import importlib.util
+import os
 import pickle
 
 import numpy as np
@@ -6,6 +7,7 @@ import pytest
 import torch
 
 from alf_like.core.errors import ConfigError
+from alf_like.data.sources import _npy
 from alf_like.data.sources.arrays import arrays, digits
 
 X = np.arange(6.0).reshape(3, 2)
@@ -39,7 +41,7 @@ def test_float_targets_are_regression():
     assert data.train.take(np.array([0]))[1].dtype == torch.float32
 
 
-def test_a_file_is_mapped_even_in_a_worker():
+def test_a_file_is_not_copied_even_for_a_worker():
     np.save("x.npy", np.full((3, 10_000), 7, np.uint8))
     sent = pickle.dumps(arrays("x.npy", [0, 1, 0]).train)
     inputs, _ = pickle.loads(sent).take(np.array([1]))
@@ -88,3 +90,26 @@ def test_digits_name_their_extra(monkeypatch):
     monkeypatch.setattr(importlib.util, "find_spec", lambda name: None)
     with pytest.raises(ConfigError, match=r"pip install .*\[digits\]"):
         digits()
+
+
+def test_saving_over_a_small_file_has_no_effect():
+    np.save("x.npy", np.ones((3, 10_000)))
+    train = arrays("x.npy", [0, 1, 0]).train
+    np.save("x.npy", np.zeros(1))
+    assert train.take(np.array([2]))[0].sum() == 10_000
+
+
+@pytest.mark.parametrize("order", ["C", "F"])
+@pytest.mark.parametrize("length", [1, 9])
+def test_a_large_file_is_read_by_rows_until_it_is_saved_over(order, length, monkeypatch):
+    monkeypatch.setattr(_npy, "_MAX_LOADED_BYTES", 0)
+    values, rows = np.arange(9000.0).reshape(9, 2, 500), np.array([8, 3, 4, 5, 5, 0])
+    np.save("x.npy", np.array(values, ">f8", order=order))
+    np.save("y.npy", np.array(list("abcabcabc")))
+    os.utime("x.npy", (0, 0))
+    train = arrays("x.npy", "y.npy").train
+    inputs, targets = train.take(rows)
+    assert np.array_equal(inputs, values[rows]) and np.array_equal(targets, rows % 3)
+    np.save("x.npy", -values[:length])
+    with pytest.raises(ConfigError, match=r"x\.npy: it has changed since it was opened"):
+        train.take(rows)

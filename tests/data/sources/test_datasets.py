@@ -1,9 +1,12 @@
 import numpy as np
 import pytest
+import runs
 import torch
 from PIL import Image
 from torch.utils.data import ChainDataset, Dataset, Subset, TensorDataset
+from toy_supervised import NUMBERED
 
+import alf_like
 from alf_like.core.errors import ConfigError
 from alf_like.data.sources.datasets import as_data, torch_dataset
 
@@ -89,3 +92,32 @@ def test_pil_images_are_brought_to_one_shape():
 def test_bad_datasets_are_refused(arguments, message):
     with pytest.raises(ConfigError, match=message):
         torch_dataset(**arguments).train.take(BOTH)
+
+
+TARGETS = {
+    "numbers": torch.arange(20.0),
+    "vectors": torch.arange(40.0).reshape(20, 2).double(),
+    "bfloat16": torch.arange(20.0).bfloat16(),
+    "with gradient": torch.arange(20.0, requires_grad=True),
+}
+
+
+@alf_like.configurable
+def tensor_targets(name):
+    return TensorDataset(torch.ones(20, 3), TARGETS[name])
+
+
+@pytest.mark.parametrize("name", TARGETS)
+def test_regression_on_tensor_targets_trains_and_resumes(name):
+    text = f"{NUMBERED}TrainerConfig.data_ctor = @tensor_targets\ntensor_targets.name = '{name}'"
+    for epochs in (1, 2):
+        runs.train("run", text, num_iterations=epochs)
+    assert runs.status("run")["exact_resume"]
+    assert alf_like.load_model("run").predict(np.ones((20, 3))).shape == TARGETS[name].shape
+
+
+@pytest.mark.parametrize("kind", [torch.tensor, np.array])
+def test_classes_may_be_an_array(kind):
+    pets = Pets()
+    pets.classes = kind([0, 1])
+    assert torch_dataset(pets).format.class_names == ("0", "1")

@@ -2,10 +2,16 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import runs
+import tifffile
 import torch
 from PIL import ExifTags, Image
+from toy_supervised import NUMBERED
 
+import alf_like
+from alf_like.core import _rules
 from alf_like.core.errors import ConfigError
+from alf_like.data.sources import _pixels
 from alf_like.data.sources.images import image_files, image_folder, read_images
 
 NOISE = Image.fromarray(np.random.default_rng(0).integers(0, 256, (40, 40, 3), np.uint8))
@@ -156,3 +162,29 @@ def test_a_truncated_image_is_reported_when_it_is_read(name):
 def test_a_root_that_is_no_folder_is_refused(root):
     with pytest.raises(ConfigError, match=r"image_folder\.root must"):
         image_folder(root)
+
+
+@pytest.mark.parametrize(("dtype", "scale"), [("int32", 1), ("uint32", 1), ("int32", 257)])
+def test_a_tiff_of_32_bits_is_read_as_the_same_png(dtype, scale):
+    grey = np.asarray(NOISE.convert("L"))
+    tifffile.imwrite("x.tif", grey.astype(dtype) * scale)
+    assert np.array_equal(read_images(["x.tif"], (1, 40, 40))[0, 0], grey)
+
+
+@pytest.mark.parametrize("name", ["x.png", "x.pgm", "x.tif"])
+def test_a_dark_image_of_16_bits_stays_dark_with_one_warning(name, caplog):
+    _pixels._warn_of_darkness.cache_clear()
+    path = write(name, Image.new("I;16", (4, 4), 200))
+    assert read_images([path, path], (1, 4, 4)).unique().tolist() == [1]
+    assert caplog.text.count("read as nearly black") == 1
+
+
+@pytest.mark.parametrize(("rules", "seen"), [(1, 1), (2, 200)])
+def test_a_model_reads_32_bits_as_its_run_did(rules, seen):
+    path = write("a/1.tif a/2.tif a/3.tif b/1.tif b/2.tif", Image.new("I", (4, 4), 200))
+    text = f"{NUMBERED}TrainerConfig.data_ctor = @image_folder\nimage_folder.root = 'root'"
+    with _rules.following(rules):
+        runs.train("run", text, num_iterations=1)
+    model = alf_like.load_model("run")
+    expected = model.algorithm.predict(torch.full((2, 1, 4, 4), seen)).output.softmax(-1)
+    np.testing.assert_allclose(model.probabilities([path, Image.open(path)]), expected.detach())

@@ -10,6 +10,8 @@ from PIL import Image
 from toy_images import box, write_folder
 
 from alf_like import ConfigError
+from alf_like.core import _rules
+from alf_like.data.sources import _raw_images
 from alf_like.data.sources.segmentation_folder import segmentation_folder
 from alf_like.data.splits import split_data
 
@@ -120,3 +122,61 @@ def test_a_bad_file_is_named(spoil, message):
     spoil()
     with pytest.raises(ConfigError, match=message):
         segmentation_folder("in")
+
+
+def channels(count):
+    return np.dstack([IMAGE // (index + 1) for index in range(count)])
+
+
+def shown(write, as_labels=False):
+    write(Path("a.tif"))
+    values = _raw_images.read("a.tif", as_labels)
+    assert _raw_images.header("a.tif", as_labels) == (values.shape[2], *IMAGE.shape)
+    return values
+
+
+GREY = {"photometric": "minisblack"}
+RAMP = np.arange(256, dtype=np.uint16)
+COLOURS = np.stack([255 - RAMP, RAMP // 2, RAMP])
+
+
+@pytest.mark.parametrize("count", [2, 3, 4, 5])
+def test_a_tiff_keeps_every_channel_however_it_is_laid_out(count):
+    values = channels(count)
+    planes = values.transpose(2, 0, 1)
+    for write in (
+        tiff(values, planarconfig="contig", **GREY),
+        tiff(planes, planarconfig="separate", **GREY),
+        tiff(planes, imagej=True, metadata={"axes": "CYX"}),
+        tiff(planes, ome=True, metadata={"axes": "CYX"}, **GREY),
+    ):
+        np.testing.assert_array_equal(shown(write), values)
+
+
+@pytest.mark.parametrize(
+    ("write", "expected"),
+    [
+        (tiff(IMAGE, colormap=COLOURS * 257), COLOURS.T[IMAGE]),
+        (tiff(IMAGE, colormap=COLOURS[[0, 0, 0]] * 256), 255 - IMAGE),
+        (tiff(255 - IMAGE, photometric="miniswhite"), IMAGE),
+        (tiff(4095 - np.uint16(IMAGE), photometric="miniswhite", bitspersample=12), IMAGE),
+        (tiff(LABELS == 0, photometric="miniswhite"), LABELS),
+        (tiff(channels(2), planarconfig="contig", extrasamples=["unassalpha"], **GREY), IMAGE),
+        (Image.fromarray(channels(4)).save, channels(3)),
+        (Image.fromarray(channels(3)).convert("CMYK").save, channels(3)),
+    ],
+)
+def test_a_tiff_has_the_colours_that_a_viewer_shows(write, expected):
+    np.testing.assert_array_equal(shown(write), np.atleast_3d(expected))
+
+
+@pytest.mark.parametrize("options", [{"colormap": COLOURS * 257}, {"photometric": "miniswhite"}])
+def test_labels_are_the_stored_numbers_and_so_are_the_images_of_an_older_run(options):
+    assert np.array_equal(shown(tiff(LABELS, **options), as_labels=True)[..., 0], LABELS)
+    with _rules.following(1):
+        assert np.array_equal(shown(tiff(IMAGE, **options))[..., 0], IMAGE)
+
+
+def test_images_with_other_channels_cannot_be_mixed():
+    with pytest.raises(ConfigError, match=r"a\.tif has 2 channels, but images/z\.png has 1"):
+        tile("in", "images/a.tif", tiff(channels(2), planarconfig="contig", **GREY))
