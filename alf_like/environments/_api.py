@@ -31,10 +31,11 @@ def checked_reset(env: Any, seed: Any) -> tuple[Any, Any]:
     except Exception as error:
         name_wrong_api(error, "reset")
         raise
-    is_pair = isinstance(result, tuple | list) and len(result) == 2
-    if not is_pair or isinstance(result[1], numbers.Number) or hasattr(result[1], "shape"):
-        raise _wrong("reset", f"returned {result!r:.60}")
-    return result[0], result[1]
+    if isinstance(result, (tuple, list)) and len(result) == 2:
+        observation, info = result
+        if type(info) is dict or not (isinstance(info, numbers.Number) or hasattr(info, "shape")):
+            return observation, info
+    raise _wrong("reset", f"returned {result!r:.60}")
 
 
 def name_wrong_api(error: Exception, method: str) -> None:
