@@ -1,8 +1,18 @@
 """Lets the platform's own steps take short cuts that a graph could not."""
 
-import torch
+import contextlib
+import contextvars
+from collections.abc import Iterator
+
+_is_traced = contextvars.ContextVar("is_traced", default=False)
+# If not, code may look at a tensor's value, or use NumPy, in place of several torch calls.
+is_traced = _is_traced.get
 
 
-def is_traced() -> bool:
-    """If not, code may look at a tensor's value, or use NumPy, in place of several torch calls."""
-    return torch._C._len_torch_dispatch_stack() > 0
+@contextlib.contextmanager
+def tracing() -> Iterator[None]:
+    token = _is_traced.set(True)
+    try:
+        yield
+    finally:
+        _is_traced.reset(token)

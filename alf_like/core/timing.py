@@ -4,6 +4,8 @@ import collections
 from time import perf_counter
 from typing import Any, ClassVar
 
+from alf_like.core._tracing import is_traced
+
 _totals: collections.defaultdict[str, list[float]] = collections.defaultdict(lambda: [0.0, 0])
 
 
@@ -22,11 +24,15 @@ class record_time:
         self._range: Any = None
 
     def __enter__(self) -> None:
+        if is_traced():
+            return
         if record_time._profiler_range is not None:
             self._range = record_time._profiler_range(self._tag).__enter__()
         self._start = perf_counter()
 
     def __exit__(self, *exception: object) -> None:
+        if is_traced():
+            return
         total = _totals[self._tag]
         total[0] += perf_counter() - self._start
         total[1] += 1

@@ -7,16 +7,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from alf_like.runtime._refusals import Untraceable
+from alf_like.runtime._refusals import REQUIRE, Untraceable
 
 aten = torch.ops.aten
 
 
-def generator_states() -> list[list[int]]:
+def generator_states() -> list[bytes]:
     """Of torch's global generators. Every draw changes them."""
     with torch._C.DisableTorchFunction():
         on_gpu = torch.cuda.get_rng_state_all() if torch.cuda.is_initialized() else []
-        return [state.tolist() for state in (torch.get_rng_state(), *on_gpu)]
+        return [state.numpy().tobytes() for state in (torch.get_rng_state(), *on_gpu)]
 
 
 def filler(operation: Any, given: dict[str, Any], noise: Tensor) -> Callable[..., Any] | None:
@@ -41,6 +41,8 @@ def filler(operation: Any, given: dict[str, Any], noise: Tensor) -> Callable[...
 
 def _normal(mean: Any, std: Any, **_: Any) -> Tensor:
     tensors = [part for part in (mean, std) if isinstance(part, Tensor)]
+    if isinstance(std, Tensor):
+        REQUIRE((std >= 0).all(), "torch.normal got a negative deviation, or NaN")
     like = torch.broadcast_tensors(*tensors)[0]
     return like.new_empty(like.shape).normal_() * std + mean
 
@@ -48,11 +50,14 @@ def _normal(mean: Any, std: Any, **_: Any) -> Tensor:
 def _multinomial(self: Tensor, num_samples: int, replacement: bool, **_: Any) -> Tensor:
     if replacement and num_samples > 1:
         raise Untraceable("torch.multinomial draws several samples with replacement")
+    are_weights = ((self >= 0) & (self < torch.inf)).all() & (self.sum(-1) > 0).all()
+    REQUIRE(are_weights, "torch.multinomial got a row of zeros, a negative weight, NaN or infinity")
     race = self / torch.empty_like(self).exponential_()
     return race.argmax(-1, keepdim=True) if num_samples == 1 else race.topk(num_samples).indices
 
 
 def _bernoulli(self: Tensor, **_: Any) -> Tensor:
+    REQUIRE(((self >= 0) & (self <= 1)).all(), "torch.bernoulli got a chance outside 0 to 1")
     dtype = torch.promote_types(self.dtype, torch.float32)  # Coarser noise would be biased.
     return (self.new_empty(self.shape, dtype=dtype).uniform_() < self).to(self.dtype)
 

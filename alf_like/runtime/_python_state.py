@@ -1,83 +1,55 @@
-"""Watches the Python attributes of an algorithm, which a captured graph cannot see change."""
+"""An algorithm's Python attributes: to undo what evaluation does, and to see what is unsaved."""
 
 from __future__ import annotations
 
-import collections
+import argparse
 import contextlib
 import inspect
 import io
-import operator
-import random
+import sys
 import types
 from collections.abc import Iterator
 from typing import Any
 
-import numpy as np
-import torch
 from torch import Tensor, nn
 
 from alf_like.core._streams import isolated_streams
 from alf_like.core.hyperparameter import Hyperparameter
-from alf_like.runtime._outside_reads import is_trusted
+from alf_like.runtime import _places
+from alf_like.runtime._places import Place
 
-_TORCH_INTERNALS = set(vars(nn.Module())) - {"_parameters", "_buffers", "_modules"}
-_MODULE_TABLES = ("_parameters", "_buffers", "_modules")
-_PLATFORM_ATTRIBUTES = {"_attachments", "_supervision", "_declarations"}
-_NUMBERS = (bool, int, float, str, np.generic)
-_MISSING = object()
+_MODULE_TABLES = ("_modules", "_parameters", "_buffers")
+_NO_STATE = {*vars(nn.Module()), "_attachments", "_supervision", "_declarations"}
+# An object of theirs, such as a logger or a trainer, is not the algorithm's to put back.
+_LIBRARIES = {*sys.stdlib_module_names, "alf_like", "gin", "numpy", "torch"} - {"__main__"}
 
 
-def _same(old: Any, new: Any) -> bool:
-    if old is new:
+class _Attributes(_places.Entries):
+    """Those of a module, without what torch and the platform keep there."""
+
+    def __init__(self, module: nn.Module, name: str) -> None:
+        self._ignored = _NO_STATE | ({"source"} if isinstance(module, Hyperparameter) else set())
+        super().__init__(vars(module), name)
+
+    def read(self) -> dict[Any, Any]:
+        return {key: value for key, value in self.target.items() if key not in self._ignored}
+
+    def differences(self, content: dict[Any, Any]) -> list[Any]:
+        now, missing = self.read(), _places.MISSING
+        pairs = ((key, content.get(key, missing), now.get(key, missing)) for key in content | now)
+        return [key for key, old, new in pairs if not _places.same(old, new)]
+
+
+def _is_algorithms_own(value: Any) -> bool:
+    if isinstance(value, types.SimpleNamespace | argparse.Namespace):
         return True
-    if type(old) is tuple and type(new) is tuple:
-        return len(old) == len(new) and all(map(_same, old, new))
-    return isinstance(old, _NUMBERS) and type(old) is type(new) and bool(old == new)
-
-
-def _generator_state(generator: Any) -> Any:
-    if isinstance(generator, random.Random):
-        return generator.getstate()
-    if isinstance(generator, np.random.RandomState):
-        return generator.get_state(legacy=False)
-    if isinstance(generator, torch.Generator):
-        return generator.get_state().numpy()
-    return generator.bit_generator.state
-
-
-def _set_generator_state(generator: Any, state: Any) -> None:
-    if isinstance(generator, random.Random):
-        generator.setstate(state)
-    elif isinstance(generator, np.random.RandomState):
-        generator.set_state(state)
-    elif isinstance(generator, torch.Generator):
-        generator.set_state(torch.from_numpy(state))
-    else:
-        generator.bit_generator.state = state
-
-
-def _fingerprint(state: Any) -> Any:
-    if isinstance(state, dict):
-        return [_fingerprint(item) for item in state.values()]
-    return state.tobytes() if isinstance(state, np.ndarray) else state
-
-
-_GENERATORS = (random.Random, np.random.Generator, np.random.RandomState, torch.Generator)
-
-
-def _is_users_object(value: Any) -> bool:
-    if isinstance(value, types.SimpleNamespace):
-        return True
-    is_foreign = is_trusted(type(value).__module__)
-    return hasattr(value, "__dict__") and not is_foreign and not inspect.isclass(value)
+    return type(value).__module__.partition(".")[0] not in _LIBRARIES and not inspect.isclass(value)
 
 
 class Snapshot:
     """The attributes of a module tree, and of the containers and users' objects that they hold.
 
     Args:
-        root: The module.
-        only: If given, the `(id(module), attribute)` pairs to look at.
         tensor_values: Whether to watch the values of tensors that are neither parameter nor buffer.
 
     Attributes:
@@ -85,142 +57,65 @@ class Snapshot:
         iterators: Where it found iterators, whose state it cannot see.
     """
 
-    def __init__(
-        self, root: nn.Module, only: set[tuple[int, str]] | None = None, tensor_values: bool = False
-    ) -> None:
-        self._only, self._tensor_values = only, tensor_values
-        self._seen: set[int] = set()
-        self._names: list[str] = []
-        self._tables: list[dict[Any, Any]] = []
-        self._keys: list[Any] = []
-        self._values: list[Any] = []
-        self._containers: list[tuple[str, Any, Any]] = []
-        self._modules: list[tuple[str, dict[str, Any], set[str]]] = []
-        self._outside: list[tuple[Any, str, Any]] = []
-        self._registered = {id(tensor) for tensor in (*root.parameters(), *root.buffers())}
+    def __init__(self, root: nn.Module, tensor_values: bool = False) -> None:
+        self._tensor_values = tensor_values
+        registered = dict((*root.named_parameters(), *root.named_buffers()))
+        self._seen = set(map(id, registered.values()))
+        self.places: list[Place] = [
+            _places.Binding(tensor, name)
+            for name, tensor in registered.items()
+            if _places.has_own_memory(tensor)
+        ]
         self.unregistered: list[str] = []
         self.iterators: list[str] = []
-        self._visit("", root)
+        pending: list[tuple[str, Any]] = [("", root)]
+        while pending:
+            name, value = pending.pop()
+            if not isinstance(value, _places.PLAIN) and id(value) not in self._seen:
+                self._seen.add(id(value))
+                places = list(self._places_of(name, value))
+                self.places += places
+                parts = [part for place in places for part in place.parts()]
+                if isinstance(value, tuple):
+                    parts += [(name, item) for item in value]
+                pending += reversed(parts)
 
-    def watch_outside(self, owner: Any, key: str) -> None:
-        """Also watch a global of a Python module, or an attribute of a class."""
-        value = inspect.getattr_static(owner, key)
-        if not (inspect.ismodule(value) or inspect.isclass(value) or inspect.isroutine(value)):
-            self._outside.append((owner, key, getattr(owner, key)))
-            self._visit(key, value)
-
-    def _watch(self, name: str, table: dict[Any, Any], key: Any) -> None:
-        self._names.append(name)
-        self._tables.append(table)
-        self._keys.append(key)
-        self._values.append(table.get(key))
-
-    def _visit(self, name: str, value: Any) -> None:
-        if value is None or isinstance(value, _NUMBERS) or id(value) in self._seen:
-            return
-        self._seen.add(id(value))
+    def _places_of(self, name: str, value: Any) -> Iterator[Place]:
         if isinstance(value, nn.Module):
-            self._visit_module(f"{name}." if name else "", value)
-        elif isinstance(value, dict):
-            self._containers.append((name, value, dict(value)))
-            for item in value.values():
-                self._visit(name, item)
-        elif isinstance(value, list | set | collections.deque | tuple):
-            if not isinstance(value, tuple):
-                self._containers.append((name, value, list(value)))
-            for item in value:
-                self._visit(name, item)
-        elif isinstance(value, np.ndarray):
-            self._containers.append((name, value, value.copy()))
-        elif isinstance(value, _GENERATORS):
-            self._containers.append((name, value, _generator_state(value)))
+            template = f"{name}.{{}}" if name else "{}"
+            tables = map(vars(value).get, _MODULE_TABLES)  # TorchScript's are no dicts.
+            yield from (_places.Entries(t, template) for t in tables if isinstance(t, dict))
+            yield _Attributes(value, template)
         elif isinstance(value, Tensor):
-            if id(value) in self._registered:
-                return
             if isinstance(value, nn.Parameter) and value.requires_grad:
                 self.unregistered.append(name)
-            if self._tensor_values:
-                self._containers.append((name, value, value.detach().clone()))
+            if self._tensor_values and _places.has_own_memory(value) and not value.grad_fn:
+                yield _places.Values(value, name)
+        elif (contents := _places.contents_of(value, name)) is not None:
+            yield contents
         elif isinstance(value, Iterator) and not isinstance(value, io.IOBase):
             self.iterators.append(name)
-        elif _is_users_object(value):
-            self._visit(name, vars(value))
+        elif _is_algorithms_own(value):
+            if (table := _places.dictionary_of(value)) is not None:
+                yield _places.Entries(table, name)
+            yield from (_places.Member(value, name, d) for _, d in _places.slots_of(type(value)))
 
-    def _visit_module(self, prefix: str, module: nn.Module) -> None:
-        attributes = vars(module)
-        if self._only is None:
-            self._modules.append((prefix, attributes, set(attributes)))
-        for key, child in module._modules.items():
-            self._visit(prefix + key, child)
-        tables = (attributes[name] for name in _MODULE_TABLES)  # TorchScript's are no dictionaries.
-        for table in (attributes, *(table for table in tables if isinstance(table, dict))):
-            for key, value in table.items():
-                if key in _TORCH_INTERNALS or key in _MODULE_TABLES or key in _PLATFORM_ATTRIBUTES:
-                    continue
-                if key == "source" and isinstance(module, Hyperparameter):
-                    continue  # The platform changes it, and keeps track.
-                if self._only is None or (id(module), key) in self._only:
-                    self._watch(prefix + key, table, key)
-                    self._visit(prefix + key, value)
-        # A class attribute that was read can be changed, or shadowed on the instance.
-        for owner, key in self._only or ():
-            is_setting = isinstance(getattr(type(module), key, _MISSING), _NUMBERS)
-            if owner == id(module) and is_setting and key not in attributes:
-                self._watch(prefix + key, attributes, key)
-                self.watch_outside(type(module), key)
+    def lasting_changes(self) -> Iterator[str]:
+        """The names of the attributes that are no longer as they were.
 
-    def changes(self) -> list[str]:
-        """The names of the attributes that are no longer as they were."""
-        changed = []
-        now = list(map(dict.get, self._tables, self._keys))
-        if not all(map(operator.is_, now, self._values)):
-            changed += [n for n, a, b in zip(self._names, self._values, now) if not _same(a, b)]
-        for owner, key, value in self._outside:
-            if not _same(value, getattr(owner, key, _MISSING)):
-                changed.append(key)
-        for prefix, attributes, keys in self._modules:
-            changed += [prefix + key for key in attributes.keys() - keys - _PLATFORM_ATTRIBUTES]
-        for name, container, copy in self._containers:
-            if not _holds(container, copy):
-                changed.append(name)
-        return changed
+        A tensor with a gradient's history is left out, since each pass computes it anew.
+        """
+        for place in self.places:
+            for key in place.differences(place.copy):
+                is_entry = isinstance(place, _places.Entries)
+                values = (place.copy.get(key), place.target.get(key)) if is_entry else ()
+                if not any(isinstance(value, Tensor) and value.grad_fn for value in values):
+                    yield place.name_of(key)
 
     def restore(self) -> None:
-        for table, key, value in zip(self._tables, self._keys, self._values):
-            table[key] = value
-        for owner, key, value in self._outside:
-            if getattr(owner, key, _MISSING) is not value:
-                setattr(owner, key, value)
-        for _, attributes, keys in self._modules:
-            for key in attributes.keys() - keys:
-                del attributes[key]
-        for _, container, copy in self._containers:
-            if not _holds(container, copy):
-                _refill(container, copy)
-
-
-def _holds(container: Any, copy: Any) -> bool:
-    if isinstance(container, np.ndarray):
-        return container.tobytes() == copy.tobytes()
-    if isinstance(container, Tensor):
-        return container.shape == copy.shape and torch.allclose(container, copy, 0, 0, True)
-    if isinstance(container, _GENERATORS):
-        return bool(_fingerprint(_generator_state(container)) == _fingerprint(copy))
-    if isinstance(container, dict):
-        return container.keys() == copy.keys() and all(_same(copy[k], container[k]) for k in copy)
-    return len(container) == len(copy) and all(map(_same, copy, container))
-
-
-def _refill(container: Any, copy: Any) -> None:
-    if isinstance(container, np.ndarray | Tensor):
-        with torch.no_grad():
-            container[...] = copy
-    elif isinstance(container, _GENERATORS):
-        _set_generator_state(container, copy)
-    else:
-        container.clear()
-        is_ordered = isinstance(container, list | collections.deque)
-        (container.extend if is_ordered else container.update)(copy)
+        for place in self.places:
+            if place.can_go_back and place.differences(place.copy):
+                place.write(place.copy)
 
 
 @contextlib.contextmanager
@@ -235,19 +130,3 @@ def leaving_no_trace(root: nn.Module, seed: int | None = None) -> Iterator[None]
         snapshot.restore()
         for buffer, value in buffers:
             buffer.detach().copy_(value)
-
-
-@contextlib.contextmanager
-def recording_reads() -> Iterator[set[tuple[int, str]]]:
-    """Collect the `(id(module), attribute)` pairs that the block reads from any module."""
-    reads: set[tuple[int, str]] = set()
-
-    def read(module: nn.Module, name: str) -> Any:
-        reads.add((id(module), name))
-        return object.__getattribute__(module, name)
-
-    nn.Module.__getattribute__ = read  # type: ignore[method-assign, assignment]
-    try:
-        yield reads
-    finally:
-        del nn.Module.__getattribute__

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from typing import Any
 
 import torch
@@ -18,6 +19,25 @@ class Untraceable(Exception):
 _READS_VALUE = "it reads a tensor's value in Python ({}), as an `if` on a tensor or .item() does"
 _ESCAPES = {"item", "tolist", "numpy", "__array__", "__dlpack__", "data_ptr", "__repr__"}
 _ESCAPES |= {"__bool__", "__int__", "__float__", "__index__", "__complex__", "__format__"}
+
+# Stops a graph with a message, unless a 0-d tensor is true.
+REQUIRE = torch.ops.aten._assert_async.msg
+_constraints = torch.distributions.constraints
+# These ask `if not valid.all()`, and raise an error if so.
+_VALIDATIONS = {
+    function.__code__
+    for function in (
+        torch.distributions.Distribution.__init__,
+        torch.distributions.Distribution._validate_sample,
+        torch.distributions.ContinuousBernoulli.__init__,
+        torch.distributions.Geometric.__init__,
+        _constraints._Symmetric.check,
+        _constraints._PositiveDefinite.check,
+        _constraints._PositiveSemidefinite.check,
+    )
+}
+# It asks whether a mask is causal, to choose a kernel. With "no", the mask itself is applied.
+_CAUSAL_HINT = torch.nn.modules.transformer._detect_is_causal_mask.__code__
 
 
 def check_operation(operation: Any, given: dict[str, Any]) -> None:
@@ -44,7 +64,8 @@ def _problem_with(function: Any, args: Any, kwargs: dict[str, Any]) -> str | Non
     name, arguments = getattr(function, "__name__", ""), (*args, *kwargs.values())
     if name in _ESCAPES:
         return _READS_VALUE.format(name)
-    if name == "tensor_split" and sum(isinstance(x, Tensor) for x in arguments) > 1:
+    most_tensors = {"tensor_split": 1, "ctc_loss": 2}.get(name)  # Any more are sizes.
+    if most_tensors and sum(isinstance(x, Tensor) for x in arguments) > most_tensors:
         return _READS_VALUE.format(name)
     if function == Tensor.data.__set__:  # type: ignore[attr-defined]
         return "it assigns to a tensor's .data; use copy_ instead"
@@ -70,15 +91,23 @@ def _one_hot(input: Tensor, num_classes: int = -1) -> Tensor:
 class EscapeGuard(TorchFunctionMode):
     """Refuses the calls that move values without passing through torch's dispatcher."""
 
-    problem = ""
+    problem: Untraceable | None = None
 
     def __torch_function__(
         self, function: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         kwargs = kwargs or {}
+        if function is Tensor.__bool__:
+            caller = sys._getframe(1)
+            if caller.f_code is _CAUSAL_HINT:
+                return False
+            if caller.f_code in _VALIDATIONS:
+                kind = type(caller.f_locals["self"]).__name__
+                REQUIRE(args[0], f"an argument or a sample of a {kind} distribution is not valid")
+                return True
         if problem := _problem_with(function, args, kwargs):
-            self.problem = self.problem or problem
-            raise Untraceable(problem)
+            self.problem = self.problem or Untraceable(problem)
+            raise self.problem
         if function is torch.autograd.grad:  # Hooks and custom backward passes are guarded too.
             with self:
                 return redispatch_function(function, types, args, kwargs)

@@ -169,6 +169,7 @@ class Trace:
         inputs: A tensor on each storage that existed before the step.
         draws: Each fills an input with noise, given `generator=`.
         noises: Those inputs.
+        log: Every call as Python made it, views and draws included, to compare another run with.
     """
 
     calls: list[Call]
@@ -176,6 +177,7 @@ class Trace:
     inputs: list[Tensor]
     draws: list[Callable[..., Any]]
     noises: list[Tensor]
+    log: list[Call]
 
 
 def interpreter(

@@ -10,20 +10,21 @@ by the same generator call that eager code would make.
 
 from __future__ import annotations
 
-import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.jit._fuser import optimized_execution
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from alf_like.core import _ranks
 from alf_like.core._memory import returning_freed_memory
+from alf_like.core._tracing import tracing
 from alf_like.core.nest import Nest, flatten, map_structure
 from alf_like.runtime import _draws
-from alf_like.runtime._refusals import EscapeGuard, Untraceable, check_operation
+from alf_like.runtime._refusals import REQUIRE, EscapeGuard, Untraceable, check_operation
 from alf_like.runtime._trace import (
     Buffer,
     Call,
@@ -41,48 +42,46 @@ _RESHAPES = "it changes a tensor's shape in place ({})"
 
 def trace(function: Callable[[], list[Tensor]]) -> Trace:
     """Run `function` once, record it, and undo what it wrote to tensors that existed before."""
-    recorder, guard = _Recorder(), EscapeGuard()
+    recorder = _Recorder()
     try:
-        with returning_freed_memory(), _without_validation(), _ranks.muted(), guard, recorder:
-            outputs = [output.detach().clone() for output in function()]
+        outputs = recorder.run(function)
     finally:
         recorder.undo_writes()
-    if problem := guard.problem or recorder.problem:  # The function caught the exception.
-        raise Untraceable(problem)
     recorder.check_generators()
     return recorder.finish(outputs)
-
-
-@contextlib.contextmanager
-def _without_validation() -> Iterator[None]:
-    """`torch.distributions` checks its arguments with an `if` on their values."""
-    distribution = torch.distributions.Distribution
-    previous = distribution._validate_args
-    distribution.set_default_validate_args(False)
-    try:
-        yield
-    finally:
-        distribution.set_default_validate_args(previous)
 
 
 def _storage(tensor: Tensor) -> int:
     return tensor.untyped_storage()._cdata
 
 
-class _Recorder(TorchDispatchMode):
+class Observer(TorchDispatchMode):
+    """Gets each torch call of a function, and has a `View` for each of its tensors."""
+
     def __init__(self) -> None:
         super().__init__()
-        self.problem = ""
-        self._calls: list[Call] = []
+        self._problem: Untraceable | None = None
         self._buffers: dict[int, Buffer] = {}
         self._inputs: list[Tensor] = []
         # These let a temporary's data be freed, and keep its key from being used again.
         self._created: list[StorageWeakRef] = []
-        self._borrowed: set[Buffer] = set()
-        self._backups: dict[View, Tensor] = {}
-        self._generators = _draws.generator_states()
-        self._draws: list[Callable[..., Any]] = []
-        self._noises: list[Tensor] = []
+
+    def run(self, function: Callable[[], list[Tensor]]) -> list[Tensor]:
+        guard = EscapeGuard()
+        try:
+            with (
+                returning_freed_memory(),
+                tracing(),
+                _ranks.muted(),
+                torch.autograd.set_multithreading_enabled(False),  # A GPU's has no context of ours.
+                optimized_execution(False),  # TorchScript would change its calls as it warms up.
+                guard,
+                self,
+            ):
+                return [output.detach().clone() for output in function()]
+        finally:
+            if problem := guard.problem or self._problem:  # The function may have caught it.
+                raise problem
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
@@ -91,60 +90,102 @@ class _Recorder(TorchDispatchMode):
     def __torch_dispatch__(
         self, operation: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
+        if operation.namespace == "profiler":
+            return operation(*args, **kwargs or {})
         try:
-            return self._record(operation, args, kwargs or {})
+            return self._observe(operation, args, kwargs or {})
         except Untraceable as problem:
-            self.problem = str(problem)
+            self._problem = self._problem or problem
             raise
 
-    def _record(self, operation: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        if operation.namespace == "profiler":
-            return operation(*args, **kwargs)
-        if operation is aten._efficientzerotensor.default:  # Its result has no memory.
-            operation = aten.zeros.default
+    def _observe(self, operation: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        raise NotImplementedError
+
+    def _views(self, nest: Nest) -> Nest:
+        return map_structure(lambda x: self._view(x) if isinstance(x, Tensor) else x, nest)
+
+    def _view(self, tensor: Tensor) -> View:
+        if _storage(_plain(tensor)) not in self._buffers:
+            storage = tensor.untyped_storage()
+            self._buffers[_storage(tensor)] = Buffer(storage.nbytes(), storage.device, storage)
+            self._inputs.append(tensor)
+        buffer, offset = self._buffers[_storage(tensor)], int(tensor.storage_offset())
+        if tensor.untyped_storage().nbytes() != buffer.size:
+            raise Untraceable(_RESHAPES.format("its memory is resized"))
+        return View(buffer, tensor.dtype, tuple(tensor.shape), tensor.stride(), offset)
+
+
+class _Recorder(Observer):
+    def __init__(self) -> None:
+        super().__init__()
+        self._calls: list[Call] = []
+        self._log: list[Call] = []
+        self._borrowed: set[Buffer] = set()
+        self._backups: dict[View, Tensor] = {}
+        self._generators = _draws.generator_states()
+        self._draws: list[Callable[..., Any]] = []
+        self._noises: list[Tensor] = []
+
+    def _observe(self, operation: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        count = len(self._log)
+        views: tuple[Any, Any]
+        if operation is aten.lift_fresh.default:  # torch.tensor or torch.from_numpy has made it.
+            constant = args[0].clone()
+            result, views = self._as_copy(constant.clone(), constant), ((constant,), kwargs)
+            if not args[0].untyped_storage().resizable():
+                self._borrowed.add(self._view(result).buffer)
+            call = None
+        else:
+            views = self._views((args, kwargs))
+            result, call = self._record(operation, args, kwargs, views)
+        call = call or self._call(operation, views, result)
+        self._log[count:] = [call]  # In place of those that we have made of it.
+        return result
+
+    def _record(
+        self, operation: Any, args: Any, kwargs: dict[str, Any], views: Any
+    ) -> tuple[Any, Call | None]:
+        """The result, and the call if the graph is to make it as it is."""
         given = named_arguments(operation, args, kwargs)
         check_operation(operation, given)
+        if operation is aten._efficientzerotensor.default:  # Its result has no memory.
+            with self:
+                return aten.zeros.default(*args, **kwargs), None
         if operation in _draws.FROM_PLAIN_NOISE:
             with self:
-                return _draws.FROM_PLAIN_NOISE[operation](**given)
-        if operation is aten.lift_fresh.default:
-            return self._constant(args[0])
+                return _draws.FROM_PLAIN_NOISE[operation](**given), None
         if torch.Tag.inplace_view in operation.tags:
             is_lasting = self._view(args[0]).buffer.storage is not None
             if is_lasting or operation.overloadpacket is aten.set_:
                 raise Untraceable(_RESHAPES.format(operation))
-            return operation(*args, **kwargs)
+            return operation(*args, **kwargs), None
         is_random = torch.Tag.nondeterministic_seeded in operation.tags
         if is_random:
             self.check_generators()
-        arg_views, kwarg_views = self._views((args, kwargs))
         written = list(written_arguments(operation, given))
-        views = list(map(self._before_writing, written))
-        result = operation(*args, **kwargs)
-        if views != self._views(written):
+        before = list(map(self._before_writing, written))
+        # A step may be traced before there is any data, so its checks are left to the graph.
+        result = None if operation is REQUIRE else operation(*args, **kwargs)
+        if before != self._views(written):
             raise Untraceable(_RESHAPES.format(operation))
         if is_random and (states := _draws.generator_states()) != self._generators:
             is_on_cpu, self._generators = states[0] != self._generators[0], states
             if is_on_cpu:  # A CUDA graph makes its own draws as eager code would.
-                return self._lift_draw(operation, given, result)
-        self._note_created(result)
-        call = Call(operation, arg_views, kwarg_views, self._views(result), torch.is_grad_enabled())
-        if written or call.new_results() or not views_in(call.result):
+                return self._lift_draw(operation, given, result), None
+        is_new = self._note_created(result)
+        call = self._call(operation, views, result)
+        if written or is_new or not views_in(call.result):
             self._calls.append(call)
-        return result
+        return result, call
+
+    def _call(self, operation: Any, views: Any, result: Any) -> Call:
+        return Call(operation, views[0], views[1], self._views(result), torch.is_grad_enabled())
 
     def check_generators(self) -> None:
         if _draws.generator_states() != self._generators:
             raise Untraceable(
                 "it seeds or rewinds torch's generator, as torch.utils.checkpoint does for dropout"
             )
-
-    def _constant(self, tensor: Tensor) -> Tensor:
-        """What torch.tensor or torch.from_numpy has made."""
-        result = self._as_copy(tensor.clone(), tensor.clone())
-        if not tensor.untyped_storage().resizable():
-            self._borrowed.add(self._view(result).buffer)
-        return result
 
     def _before_writing(self, tensor: Tensor) -> View:
         view = self._view(tensor)
@@ -186,25 +227,13 @@ class _Recorder(TorchDispatchMode):
                 self._buffers[_storage(tensor)] = Buffer(storage.nbytes(), storage.device)
         return len(self._created) > count
 
-    def _views(self, nest: Nest) -> Nest:
-        return map_structure(lambda x: self._view(x) if isinstance(x, Tensor) else x, nest)
-
-    def _view(self, tensor: Tensor) -> View:
-        if _storage(_plain(tensor)) not in self._buffers:
-            storage = tensor.untyped_storage()
-            self._buffers[_storage(tensor)] = Buffer(storage.nbytes(), storage.device, storage)
-            self._inputs.append(tensor)
-        buffer, offset = self._buffers[_storage(tensor)], int(tensor.storage_offset())
-        if tensor.untyped_storage().nbytes() != buffer.size:
-            raise Untraceable(_RESHAPES.format("its memory is resized"))
-        return View(buffer, tensor.dtype, tuple(tensor.shape), tensor.stride(), offset)
-
     def undo_writes(self) -> None:
         for view, value in reversed(self._backups.items()):
             view.tensor(view.buffer.storage).copy_(value)  # type: ignore[arg-type]
 
     def finish(self, outputs: list[Tensor]) -> Trace:
-        return Trace(self._calls, self._views(outputs), self._inputs, self._draws, self._noises)
+        views = self._views(outputs)
+        return Trace(self._calls, views, self._inputs, self._draws, self._noises, self._log)
 
 
 def _plain(tensor: Tensor) -> Tensor:

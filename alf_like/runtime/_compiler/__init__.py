@@ -5,7 +5,7 @@ kernels and plans their memory, `_kernels` writes the C++, `_library` builds and
 `_program` links it with the calls that are left to torch.
 """
 
-from alf_like.runtime._compiler._library import has_compiler
+from alf_like.runtime._compiler._library import has_compiler, identity
 from alf_like.runtime._compiler._program import GraphFault, Program
 
-__all__ = ["GraphFault", "Program", "has_compiler"]
+__all__ = ["GraphFault", "Program", "has_compiler", "identity"]

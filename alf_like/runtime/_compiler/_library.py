@@ -27,6 +27,7 @@ _FLAGS = (
     "-mcpu=native" if platform.machine() in ("arm64", "aarch64") else "-march=native",
     *("-x", "c++", "-std=c++17", "-O2", "-ftree-vectorize", "-fopenmp-simd", "-fPIC", "-w"),
     # None of these gives up infinities, NaNs or the order of a sum.
+    *("-fno-fast-math", "-fno-finite-math-only"),  # They come last, and undo those in `CXX`.
     *("-fno-math-errno", "-fno-trapping-math", "-fno-strict-aliasing", "-fwrapv"),
     "-fno-exceptions",
 )
@@ -63,6 +64,13 @@ def _target(compiler: tuple[str, ...]) -> str:
     return "\n".join(sorted(_run(compiler, "", "-dM", "-E").splitlines()))
 
 
+def identity() -> str | None:
+    """It is the same where compiled code gives the same bits. None if the compiler fails."""
+    with contextlib.suppress(OSError, RuntimeError):
+        return _digest(repr((_target(_compiler()), platform.libc_ver())).encode())[:8]
+    return None
+
+
 def _digest(content: bytes) -> str:
     return hashlib.sha256(content).hexdigest()[:32]
 
@@ -89,7 +97,7 @@ def _stored(built: Path) -> Path:
     try:
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=folder) as partial:
-            Path(shutil.copy(built, partial)).replace(path)
+            _publish(Path(shutil.copy(built, partial)), path)
     except OSError as error:
         _log.warning(
             "Compiled code cannot be cached in %s (%s). Set ALF_LIKE_CACHE_DIR to another folder.",
@@ -98,3 +106,11 @@ def _stored(built: Path) -> Path:
         )
         return built
     return path
+
+
+def _publish(copy: Path, path: Path) -> None:
+    """A whole library is never replaced: on NFS, that kills the processes that have loaded it."""
+    with contextlib.suppress(OSError):  # It exists, or the file system has no links.
+        return os.link(copy, path)
+    if not path.exists() or path.read_bytes() != copy.read_bytes():
+        copy.replace(path)

@@ -14,6 +14,7 @@ from alf_like.runtime._compiler import _elementwise
 from alf_like.runtime._compiler._elementwise import elementwise
 from alf_like.runtime._compiler._statements import (
     C_TYPES,
+    Check,
     Map,
     Product,
     Reduce,
@@ -23,6 +24,7 @@ from alf_like.runtime._compiler._statements import (
     Walk,
     literal,
 )
+from alf_like.runtime._refusals import REQUIRE
 from alf_like.runtime._trace import Call, View, views_in
 
 # Sizes from which torch's own kernels are the better ones.
@@ -51,6 +53,8 @@ def lower(call: Call) -> list[Statement]:
         views = [view for view in views if view.numel]
     if any(view.dtype not in C_TYPES or not view.numel for view in views):
         return [call]
+    if operation is REQUIRE:
+        return [Check(*call.args)]
     if torch.get_num_threads() > 1 and any(view.numel >= _LOOP_FOR_THREADS for view in call.writes):
         return [call]
     if any(a != b and a.may_overlap(b) for a in call.writes for b in call.reads):
@@ -162,7 +166,7 @@ def _plain_reduction(name: str, kind: str) -> None:
 
 for _name, _kind in {
     **dict.fromkeys(("amax", "max", "any"), "maximum"),
-    **dict.fromkeys(("amin", "min", "all"), "minimum"),
+    **dict.fromkeys(("amin", "min", "all", "_is_all_true"), "minimum"),
     **{name: name for name in ("sum", "argmax", "argmin")},
 }.items():
     _plain_reduction(_name, _kind)

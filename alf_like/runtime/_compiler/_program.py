@@ -14,7 +14,7 @@ from torch import Tensor
 
 from alf_like.runtime._compiler import _kernels, _library, _lowering, _schedule
 from alf_like.runtime._compiler._schedule import Kernel
-from alf_like.runtime._compiler._statements import C_TYPES, Walk
+from alf_like.runtime._compiler._statements import C_TYPES, Check, Walk
 from alf_like.runtime._trace import Buffer, Call, Trace, View, with_tensors
 
 
@@ -45,6 +45,7 @@ class Program:
         self._arena = torch.zeros(size, dtype=torch.uint8).untyped_storage()
         self._lasting: dict[Buffer, int] = {}  # Their places in the table of addresses.
         self._functions: dict[str, str] = {}
+        self._faults = ["an index is out of range, or a whole number is divided by 0"]
         self._outputs: list[Tensor] = with_tensors(trace.outputs, self._tensor)
         parts: list[str | Call] = []
         for is_torch, run in itertools.groupby(
@@ -67,8 +68,8 @@ class Program:
 
     def __call__(self) -> list[Tensor]:
         for step in self._steps:
-            if step():
-                raise GraphFault("an index is out of range, or a whole number is divided by 0")
+            if number := step():
+                raise GraphFault(self._faults[number - 1])
         return self._outputs
 
     def _tensor(self, view: View) -> Tensor:
@@ -86,7 +87,12 @@ class Program:
 
     def _segment(self, kernels: Sequence[Kernel]) -> str:
         lines = []
-        for body, views in map(_kernels.write, kernels):
+        for kernel in kernels:
+            if isinstance(check := kernel.statements[0], Check):
+                self._faults.append(check.message)
+                lines.append(f"if (!*{self._pointer(check.condition)}) return {len(self._faults)};")
+                continue
+            body, views = _kernels.write(kernel)
             parameters = "".join(f", {C_TYPES[v.dtype]} *p{n}" for n, v in enumerate(views))
             function = f"(Matmul matmul{parameters}) {{\nint fault = 0;\n{body}\nreturn fault;\n}}"
             name = self._functions.setdefault(function, f"kernel{len(self._functions)}")

@@ -112,4 +112,20 @@ class Walk:
     writes: list[View]
 
 
-Statement = Map | Product | Walk | Call
+@dataclasses.dataclass(frozen=True)
+class Check:
+    """Stops the graph with `message`, unless the one number in `condition` is true."""
+
+    condition: View
+    message: str
+
+    @property
+    def reads(self) -> list[View]:
+        return [self.condition]
+
+    @property
+    def writes(self) -> list[View]:
+        return []
+
+
+Statement = Map | Product | Walk | Check | Call

@@ -1,0 +1,178 @@
+"""One variant of a step as a graph, with the Python state that the graph takes as fixed."""
+
+from __future__ import annotations
+
+import contextlib
+import importlib
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+
+from alf_like.core import summary
+from alf_like.core._streams import Stream, isolated_streams
+from alf_like.core.nest import Nest, flatten, map_structure
+from alf_like.runtime import _compiler, _cuda_graphs, _places
+from alf_like.runtime._reads import NeedsImport, Reads
+from alf_like.runtime._refusals import Untraceable
+from alf_like.runtime._retrace import Differs, retrace
+from alf_like.runtime._trace import Trace
+from alf_like.runtime._tracer import trace
+from alf_like.runtime._watch import Watch
+
+_OUTPUT = object()  # Stands for a summarised value that the graph computes.
+
+
+class _Summarized:
+    """Runs the step, and makes what it summarises the outputs: all scalars in the last."""
+
+    def __init__(self, step: Callable[[Nest], None], data: Nest) -> None:
+        self._step, self._data = step, data
+        self.items: list[summary._Item] = []
+
+    def __call__(self, reads: Reads | None = None) -> list[Tensor]:
+        step, data = self._step, self._data
+        items: list[summary._Item] = []
+        with summary._recording_to(items.append):
+            reads.run(lambda: step(data)) if reads else step(data)
+        scalars: list[Tensor] = []
+        others: list[Tensor] = []
+        for kind, name, value in items:
+            if isinstance(value, Tensor):
+                if kind == "scalar":
+                    scalars.append(value.detach().float().mean())
+                else:
+                    others.append(value)
+            self.items.append(
+                summary._Item(kind, name, _OUTPUT if isinstance(value, Tensor) else value)
+            )
+        return [*others, torch.stack(scalars)] if scalars else others
+
+
+class Graph:
+    """It is traced when it is built, and compiled on request. Raises `Untraceable`.
+
+    Args:
+        is_due: Whether the step is about to run. Only then does what its Python sets up stay.
+
+    Attributes:
+        watch: The Python state that it has used.
+    """
+
+    def __init__(
+        self, step: Callable[[Nest], None], data: Nest, stream: Stream, is_due: bool
+    ) -> None:
+        self._step, self._stream = step, stream
+        self._data = map_structure(lambda leaf: leaf.detach().clone(), data)
+        self._run: Callable[[], Sequence[Tensor]] | None = None
+        imported: set[str] = set()
+        may_settle = True
+        while True:
+            first, second = Reads(imported), Reads(imported)
+            try:
+                self._trace_twice(first, second, is_due)
+                return
+            except NeedsImport as needed:
+                imported.add(str(needed))
+                with isolated_streams(), contextlib.suppress(Exception):  # The step will see it.
+                    importlib.import_module(str(needed))
+            except Differs as difference:
+                # A cache that is out of sight, or a library's, may have been filled.
+                if not may_settle or not first.only_sets_up:
+                    raise Untraceable(_two_runs(first, difference)) from None
+                may_settle = False
+
+    def _trace_twice(self, first: Reads, second: Reads, is_due: bool) -> None:
+        """A graph can stand for a step whose second run changes nothing, and does as the first."""
+        step, is_kept = _Summarized(self._step, self._data), False
+        try:
+            with isolated_streams():
+                torch.set_rng_state(self._stream.generator.get_state())
+                self._trace: Trace = trace(lambda: step(first))
+                self._items = step.items
+                self._compare(second)
+            if second.changed or second.obstacle:
+                raise Untraceable(second.changed or second.obstacle)
+            inputs = (t for t in self._trace.inputs if id(t) not in second.places)
+            bindings = (_places.Binding(tensor, "a tensor's memory") for tensor in inputs)
+            self.watch, is_kept = Watch([*second.used(), *bindings]), is_due
+        finally:
+            if not is_kept:
+                second.undo(second)
+                first.undo(second)
+
+    def _compare(self, reads: Reads | None = None) -> None:
+        for slot in flatten(self._data):  # So any use of its values in Python shows.
+            slot.zero_()
+        step = _Summarized(self._step, self._data)
+        retrace(self._trace, lambda: step(reads))
+        if repr(step.items) != repr(self._items):
+            pairs = zip(map(repr, self._items), step.items)
+            name = next((new.name for old, new in pairs if old != repr(new)), "")
+            raise Differs(f"it gives the summary '{name}' another value")
+
+    def difference(self) -> str | None:
+        """How the step's Python now differs from the graph, other than by what `watch` sees."""
+        with self.watch.rewound() as is_as_it_was, isolated_streams():
+            try:
+                if is_as_it_was:
+                    self._compare()
+            except Differs as problem:
+                return str(problem)
+            except Exception as error:
+                return f"it does what it did not do before ({error})"
+        return None
+
+    @property
+    def is_compiled(self) -> bool:
+        return self._run is not None
+
+    def compile(self) -> None:
+        uses_gpu = _cuda_graphs.uses_gpu(self._trace)
+        self._run = (_cuda_graphs.Replayed if uses_gpu else _compiler.Program)(self._trace)
+
+    def backup(self) -> Callable[[], None]:
+        """A function that takes back what a run of the graph has done since."""
+        views = {view for call in self._trace.calls for view in call.writes}
+        tensors = [v.tensor(v.buffer.storage) for v in views if v.buffer.storage is not None]
+        copies, state = [tensor.clone() for tensor in tensors], self._stream.state_dict()
+
+        def restore() -> None:
+            self._stream.load_state_dict(state)
+            for tensor, copy in zip(tensors, copies):
+                tensor.copy_(copy)
+
+        return restore
+
+    def __call__(self, data: Nest) -> None:
+        if data is not None:
+            for slot, leaf in zip(flatten(self._data), flatten(data)):
+                slot.copy_(leaf.detach())
+        generator = self._stream.generator
+        for draw in self._trace.draws:
+            draw(generator=generator)
+        outputs = self._run()  # type: ignore[misc]
+        if self._items and summary.should_record_summaries():
+            self._record_summaries(outputs)
+
+    def _record_summaries(self, outputs: Sequence[Tensor]) -> None:
+        """Hand on copies, since the graph's next run overwrites its outputs."""
+        others, scalars = iter(outputs), None
+        for kind, name, value in self._items:
+            if value is _OUTPUT and kind == "scalar":
+                scalars = scalars or iter(outputs[-1].tolist())
+                value = next(scalars)
+            elif value is _OUTPUT:
+                value = next(others).clone()
+            summary._record(summary._Item(kind, name, value))
+
+
+def _two_runs(first: Reads, difference: Differs) -> str:
+    return (
+        first.changed
+        or first.obstacle
+        or (
+            f"on a second run {difference}. If it counts its calls, it has now counted those of "
+            "tracing too, which TrainerConfig.compile = False avoids"
+        )
+    )
