@@ -111,8 +111,10 @@ class SquashedNormal(Normal):
         return super().draw_log_prob(draw) - self._total(log_slope)
 
     def log_prob(self, action: Tensor) -> Tensor:
-        """Inexact within 1e-6 of the bounds, unlike `draw_log_prob`."""
-        return self.draw_log_prob(action.clamp(-1 + 1e-6, 1 - 1e-6).atanh())
+        """Many draws give an action within 1e-6 of a bound. It takes that nearest to the mean."""
+        draw = action.clamp(-1 + 1e-6, 1 - 1e-6).atanh()
+        is_beyond = (action.abs() >= 1 - 1e-6) & ((self.mean - draw) * action > 0)
+        return self.draw_log_prob(torch.where(is_beyond, self.mean.detach(), draw))
 
     def entropy(self) -> Tensor:
         return Distribution.entropy(self)

@@ -23,7 +23,10 @@ class TargetNetwork(nn.Module):
 
     def __init__(self, online: nn.Module, tau: float | Scheduler = 1.0, period: int = 1) -> None:
         super().__init__()
-        shared = {id(m): m for m in online.modules() if isinstance(m, Hyperparameter)}
+        shared: Any = {id(m): m for m in online.modules() if isinstance(m, Hyperparameter)}
+        # A hook such as weight_norm's leaves a computed tensor, which torch refuses to copy.
+        held = (value for module in online.modules() for value in vars(module).values())
+        shared |= {id(t): t.detach() for t in held if isinstance(t, Tensor) and not t.is_leaf}
         self.network = copy.deepcopy(online, shared).requires_grad_(False).eval()
         self.target_update_tau = Hyperparameter(tau)
         self.register_buffer("num_updates", torch.zeros((), dtype=torch.int64))
@@ -38,7 +41,7 @@ class TargetNetwork(nn.Module):
         ]
 
     def train(self, mode: bool = True) -> Self:
-        return super().train(False)
+        return super().train(False) if self.training or self.network.training else self
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         return self.network(*args, **kwargs)

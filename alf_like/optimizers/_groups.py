@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import copy
 import dataclasses
 import functools
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import torch
@@ -14,6 +13,7 @@ from torch import Tensor, nn
 from alf_like.core import _ranks
 from alf_like.core._tracing import is_traced
 from alf_like.core.errors import ConfigError
+from alf_like.optimizers._segments import Segment, by_type, sharing_memory
 from alf_like.optimizers.optimizer import Optimizer
 
 
@@ -30,75 +30,54 @@ class Declaration:
 
 
 class Gradient:
-    """`reached` says which elements the loss depends on, unless that is all of them."""
+    """`reached` says which parameters the loss depends on, unless that is all of them."""
 
-    def __init__(self, flat: Tensor, reached: Tensor | None) -> None:
-        self.flat, self.reached = flat, reached
+    def __init__(self, flat: Tensor, reached: Sequence[bool] | None) -> None:
+        self.flat, self.reached = flat, None if reached is None or all(reached) else reached
 
     @functools.cached_property
     def norm(self) -> Tensor:
         return self.flat.dot(self.flat).sqrt()
 
 
-class _Segment:
-    """A stretch of a flat tensor that one rule steps, with its state."""
-
-    def __init__(self, prefix: str, rule: Optimizer, flat: Tensor, span: slice) -> None:
-        self.prefix, self.span = prefix, span
-        self._rule, self._flat = rule, flat[span]
-        self.state = rule.initial_state(self._flat)
-
-    def step(self, gradient: Tensor, reached: Tensor | None, gate: Tensor | None) -> None:
-        is_plain = gate is None and reached is None
-        if is_plain and self._rule._step_in_place(self._flat, gradient, self.state):
-            return
-        parameters, state = self._rule.step(self._flat, gradient, self.state)
-        for old, new in [(self._flat, parameters), *((self.state[k], state[k]) for k in state)]:
-            if reached is not None and old.shape == self._flat.shape:
-                new = torch.where(reached, new, old)
-            old.copy_(new if gate is None else torch.where(gate, new, old))
-
-
 class ParameterGroup:
-    """An optimizer with its parameters, which become views of one flat tensor, and its state."""
+    """An optimizer with its parameters and its state. Those in `pinned` keep their memory."""
 
-    def __init__(self, declaration: Declaration, parameters: dict[str, nn.Parameter]) -> None:
+    def __init__(
+        self,
+        declaration: Declaration,
+        parameters: dict[str, nn.Parameter],
+        pinned: Collection[int] = (),
+    ) -> None:
         self.name = declaration.name
-        self.optimizer = declaration.optimizer
+        self.optimizer = rule = declaration.optimizer
         self.losses = declaration.losses
         self.period = declaration.period
         self._has_peers = _ranks.current().size > 1
-        rule = self.optimizer
-        spared = (
-            {}
-            if rule.decay_biases_and_norms
-            else {n: p for n, p in parameters.items() if p.ndim < 2}
-        )
-        self.parameters = parameters = {
-            n: p for n, p in parameters.items() if n not in spared
-        } | spared
-        self._tensors = list(parameters.values())
+        rule.to(next(iter(parameters.values())).device)
+        spares = not rule.decay_biases_and_norms
+        self.parameters: dict[str, nn.Parameter] = {}
+        self._segments: dict[str, Segment] = {}
+        for number, alike in enumerate(by_type(parameters)):
+            spared = {n: p for n, p in alike.items() if p.ndim < 2 and spares}
+            decayed = {n: p for n, p in alike.items() if n not in spared}
+            self.parameters |= decayed | spared
+            flat = torch.cat([p.detach().reshape(-1) for p in (decayed | spared).values()])
+            border = sum(p.numel() for p in decayed.values())
+            prefix = f"{flat.dtype}/" if number else ""
+            if decayed:
+                self._segments[prefix] = Segment(rule, decayed, flat[:border], pinned)
+            if spared:
+                undecayed = _without_decay(rule)
+                self._segments[f"{prefix}undecayed/"] = Segment(
+                    undecayed, spared, flat[border:], pinned
+                )
+        self._tensors = list(self.parameters.values())
         self._sizes = [tensor.numel() for tensor in self._tensors]
-        self._flat = torch.cat([tensor.detach().reshape(-1) for tensor in self._tensors])
-        rule.to(self._flat.device)
-        border = len(self._flat) - sum(p.numel() for p in spared.values())
-        self._segments = [_Segment("", rule, self._flat, slice(border))] if border else []
-        if spared:
-            undecayed = copy.copy(rule)  # It shares the learning rate.
-            undecayed.weight_decay = 0.0
-            self._segments.append(
-                _Segment("undecayed/", undecayed, self._flat, slice(border, None))
-            )
-        self._addresses: list[int] = []
-        self.gather_parameters()
-
-    def gather_parameters(self) -> None:
-        """Point the parameters at the flat tensor, also after code has assigned to `.data`."""
-        if [tensor.data_ptr() for tensor in self._tensors] == self._addresses:
-            return
-        for tensor, view in zip(self._tensors, self.split(self._flat).values()):
-            tensor.data = view.copy_(tensor.detach())
-        self._addresses = [tensor.data_ptr() for tensor in self._tensors]
+        # A gradient has the widest of the types.
+        self._like = torch.cat([tensor.new_empty(0) for tensor in self._tensors])
+        self._turns = torch.zeros(2, dtype=torch.bool)
+        self._turns_array = self._turns.numpy()
 
     def split(self, flat: Tensor) -> dict[str, Tensor]:
         """Views of a flat tensor, with the names and shapes of the parameters."""
@@ -122,43 +101,49 @@ class ParameterGroup:
         remaining = iter(found)
         parts = [next(remaining) if tensor.requires_grad else None for tensor in self._tensors]
         pieces = [
-            self._flat.new_zeros(size) if part is None else part.reshape(-1)
+            self._like.new_zeros(size)
+            if part is None
+            else (part.to_dense() if part.is_sparse else part).reshape(-1)
             for part, size in zip(parts, self._sizes)
         ]
-        reached = self._elements([part is not None for part in parts])
+        reached = [part is not None for part in parts]
         if onto is None:
             if is_traced():
                 return Gradient(torch.cat(pieces), reached)
             return Gradient(torch.cat(pieces, out=self._gradient_memory), reached)
         earlier, share = onto
         for old, piece in zip(earlier.flat.split(self._sizes), pieces):
-            old.lerp_(piece, share)
-        is_whole = reached is None or earlier.reached is None
-        return Gradient(earlier.flat, None if is_whole else earlier.reached | reached)  # type: ignore[operator]
+            old.lerp_(piece.to(old.dtype), share)
+        return Gradient(earlier.flat, earlier.reached and list(map(max, earlier.reached, reached)))
 
-    def _elements(self, is_reached: Sequence[bool]) -> Tensor | None:
-        if all(is_reached):
-            return None
-        flags = zip(self._sizes, is_reached)
-        return torch.cat([self._flat.new_full((n,), flag, dtype=torch.bool) for n, flag in flags])
+    def note_turn(self, has_gradient: bool) -> None:
+        if is_traced():
+            self._turns[int(has_gradient)].fill_(True)
+        else:
+            self._turns_array[int(has_gradient)] = True
+
+    @property
+    def has_only_idled(self) -> bool:
+        """Whether it has had turns, and in none of them a gradient."""
+        return self._turns.tolist() == [True, False]
 
     def zeros(self) -> Tensor:
-        return torch.zeros_like(self._flat)
+        return self._like.new_zeros(sum(self._sizes))
 
     def reach(self, gradient: Gradient | None) -> Tensor:
         """For each parameter, 1 if the gradient's loss depends on it, and otherwise 0."""
         if gradient is None or gradient.reached is None:
-            return self._flat.new_full((len(self._sizes),), gradient is not None)
-        return torch.stack([part.any() for part in gradient.reached.split(self._sizes)]).float()
+            return self._like.new_full((len(self._sizes),), gradient is not None)
+        return torch.stack([self._like.new_full((), flag) for flag in gradient.reached])
 
     def with_reach(self, flat: Tensor, reach: Sequence[float]) -> Gradient | None:
-        reached = self._elements([number != 0 for number in reach])
-        return Gradient(flat.to(self._flat.dtype), reached) if any(reach) else None
+        reached = [number != 0 for number in reach]
+        return Gradient(flat.to(self._like.dtype), reached) if any(reach) else None
 
     @functools.cached_property
     def _gradient_memory(self) -> Tensor:
         """Kept, since the system would fault a large one in afresh for every update."""
-        return torch.empty_like(self._flat)
+        return self.zeros()
 
     def apply(self, gradient: Gradient, gate: Tensor | None) -> None:
         """Take a step, in place, unless the 0-d `gate` is false. Only eager code gives none.
@@ -166,17 +151,39 @@ class ParameterGroup:
         It may leave the gradient clipped.
         """
         clipped = self.optimizer._clipped(gradient.flat, gradient.norm, self._sizes)
-        for segment in self._segments:
-            is_whole = len(self._segments) == 1
-            part, reached = clipped if is_whole else clipped[segment.span], gradient.reached
-            segment.step(part, None if reached is None else reached[segment.span], gate)
+        start = first = 0
+        for segment in self._segments.values():
+            stop, last = start + segment.size, first + segment.num_parameters
+            part = clipped if len(self._segments) == 1 else clipped[start:stop]
+            segment.step(part, gradient.reached and gradient.reached[first:last], gate)
+            start, first = stop, last
 
     def state_dict(self) -> dict[str, Any]:
-        return {s.prefix + key: value for s in self._segments for key, value in s.state.items()}
+        segments = self._segments.items()
+        return {prefix + key: value for prefix, s in segments for key, value in s.state.items()}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         for key, tensor in self.state_dict().items():
             tensor.copy_(state[key])
+
+    def history(self) -> list[dict[str, Any]]:
+        """What has happened to single parameters, which the first format of checkpoints lacks."""
+        return [segment.history() for segment in self._segments.values()]
+
+    def load_history(self, history: Sequence[dict[str, Any]]) -> None:
+        for segment, own in zip(self._segments.values(), history):
+            segment.load_history(own)
+
+
+def _without_decay(rule: Optimizer) -> Optimizer:
+    """The same rule, with whatever else is set on it now or later."""
+
+    class Undecayed(type(rule)):  # type: ignore[misc]
+        weight_decay = property(lambda self: 0.0)
+
+    twin = object.__new__(Undecayed)
+    object.__setattr__(twin, "__dict__", vars(rule))
+    return twin
 
 
 def assign_parameters(root: nn.Module, declarations: Sequence[Declaration]) -> list[ParameterGroup]:
@@ -210,9 +217,9 @@ def assign_parameters(root: nn.Module, declarations: Sequence[Declaration]) -> l
             f"{kind}: no optimizer moves '{orphans[0]}'. Call add_optimizer for it, or freeze it "
             "with requires_grad_(False)."
         )
-    groups = []
+    groups, pinned = [], sharing_memory(root)
     for declaration in declarations:
         owned = {n: p for n, p in root.named_parameters() if owners.get(id(p)) is declaration}
         if trainable := {name: p for name, p in owned.items() if p.requires_grad}:
-            groups.append(ParameterGroup(declaration, trainable))
+            groups.append(ParameterGroup(declaration, trainable, pinned))
     return groups

@@ -23,6 +23,8 @@ class Optimizer(nn.Module):
         decay_biases_and_norms: Whether weight decay reaches parameters of fewer than two axes.
     """
 
+    _takes_many_counts = False  # Whether the state's `count` may be one for each number.
+
     def __init__(
         self,
         lr: float | Scheduler,

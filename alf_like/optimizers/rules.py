@@ -18,6 +18,8 @@ _State = dict[str, Tensor]
 class _Adaptive(Optimizer):
     """Keeps running means of the gradient and of its square."""
 
+    _takes_many_counts = True
+
     def __init__(
         self,
         lr: ScheduledWeight = 1e-3,

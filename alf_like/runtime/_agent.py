@@ -66,11 +66,18 @@ class Agent(nn.Module):
                 "build an OnPolicyAlgorithm, an OffPolicyAlgorithm or a SupervisedAlgorithm.",
                 "TrainerConfig.algorithm_ctor",
             )
+        kind = type(self.algorithm).__name__
+        for name, module in self.algorithm.named_modules(prefix=kind):
+            if any(map(nn.parameter.is_lazy, (*module.parameters(False), *module.buffers(False)))):
+                raise ConfigError(
+                    f"{name} is a {type(module).__name__} that has no shape yet, so it can have no "
+                    "optimizer. Call it once in the constructor, on zeros of the input's shape."
+                )
         if unregistered := Snapshot(self.algorithm).unregistered:
             raise ConfigError(
-                f"{type(self.algorithm).__name__}.{unregistered[0]} holds trainable weights in a "
-                "plain container, where they are neither trained nor saved. Use nn.ModuleList or "
-                "nn.ModuleDict, or a TargetNetwork."
+                f"{kind}.{unregistered[0]} holds trainable weights in a plain container, where "
+                "they are neither trained nor saved. Use nn.ModuleList or nn.ModuleDict, or a "
+                "TargetNetwork."
             )
         # These stay in evaluation mode in updates too, as the algorithm's own target network does.
         self.resting = [module for module in self.algorithm.modules() if not module.training]

@@ -15,16 +15,20 @@ from torch import Tensor, nn
 from alf_like.algorithms.base import Algorithm
 from alf_like.core import _ranks, summary
 from alf_like.core._streams import Stream
+from alf_like.core._tracing import is_traced
 from alf_like.core.schedulers import Progress
 from alf_like.optimizers._groups import Declaration, Gradient, ParameterGroup, assign_parameters
 from alf_like.runtime._agent import Agent
 from alf_like.runtime._capture import Captured, CaptureMode
 from alf_like.runtime._losses import Reduction, followed_losses, total
+from alf_like.runtime._modes import TrainingMode
 from alf_like.runtime._pooling import pooled, running_statistics, weight_of
 from alf_like.runtime._update_checks import (
     Gradients,
     NonFiniteUpdate,
+    check_checkpointing,
     check_followed,
+    check_parameters,
     non_finite,
     unmoved_parameters,
 )
@@ -45,26 +49,6 @@ class _Variant(NamedTuple):
     kind: Hashable  # What a kind of learner tells apart.
     stepping: tuple[bool, ...]
     is_quiet: bool = False  # Without summaries, a graph drops the losses of resting optimizers.
-
-
-class _TrainingMode:
-    """`module.train()` for the length of a block, at a fraction of the cost."""
-
-    def __init__(self, root: nn.Module, resting: list[nn.Module]) -> None:
-        root.train()
-        for module in resting:
-            module.training = False
-        training = [vars(module) for module in root.modules() if module.training]
-        root.eval()
-        self._flags = [flags for flags in training if not flags["training"]]
-
-    def __enter__(self) -> None:
-        for flags in self._flags:
-            flags["training"] = True
-
-    def __exit__(self, *exception: object) -> None:
-        for flags in self._flags:
-            flags["training"] = False
 
 
 class Outcome(NamedTuple):
@@ -119,7 +103,6 @@ class Learner:
         self.flags = torch.zeros(2)
         self._was_finite = torch.ones((), dtype=torch.bool)
         self._was_finite_array = self._was_finite.numpy()
-        self._was_reached: dict[str, bool] = {}
         self._has_finished_an_iteration = False
         self._has_further_losses = False
         self._warned: set[str] = set()
@@ -128,8 +111,9 @@ class Learner:
     def begin(self, declarations: list[Declaration], resting: Sequence[nn.Module]) -> None:
         """Give the parameters that are trainable now to fresh optimizers."""
         self._declarations = declarations
+        check_parameters(self._algorithm)
         self.groups = assign_parameters(self._algorithm, declarations)
-        self._training_mode = _TrainingMode(self._algorithm, [*self._agent.resting, *resting])
+        self._training_mode = TrainingMode(self._algorithm, [*self._agent.resting, *resting])
         with self._training_mode:
             self._statistics = [s for m, s in running_statistics(self._algorithm) if m.training]
         self._periods = {group.period for group in self.groups} - {1}
@@ -170,15 +154,14 @@ class Learner:
     def _run(self, kind: Hashable, batch: Any) -> None:
         self._progress.updates += 1
         variant = self._variant(kind, self._progress.updates)
-        if not self.update.is_compiled:
-            self._gather_parameters()
         stream_state = self._stream.generator.get_state()
         self.update(variant, batch)
         if not self._was_finite_array:
             self._stream.generator.set_state(stream_state)
             with self._stream, summary._recording_to(None):
                 batch = self._batch(kind, batch, again=True)
-                raise self._non_finite(self._outcome(variant, batch), batch)
+                with self._training_mode:
+                    raise self._non_finite(self._outcome(variant, batch), batch)
 
     def _non_finite(self, outcome: Outcome, batch: Any) -> Exception:
         """That of the first rank whose own loss is at fault, if there is one."""
@@ -191,19 +174,16 @@ class Learner:
         message, saved = ranks.gather(ranks.rank == culprit and (str(error), error.batch))[culprit]  # type: ignore[misc]
         return NonFiniteUpdate(f"on rank {culprit}, " * (not all(are_fine)) + message, saved)
 
-    def _gather_parameters(self) -> None:
-        for group in self.groups:
-            group.gather_parameters()
-
     def _update(self, variant: _Variant, given: Any) -> None:
         """One whole update. It only writes to tensors and calls `summary`."""
         if variant.is_quiet and summary.should_record_summaries():  # As while it is traced.
             with summary._recording_to(None):
                 return self._update(variant, given)
         batch = self._batch(variant.kind, given)
-        outcome = self._outcome(variant, batch)
-        with torch.no_grad():
+        with self._training_mode:  # A module's `eval` may fold its weights into others.
+            outcome = self._outcome(variant, batch)
             self._apply(outcome, variant.stepping)
+        with torch.no_grad():
             self._algorithm.after_update()
             self._note(variant.kind, batch, outcome)
             if summary.should_record_summaries():
@@ -213,7 +193,7 @@ class Learner:
                     self._summarize_batch(batch)
 
     def _outcome(self, variant: _Variant, batch: Any) -> Outcome:
-        with self._training_mode, torch.enable_grad():
+        with torch.enable_grad():
             reductions = self._reductions(variant.kind, batch)
             return self._differentiated(reductions, variant.stepping, self._check_followed)
 
@@ -254,7 +234,6 @@ class Learner:
         statistics = [*self._statistics, self.flags.to(weight.device)]
         gradients, loss = pooled(due, outcome.gradients, loss, weight, statistics)
         self.flags.copy_(statistics[-1])
-        self._was_reached |= {group.name: True for group, _ in gradients}
         return outcome._replace(gradients=gradients, pooled_loss=loss)
 
     def _check_followed(self, losses: dict[str, Tensor]) -> None:
@@ -279,27 +258,29 @@ class Learner:
     ) -> Gradients:
         """Each optimizer's gradient, of its own losses alone. All are taken before any step."""
         followed = followed_losses(self.groups, self._declarations, losses)
+        if is_traced() or not self._has_finished_an_iteration:
+            check_checkpointing(losses.values())
         jobs = [job for job, is_due in zip(zip(self.groups, followed), stepping) if is_due]
         gradients = []
         for group, names in jobs:
-            self._was_reached.setdefault(group.name, False)
             loss = total(losses[name] for name in names) if names else None
             is_last = group is jobs[-1][0]
             gradient = None if loss is None else group.gradient(loss, not is_last, onto.get(group))
             if gradient is not None:
-                self._was_reached[group.name] = True
                 gradients.append((group, gradient))
         return gradients
 
     def warn_of_unmoved_parameters(self) -> None:
         """Name, once, each optimizer that no loss has reached and each parameter without one."""
+        check_parameters(self._algorithm)
         if not self._has_finished_an_iteration:
             return
-        for problem in unmoved_parameters(self._algorithm, self.groups, self._was_reached):
+        for problem in unmoved_parameters(self._algorithm, self.groups):
             if problem not in self._warned:
                 self._warned.add(problem)
                 _log.warning("%s", problem)
 
+    @torch.no_grad()
     def _apply(self, outcome: Outcome, stepping: tuple[bool, ...]) -> None:
         """Step every optimizer, or none if anything is not finite."""
         gradients, loss = outcome.gradients, outcome.pooled_loss
@@ -309,6 +290,8 @@ class Learner:
             for group, gradient in gradients:  # Before they are clipped.
                 for name, part in group.split(gradient.flat).items():
                     summary.histogram(f"summarize_grads/{name}", part)
+        for group in itertools.compress(self.groups, stepping):
+            group.note_turn(any(group is reached for reached, _ in gradients))
         gate = None
         if self.update.is_compiled:
             self._was_finite.copy_(gate := checked.isfinite())
@@ -332,6 +315,7 @@ class Learner:
     def state_dict(self) -> dict[str, Any]:
         return {
             "optimizers": {group.name: group.state_dict() for group in self.groups},
+            "history": {group.name: group.history() for group in self.groups},
             "trainable": {n: p.requires_grad for n, p in self._algorithm.named_parameters()},
             "update": self.update.state_dict(),
             "stream": self._stream.state_dict(),
@@ -340,6 +324,7 @@ class Learner:
     def load_state_dict(self, state: dict[str, Any]) -> None:
         for group in self.groups:
             group.load_state_dict(state["optimizers"][group.name])
+            group.load_history(state.get("history", {}).get(group.name, ()))
         for name, parameter in self._algorithm.named_parameters():
             parameter.requires_grad_(state["trainable"][name])
         self.update.load_state_dict(state["update"])

@@ -102,13 +102,12 @@ class RLLearner(Learner):
                     self._train_auxiliary(info, experience)
 
     def _train_auxiliary(self, info: LossInfo | None, experience: Experience) -> None:
-        self._gather_parameters()
         valid = experience.valid
         reductions = [] if info is None else [WindowReduction(info, valid, 0, len(valid) - 1)]
         stepping = self._variant(True, self._progress.iteration + 1).stepping
         outcome = self._differentiated(reductions, stepping)
         with torch.no_grad():
-            self._apply(outcome, self._all_stepping)
+            self._apply(outcome, stepping)
             if not self._was_finite_array:
                 raise self._non_finite(outcome, experience)
             if reductions and summary.should_record_summaries():

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Sequence
+from typing import Any
 
 from torch import Tensor, nn
 
@@ -56,17 +57,44 @@ def check_followed(group: ParameterGroup, names: list[str], losses: dict[str, Te
         )
 
 
-def unmoved_parameters(
-    root: nn.Module, groups: Sequence[ParameterGroup], was_reached: Mapping[str, bool]
-) -> list[str]:
+def check_parameters(root: nn.Module) -> None:
+    """Refuses what the platform's way of taking gradients would pass over."""
+    for name, parameter in root.named_parameters():
+        if parameter.requires_grad and parameter.is_complex():
+            raise ConfigError(
+                f"'{name}' is complex, and the optimizers take real numbers. Keep "
+                "torch.view_as_real of it, and use torch.view_as_complex in `forward`."
+            )
+        if parameter._post_accumulate_grad_hooks:
+            raise ConfigError(
+                f"'{name}' has a post-accumulate-grad hook, which would never run, since `.grad` "
+                "is never set. Use register_hook, which gets the gradient."
+            )
+
+
+def check_checkpointing(losses: Iterable[Tensor]) -> None:
+    """The weights within a reentrant checkpoint are no part of the loss's graph."""
+    seen: set[Any] = {None}
+    pending: list[Any] = [loss.grad_fn for loss in losses]
+    while pending:
+        if (node := pending.pop()) not in seen:
+            seen.add(node)
+            if type(node).__name__ == "CheckpointFunctionBackward":
+                raise ConfigError(
+                    "train_step uses torch.utils.checkpoint in its reentrant form, whose weights "
+                    "would get no gradient here. Pass it use_reentrant=False."
+                )
+            pending += (parent for parent, _ in node.next_functions)
+
+
+def unmoved_parameters(root: nn.Module, groups: Sequence[ParameterGroup]) -> list[str]:
     """Names each optimizer that no loss has reached, and each parameter without an optimizer."""
     owned = {id(p) for group in groups for p in group.parameters.values()}
     return [
         f"No loss has reached the parameters of optimizer '{group.name}' so far. It follows "
         f"{list(group.losses or ['the remaining losses'])}."
         for group in groups
-        if not was_reached.get(group.name, True)
-        and any(p.requires_grad for p in group.parameters.values())
+        if group.has_only_idled and any(p.requires_grad for p in group.parameters.values())
     ] + [
         f"'{name}' was frozen or absent at the start, so no optimizer moves it. Leave it "
         "trainable in the constructor, and freeze it in a callback's on_start."

@@ -52,6 +52,11 @@ class Parts:
             if captured is not self.learner.update:
                 captured.trace()
 
+    def verify(self) -> None:
+        """Stop the run if a graph has missed a change, before its results are kept."""
+        for captured in self.captured:
+            captured.verify()
+
     def describe_optimizers(self) -> str:
         lines = []
         for group in self.learner.groups:

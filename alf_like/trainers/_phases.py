@@ -136,6 +136,7 @@ class Phases:
         return True
 
     def enter_next(self) -> None:
+        self.current.learner.update.verify()
         self._first_iteration, self._first_update = self._progress.iteration, self._progress.updates
         self._enter(self._index + 1)
 

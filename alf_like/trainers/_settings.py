@@ -12,6 +12,7 @@ from alf_like.runtime import _compiler
 from alf_like.runtime._agent import Agent
 from alf_like.runtime._capture import CaptureMode
 from alf_like.runtime._learner import LearnerSettings
+from alf_like.runtime._modes import warn_of_resting_models
 from alf_like.runtime._precision import check_bfloat16
 from alf_like.trainers._start import Start
 from alf_like.trainers.config import TrainerConfig
@@ -91,6 +92,7 @@ def build_agent(config: TrainerConfig, interface: Any, start: Start) -> Agent:
         check_bfloat16(device)
     with isolated_streams(derive_seed(start.seed, "weights")):
         agent = config._agent(interface, device)
+    warn_of_resting_models(agent.algorithm, agent.resting)
     config._take_defaults(agent.algorithm.defaults)
     sources = config.initial_weights
     for source in [sources] if isinstance(sources, InitialWeights) else sources:

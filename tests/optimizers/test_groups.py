@@ -87,6 +87,5 @@ def test_a_restored_group_takes_the_same_next_step(model):
 def test_a_parameter_whose_data_was_replaced_moves_from_its_new_value(model):
     (group,) = assign_parameters(model, [declared("a", model, optimizer=SGD(0.5))])
     model.actor.bias.data = torch.tensor([7.0])
-    group.gather_parameters()
     group.apply(group.gradient(model.actor.bias.sum(), False), None)
     assert model.actor.bias.item() == 6.5
