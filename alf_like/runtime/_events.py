@@ -52,7 +52,9 @@ class _EventFile:
             action(*arguments)
         except OSError as error:
             if not self._has_warned:
-                _log.warning("Summaries cannot be written to %s: %s.", self._path, error.strerror)
+                _log.warning(
+                    "Summaries cannot be written to %s: %s.", self._path.name, error.strerror
+                )
             self._has_warned = True
 
     def add(self, step: int, summary: Any) -> None:

@@ -1,5 +1,6 @@
 """Writing files so that a kill or a power cut leaves either the old one or the new one."""
 
+import errno
 import json
 import os
 from collections.abc import Iterable
@@ -18,6 +19,9 @@ def sync_folder(folder: Path) -> None:
     descriptor = os.open(folder, os.O_RDONLY)
     try:
         os.fsync(descriptor)
+    except OSError as error:  # Some network file systems have no such thing for folders.
+        if error.errno not in (errno.EINVAL, errno.ENOSYS, errno.ENOTSUP, errno.EBADF):
+            raise
     finally:
         os.close(descriptor)
 

@@ -40,4 +40,4 @@ class Profiler:
         profile.export_chrome_trace(str(self._folder / "trace.json"))
         table = profile.key_averages().table(sort_by="cpu_time_total", row_limit=40)
         (self._folder / "summary.txt").write_text(table, encoding="utf-8")
-        _log.info("Wrote a profile to %s. Open trace.json in Perfetto.", self._folder)
+        _log.info("Wrote a profile to the run's folder. Open profile/trace.json in Perfetto.")

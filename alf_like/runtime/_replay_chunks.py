@@ -36,6 +36,10 @@ class ReplayChunks:
         self._buffer = buffer
         self._saved: list[Chunk] = []
 
+    def move_to(self, root: Path) -> None:
+        """The same folder, by another path."""
+        self._folder = root / "replay"
+
     def save(self) -> list[Chunk]:
         """Write the rows that no chunk has yet. Returns the chunks that cover the buffer."""
         rings = self._buffer._rings()

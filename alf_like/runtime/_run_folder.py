@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import errno
 import json
 import logging
 import logging.handlers
@@ -33,27 +34,75 @@ def read_status(root: Path) -> dict[str, Any]:
     return status if isinstance(status, dict) else {}
 
 
-@contextlib.contextmanager
-def locked(root: Path) -> Iterator[None]:
-    """Hold the folder, creating it if need be. The system frees the lock when the process ends."""
-    lock = filelock.FileLock(root / ".lock")
+class RunFolder:
+    """The folder that this process has taken, whatever later comes to lie at its path.
+
+    Attributes:
+        inside: The path to write through. On Linux it names that folder for as long as it is held.
+    """
+
+    def __init__(self, root: Path) -> None:
+        self.root = self.inside = root
+        self.is_held = False
+        self._path = root.absolute()
+        self._lock: os.stat_result | None = None
+
+    @contextlib.contextmanager
+    def locked(self) -> Iterator[None]:
+        """Take it, creating it if need be. The system frees the lock when the process ends."""
+        root = self.root
+        with contextlib.ExitStack() as release:
+            try:
+                root.mkdir(parents=True, exist_ok=True)
+                release.enter_context(self.held())
+                release.enter_context(filelock.FileLock(self._path / ".lock", timeout=0))
+                self._lock = (self.inside / ".lock").stat()
+            except filelock.Timeout:
+                status = read_status(root)
+                pid, host = status.get("pid"), status.get("host")
+                raise ConfigError(
+                    f"{root} is in use by another trainer{f' (pid {pid})' if pid else ''}"
+                    f"{f' on {host}' if host else ''}. Stop that one, or choose another "
+                    f"--root_dir. If it has ended, delete {root / '.lock'}: on a file system "
+                    "without flock, that file outlasts a trainer that is killed."
+                ) from None
+            except OSError as error:
+                raise ConfigError(
+                    f"{root} cannot be used as a run's folder: {error.strerror}. Choose another "
+                    "--root_dir."
+                ) from None
+            yield
+
+    @contextlib.contextmanager
+    def held(self) -> Iterator[None]:
+        """Without a lock, for a rank whose first has it."""
+        self._descriptor = os.open(self._path, os.O_RDONLY)
+        link = Path(f"/proc/self/fd/{self._descriptor}")
+        self.inside, self.is_held = link if link.is_dir() else self._path, True
+        try:
+            yield
+        finally:
+            self.inside, self.is_held, self._lock = self.root, False, None
+            os.close(self._descriptor)
+
+    @property
+    def is_lost(self) -> bool:
+        """Whether its lock is gone, with the folder or not. Then nothing may be written."""
+        return self._lock is not None and not _is_at(self.inside / ".lock", self._lock)
+
+    @property
+    def new_place(self) -> Path | None:
+        """Where it is now, if it has been moved."""
+        if self._lock is None or _is_at(self._path, os.fstat(self._descriptor)) or self.is_lost:
+            return None
+        return self.inside.resolve()
+
+
+def _is_at(path: Path, file: os.stat_result) -> bool:
     try:
-        root.mkdir(parents=True, exist_ok=True)
-        lock.acquire(timeout=0)
-    except filelock.Timeout:
-        pid = read_status(root).get("pid")
-        raise ConfigError(
-            f"{root} is in use by another trainer{f' (pid {pid})' if pid else ''}. Stop that one, "
-            "or choose another --root_dir."
-        ) from None
-    except OSError as error:
-        raise ConfigError(
-            f"{root} cannot be used as a run's folder: {error.strerror}. Choose another --root_dir."
-        ) from None
-    try:
-        yield
-    finally:
-        lock.release()
+        return os.path.samestat(path.stat(), file)
+    except OSError as error:  # A network's file system may only be failing for the moment.
+        return error.errno not in (errno.ENOENT, errno.ENOTDIR, errno.ESTALE)
 
 
 def _as_json(value: Any) -> Any:
@@ -68,9 +117,9 @@ class Status:
     Only rank 0 writes.
     """
 
-    def __init__(self, root: Path, progress: Progress, rank: int, num_ranks: int) -> None:
+    def __init__(self, folder: RunFolder, progress: Progress, rank: int, num_ranks: int) -> None:
         self._writes = rank == 0
-        self._path = root / "status.json"
+        self._folder = folder
         self._progress = progress
         self._writing = threading.Lock()
         self._done = threading.Event()
@@ -104,10 +153,14 @@ class Status:
 
     def fail_before_start(self, cause: str) -> None:
         """Record a failure, and keep what an earlier start of the run had reached."""
-        status = self.snapshot() | read_status(self._path.parent)
+        status = self.snapshot() | read_status(self._folder.inside)
         status |= {"state": "failed", "stop_reason": None, "error": cause, "pid": os.getpid()}
         with contextlib.suppress(OSError):
-            replace_text(self._path, to_json(status), durable=False)
+            self._replace(status)
+
+    def _replace(self, status: dict[str, Any]) -> None:
+        if self._folder.is_held and not self._folder.is_lost:
+            replace_text(self._folder.inside / "status.json", to_json(status), durable=False)
 
     def start(self) -> None:
         self.write()
@@ -126,7 +179,7 @@ class Status:
         with self._writing, contextlib.suppress(OSError):
             self.fields.update(changes)
             if self._writes:
-                replace_text(self._path, to_json(self.snapshot()), durable=False)
+                self._replace(self.snapshot())
 
     def close(self, **changes: Any) -> None:
         self._done.set()

@@ -10,7 +10,7 @@ from alf_like.core.errors import TrainingError
 from alf_like.core.schedulers import Progress
 from alf_like.trainers._checkpointer import Checkpointer
 from alf_like.trainers._live import LiveChanges
-from alf_like.trainers._stops import Stop, Stops
+from alf_like.trainers._stops import Stops
 from alf_like.trainers.config import TrainerConfig
 
 _TICK_SECONDS = 0.25
@@ -53,6 +53,7 @@ class Attendant:
         self._stops, self._ranks = stops, _ranks.current()
         self._progress, self._at_start = progress, progress.state_dict()
         self._next_tick = 0.0
+        stops.is_late = self._is_late
 
     def is_asked(self) -> bool:
         return self._requests.pending or time.monotonic() >= self._next_tick
@@ -68,9 +69,7 @@ class Attendant:
         requests = self._requests
         requests.pending = False
         signals, are_late, free, debug, save, is_time = zip(*self._ranks.gather(self._wishes()))
-        self._stops.stop_if_any(signals)
-        if any(are_late):
-            raise Stop("max_wall_time")
+        self._stops.stop_if_any(signals, are_late)
         self._fail_if_memory_is_low(min(free))
         if any(debug):
             requests.debug = False
@@ -82,11 +81,13 @@ class Attendant:
         self._show()
         self._next_tick = time.monotonic() + _TICK_SECONDS
 
-    def _wishes(self) -> _Wishes:
-        requests, limit = self._requests, self._config.max_wall_time or float("inf")
+    def _is_late(self) -> bool:
+        is_over = time.monotonic() - self._started >= (self._config.max_wall_time or float("inf"))
         # Even a limit that start-up has used up lets the run advance, or it would never end.
-        has_advanced = self._progress.state_dict() != self._at_start
-        is_late = has_advanced and time.monotonic() - self._started >= limit
+        return is_over and self._progress.state_dict() != self._at_start
+
+    def _wishes(self) -> _Wishes:
+        requests, is_late = self._requests, self._is_late()
         free, is_time = _memory.free_bytes(), self._checkpointer.is_time()
         return _Wishes(requests.stop_signal, is_late, free, requests.debug, requests.save, is_time)
 

@@ -118,6 +118,10 @@ class Journal:
         self.entries[self.num_applied :] = [entry, *ahead]
         self.num_applied += 1
 
+    def move_to(self, root: Path) -> None:
+        """The same folder, by another path."""
+        self._path = root / self._path.name
+
     def write(self) -> None:
         entries = [vars(entry) for entry in self.entries]
         content = {"format_version": FORMAT_VERSION, "entries": entries, "seen": self.seen}

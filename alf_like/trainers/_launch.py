@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import itertools
 import logging
 import os
 import time
@@ -14,10 +13,11 @@ from alf_like.core import _ranks
 from alf_like.core.errors import TrainingError
 from alf_like.core.schedulers import Progress
 from alf_like.runtime._checkpoints import Checkpoint
-from alf_like.runtime._run_folder import RunLog, Status
+from alf_like.runtime._run_folder import RunFolder, RunLog, Status
 from alf_like.runtime._schedules import Schedules
 from alf_like.trainers._bindings import check_bindings
 from alf_like.trainers._ending import Ending
+from alf_like.trainers._exactness import Exactness
 from alf_like.trainers._live import LiveChanges
 from alf_like.trainers._parts import Parts
 from alf_like.trainers._record import Change, current_record
@@ -37,6 +37,7 @@ class Launch:
     """The built parts of a run, with its configuration checked and its state tree put together."""
 
     reporter: Reporter
+    exactness: Exactness
 
     def __init__(
         self,
@@ -86,6 +87,7 @@ class Launch:
 
     def restore(self, status: Status, after_restore: Callable[[Saver], list[str]]) -> None:
         """Load the newest checkpoint, if there is one, and the changes made up to it."""
+        self.exactness = Exactness(self._parts, self._progress, status)
         checkpoint = self.resumed_from = self.saver.restore(self._changes)
         self.schedules.refresh()
         self.live.catch_up(self._changes, self._stored)
@@ -108,28 +110,29 @@ class Launch:
                 captured.start_afresh()
             if not any(change.key.endswith((".compile", ".device")) for change in self._changes):
                 reasons.append("it was compiled, and cannot be here")
-        reasons = list(dict.fromkeys(itertools.chain(*self._ranks.gather(reasons))))
-        if reasons:
-            _log.warning("This resume is not exact: %s.", "; ".join(reasons))
-            entry = {"iteration": self._progress.iteration, "reasons": reasons}
-            earlier = status.fields["inexact_resumes"]
-            status.fields.update(exact_resume=False, inexact_resumes=[*earlier, entry])
+        is_repeatable = self._parts.agent.device.type == "cpu" or self._config.deterministic
+        self.exactness.note_resume(checkpoint.manifest, reasons, is_repeatable)
 
-    def open(self, log: RunLog, cleanup: contextlib.ExitStack) -> None:
-        """Start writing to the folder, which the caller has locked."""
+    def open(self, folder: RunFolder, log: RunLog, cleanup: contextlib.ExitStack) -> None:
+        """Start writing to the folder, which rank 0 has locked."""
         root = self._root
         self._ranks.wait_for_all()  # They have read the folder, and rank 0 has it.
         try:
             if self._ranks.is_first:
+                if folder.is_lost:
+                    raise TrainingError(f"{root} was deleted while the run started.")
+                self.live.journal.move_to(folder.inside)
                 if self.live.journal.entries:
                     self.live.journal.write()
-                self.record.write(root)
-                self.saver.set_aside_unusable()
+                self.record.write(folder.inside)
             self._ranks.wait_for_all()
-            _wait_to_see(root / "run.json")
-            log.open_file(root, self._ranks.rank)
-            by_updates = self._config.update_counter_every_mini_batch
-            self.reporter = Reporter(root, self._progress, by_updates, bool(self.resumed_from))
+            if not self._ranks.is_first:
+                _wait_to_see(root / "run.json")
+                cleanup.enter_context(folder.held())
+            self.saver.start_writing(folder.inside)
+            log.open_file(folder.inside, self._ranks.rank)
+            by_updates, is_resumed = self._config.update_counter_every_mini_batch, self.resumed_from
+            self.reporter = Reporter(folder.inside, self._progress, by_updates, bool(is_resumed))
         except OSError as error:
             raise TrainingError(f"cannot write to {root}: {error.strerror}.") from None
         cleanup.callback(self.reporter.close)

@@ -20,7 +20,6 @@ from alf_like.core.schedulers import Progress
 from alf_like.data.replay_buffer import ReplayBuffer
 from alf_like.runtime._agent import Agent, weights_sha256
 from alf_like.runtime._checkpoints import Checkpoint, CheckpointStore, Damaged
-from alf_like.runtime._python_state import Snapshot
 from alf_like.runtime._replay_chunks import Chunk, ReplayChunks
 from alf_like.trainers._record import Change, refuse
 
@@ -95,10 +94,8 @@ class Saver:
         self._chunks = None if buffer is None else ReplayChunks(root, buffer, self._ranks.rank)
         self._has_drifted = False
         self._unusable: list[Path] = []
-        self._watch_attributes()
         # Taking the state now also finds what cannot be saved, before any work depends on it.
         self._present_shapes()
-        self._warned = agent.declared_names()
         self.lost_replay: str | None = None
 
     def _present_shapes(self) -> dict[str, tuple[int, ...]]:
@@ -116,7 +113,6 @@ class Saver:
         """Write a checkpoint. If that raises `OSError`, the earlier ones are as they were."""
         with isolated_streams():
             policy, training = self._agent.policy_state(), self._training_state()
-        self._warn_of_undeclared_state(policy)
         parameters = dict(self._agent.algorithm.named_parameters())
         for name, value in (policy["weights"] | policy["transformers"]).items():
             # A buffer may well hold an infinity, as a running minimum does at first.
@@ -186,23 +182,6 @@ class Saver:
             if self._chunks is not None:
                 self._chunks.delete_all_but(c for k in kept[:2] for c in k.manifest["replay"] or ())
         return checkpoint
-
-    def _watch_attributes(self) -> None:
-        roots = {"algorithm": self._agent.algorithm, "data transformer": self._agent.transformers}
-        self._attributes = {k: Snapshot(root, tensor_values=True) for k, root in roots.items()}
-
-    def _warn_of_undeclared_state(self, policy: dict[str, Any]) -> None:
-        self._warned.update(policy["weights"], policy["transformers"])
-        for owner, snapshot in self._attributes.items():
-            for name in sorted({*snapshot.changes(), *snapshot.iterators} - self._warned):
-                self._warned.add(name)
-                _log.warning(
-                    "The %s's attribute '%s' changes in training but is not saved, so a resumed "
-                    "run will differ. Make it a buffer%s.",
-                    owner,
-                    name,
-                    ", or name it in declare_state" if owner == "algorithm" else "",
-                )
 
     def restore(self, changes: Sequence[Change]) -> Checkpoint | None:
         """Load the newest usable checkpoint, if the run has any. It writes nothing."""
@@ -296,7 +275,6 @@ class Saver:
             for name, part in parts.items():
                 part.load_state_dict(state[name])
         GlobalStreams.load_state_dict(decode(rank["global_streams"]))
-        self._watch_attributes()
         return checkpoint
 
     def _as_new_rank(self, training: dict[str, Any]) -> dict[str, Any]:
@@ -312,7 +290,10 @@ class Saver:
             }
         return own | {name: first[name] for name in ("dataset",) if name in own}
 
-    def set_aside_unusable(self) -> None:
-        """Move the checkpoints that `restore` skipped, which the run is about to live again."""
-        for folder in self._unusable:
-            self._store.set_aside(folder)
+    def start_writing(self, root: Path) -> None:
+        """Also sets aside the checkpoints that `restore` skipped, as the run lives them again."""
+        self._store = CheckpointStore(root)
+        if self._chunks is not None:
+            self._chunks.move_to(root)
+        for folder in self._unusable if self._ranks.is_first else ():
+            self._store.set_aside(self._store.folder / folder.name)

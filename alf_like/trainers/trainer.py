@@ -30,7 +30,7 @@ from alf_like.runtime._console import Console, evaluation_line
 from alf_like.runtime._group import joined
 from alf_like.runtime._profiler import Profiler
 from alf_like.runtime._python_state import leaving_no_trace
-from alf_like.runtime._run_folder import RunLog, Status, locked, read_status
+from alf_like.runtime._run_folder import RunFolder, RunLog, Status, read_status
 from alf_like.runtime._supervised_learner import SupervisedLearner
 from alf_like.runtime._update_checks import NonFiniteUpdate
 from alf_like.trainers import _debugger, _settings
@@ -111,8 +111,7 @@ class Trainer:
             self._session() as log,
         ):
             self.rank, self._stops = ranks.rank, Stops(self._requests)
-            self._is_locked = not ranks.is_first  # Rank 0 holds the folder for all.
-            if not self._is_locked and RunRecord.read(self.root_dir) is not None:
+            if ranks.is_first and RunRecord.read(self.root_dir) is not None:
                 self._lock()
             start: Any = ranks.first(ranks.is_first and plan_start(self.config, self.root_dir))
             if start.finished is not None:
@@ -218,7 +217,8 @@ class Trainer:
         self.config = copy.copy(self._given_config)  # Live changes write to it.
         self.progress = budget_of(self.config)
         ranks = _ranks.current()
-        self._status = Status(self.root_dir, self.progress, ranks.rank, ranks.size)
+        self._folder = RunFolder(self.root_dir)
+        self._status = Status(self._folder, self.progress, ranks.rank, ranks.size)
         self._console = Console(self._is_quiet or not ranks.is_first)
         with contextlib.ExitStack() as self._cleanup:
             self._cleanup.callback(torch.set_num_threads, torch.get_num_threads())
@@ -231,8 +231,8 @@ class Trainer:
             yield self._cleanup.enter_context(RunLog(self._console))
 
     def _lock(self) -> None:
-        self._cleanup.enter_context(locked(self.root_dir))
-        self._is_locked = True
+        """Rank 0 does that for all."""
+        self._cleanup.enter_context(self._folder.locked())
 
     def _confirm_finished(self, finished: Finished) -> None:
         last = finished.checkpoint
@@ -269,15 +269,15 @@ class Trainer:
         self._prepare(start)
         self._launch.restore(self._status, self._after_restore)
         self._parts.trace()
-        if not self._is_locked:
+        if not self.rank and not self._folder.is_held:
             self._lock()
             if RunRecord.read(self.root_dir) is not None:
                 raise ConfigError(f"another trainer has just used {self.root_dir}. Try again.")
-        self._launch.open(log, self._cleanup)
+        self._launch.open(self._folder, log, self._cleanup)
         self._status.fields["compiled"] = self._parts.learner.update.is_compiled
         self._status.start()
         self._checkpointer = Checkpointer(
-            self.root_dir,
+            self._folder,
             self.config,
             self.progress,
             self._launch,
@@ -318,10 +318,10 @@ class Trainer:
             yield
         except BaseException as error:
             cause = _cause(error)
-            if isinstance(error, NonFiniteUpdate) and not self.rank:
+            if isinstance(error, NonFiniteUpdate) and not self.rank and not self._folder.is_lost:
                 path = self.root_dir / "nonfinite_batch.pt"
                 with contextlib.suppress(OSError, RuntimeError):
-                    torch.save(error.batch, path)
+                    torch.save(error.batch, self._folder.inside / path.name)
                     cause = f"{cause} Its batch is in {path}."
                     error.args = (cause,)
             _log.debug("The run failed: %s", cause, exc_info=error)
@@ -330,7 +330,7 @@ class Trainer:
             # Bad input leaves the folder as it was.
             elif not isinstance(error, ConfigError) and not self.rank:
                 with contextlib.suppress(ConfigError):
-                    if not self._is_locked:
+                    if not self._folder.is_held:
                         self._lock()
                     self._status.fail_before_start(cause)
             raise
@@ -347,6 +347,7 @@ class Trainer:
             captured.compile()
         profiler = self._profiler = self._new_profiler()
         self._call_callbacks("on_start")
+        self._launch.exactness.note_start()
         self._console.start(self.progress)
         self._launch.reporter.restart_clock()
         self._lacks_summary = False
@@ -484,7 +485,7 @@ class Trainer:
     def _new_profiler(self) -> Profiler | None:
         if not self.config.profiling or self.rank:
             return None
-        profiler = Profiler(self.root_dir, self._launch.timetable.iterations_left())
+        profiler = Profiler(self._folder.inside, self._launch.timetable.iterations_left())
         self._cleanup.callback(profiler.close)
         return profiler
 

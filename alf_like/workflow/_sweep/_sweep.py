@@ -20,7 +20,7 @@ from alf_like.core._gin_statements import Configuration
 from alf_like.core._signals import Requests
 from alf_like.core.errors import ConfigError, TrainingError, _missing_extra
 from alf_like.runtime._console import Console
-from alf_like.runtime._run_folder import locked, read_status
+from alf_like.runtime._run_folder import RunFolder, read_status
 from alf_like.trainers._record import RunRecord
 from alf_like.workflow._scores import final_metrics, note_sweep, read_sweep, sign_of
 from alf_like.workflow._status import _progress
@@ -60,15 +60,16 @@ class Sweep:
             self._say(notice)
         self._metric = self._trials.metric or ""
         sign = self._sign = {"max": 1, "min": -1}.get(space.goal or "") or sign_of(self._metric)
-        with locked(self._root), pool(space) as start, self._bar():
-            note_sweep(self._root, metric=self._metric, sign=sign)
+        folder = RunFolder(self._root)
+        with folder.locked(), pool(space) as start, self._bar():
+            note_sweep(folder.inside, metric=self._metric, sign=sign)
             for generation in self._generations() if is_adaptive else [settings]:
                 self._run_trials(generation, start)
                 if self._is_cut_short:
                     break
             ranking = Ranking(space, self._results, self._metric, sign)
             try:
-                ranking.write(self._root)
+                ranking.write(folder.inside)
             except OSError as error:
                 raise TrainingError(f"cannot write to {self._root}: {error.strerror}.") from None
         listed = {result.root(seed) for result in self._results for seed in space.seeds}
