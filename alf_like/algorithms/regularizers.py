@@ -16,6 +16,7 @@ from alf_like.core.specs import TensorSpec
 from alf_like.networks._inputs import _has_channels_last
 from alf_like.networks._layers import output_layers
 from alf_like.networks.encoder import LayerSize
+from alf_like.ops._precision import convolving_in
 
 __all__ = ["ConditionalDecoder", "CutMix", "VirtualAdversarialLoss"]
 
@@ -145,8 +146,8 @@ class VirtualAdversarialLoss(nn.Module):
     def forward(self, model: nn.Module, inputs: Tensor) -> Tensor:
         """The weighted mean over `inputs`."""
         with _extra_pass(model):
-            # Dropout or bfloat16 would each move the logits by more than the probe does.
-            with torch.autocast(inputs.device.type, enabled=False):
+            # Dropout, bfloat16 or TF32 would each move the logits by more than the probe does.
+            with torch.autocast(inputs.device.type, enabled=False), convolving_in("ieee"):
                 with torch.no_grad():
                     log_p = model(inputs).log_softmax(-1)
                 direction = _unit(torch.randn(inputs.shape, device=inputs.device))

@@ -5,6 +5,7 @@ imports or calls anything that the data names.
 """
 
 import collections
+import functools
 import random
 import sys
 from typing import Any
@@ -65,6 +66,8 @@ def encode(value: Any, copy_tensors: bool = False, _depth: int = 0) -> Any:
         return (_TAG, "bytes", bytearray(b"." + value))  # torch cannot load an empty one.
     torch = sys.modules.get("torch")
     if torch and isinstance(value, torch.Tensor):
+        if not value.is_cpu:
+            return (_TAG, "on a GPU", value.detach().cpu())
         return value.detach().clone() if copy_tensors else value.detach()
     if torch and isinstance(value, torch.Generator):
         return (_TAG, "torch.Generator", value.get_state())
@@ -97,13 +100,16 @@ def _take_apart(value: Any) -> tuple[Any, ...]:
     raise NotPlain(f"it holds a {kind.__name__}, which is not plain data")
 
 
-def decode(value: Any) -> Any:
-    kind = type(value)
+def decode(value: Any, gpu: Any = "cpu") -> Any:
+    """Tensors that were on a GPU go to the device `gpu`."""
+    kind, inner = type(value), functools.partial(decode, gpu=gpu)
     if kind is dict:
-        return {key: decode(item) for key, item in value.items()}
+        return {key: inner(item) for key, item in value.items()}
+    if _looks_tagged(value) and value[1] == "on a GPU":
+        return value[2].to(gpu)
     if _looks_tagged(value):
-        return _put_together(value[1], *map(decode, value[2:]))
-    return kind(map(decode, value)) if kind in (list, tuple) else value
+        return _put_together(value[1], *map(inner, value[2:]))
+    return kind(map(inner, value)) if kind in (list, tuple) else value
 
 
 def _put_together(tag: str, content: Any, *details: Any) -> Any:

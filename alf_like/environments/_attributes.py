@@ -237,7 +237,7 @@ def restore_state(
     attributes = vars(holder)
     for name, saved in state["values"].items():
         # Decoding shares tensors, and the environment may change its own in place.
-        present, value = attributes.get(name), decode(copy.deepcopy(saved))
+        present, value = attributes.get(name), decode(copy.deepcopy(saved), "cuda")
         if id(present) not in restored and _refill(present, value):
             restored[id(present)] = present
         elif is_tensor(present) and is_tensor(value):  # Checkpoints load onto the CPU.
@@ -258,8 +258,8 @@ def restore_state(
         restored[id(present)] = present
         restore_state(present, inner, restored, missing)
     if "own" in state:
-        holder.load_state_dict(decode(copy.deepcopy(state["own"])))
-        if not _alike(holder.state_dict(), decode(state["own"])):
+        holder.load_state_dict(decode(copy.deepcopy(state["own"]), "cuda"))
+        if not _alike(holder.state_dict(), decode(state["own"], "cuda")):
             raise ValueError("state_dict() differs from what load_state_dict was given")
 
 

@@ -93,7 +93,7 @@ class CriticNetwork(Network):
         self, inputs: tuple[Nest, Tensor], state: Nest = (), step_type: Tensor | None = None
     ) -> tuple[Tensor, Nest]:
         observation, action = inputs
-        features, state = self.observation_encoder.forward(observation, state, step_type)
+        features, state = self.observation_encoder(observation, state, step_type)
         return self.head(self.encoder((features, action))[0]).squeeze(-1), state
 
 

@@ -82,8 +82,7 @@ class EncodingNetwork(Network):
     def forward(
         self, observation: Nest, state: Nest = (), step_type: Tensor | None = None
     ) -> tuple[Tensor, Nest]:
-        # Calling `forward` skips the hook machinery, which costs as much as these small steps.
-        parts = [module.forward(leaf) for module, leaf in zip(self.inputs, flatten(observation))]
+        parts = [module(leaf) for module, leaf in zip(self.inputs, flatten(observation))]
         features = parts[0] if len(parts) == 1 else torch.cat(parts, -1)
         outer = features.shape[:-1]
         if len(outer) > 1:

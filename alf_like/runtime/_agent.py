@@ -100,7 +100,8 @@ class Agent(nn.Module):
             return batch
         steps, size = batch.valid.shape
         initial = self.algorithm.initial_state(size)
-        return batch._replace(state=map_structure(lambda x: x.expand(steps, *x.shape), initial))
+        state = map_structure(lambda x: x.to(self.device).expand(steps, *x.shape), initial)
+        return batch._replace(state=state)
 
     def _algorithms(self) -> Iterator[tuple[str, Algorithm]]:
         """The algorithm and its child algorithms, each with the prefix of its names."""
@@ -158,7 +159,7 @@ class Agent(nn.Module):
         for prefix, algorithm in self._algorithms():
             for name in algorithm._declared_state:
                 if prefix + name in attributes:
-                    setattr(algorithm, name, decode(attributes[prefix + name]))
+                    setattr(algorithm, name, decode(attributes[prefix + name], self.device))
 
     def policy_state(self) -> dict[str, Any]:
         return {

@@ -88,6 +88,7 @@ class Captured:
         self._verify_at = 0.0
         # The graphs that had run before a resume, and whether their state had changed since.
         self._inherited: dict[str, bool] = {}
+        self._is_resumed = False
         self._at_start: list[Place] = []
 
     def __call__(self, variant: Hashable = None, data: Nest = None) -> None:
@@ -118,11 +119,9 @@ class Captured:
                 self._note_change(self._graphs[key].watch.changed())
             graph = self._new_graph(key, variant, data)
             self._compile(graph)
-            take_back = graph.backup()
             try:
-                graph(data)
+                graph.run_first(data)
             except GraphFault as fault:
-                take_back()
                 raise _Failure("its first compiled run", fault) from None
         except Untraceable as problem:
             self._fall_back(str(problem), key)
@@ -196,7 +195,7 @@ class Captured:
                 "Or set TrainerConfig.compile = 'auto' to let it run eagerly.",
                 "TrainerConfig.compile",
             )
-        if self._at_start and (is_failure or self._inherited.get(repr(key)) is False):
+        if self._is_resumed and (is_failure or self._inherited.get(repr(key)) is False):
             self.inexact.append(f"{self._name} was compiled, and now runs eagerly: {reason}")
         self._drop_graphs()
         self._ahead.clear()
@@ -257,7 +256,7 @@ class Captured:
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """A step that has fallen back stays eager, as it does in an unbroken run."""
         self.is_compiled &= state["is_compiled"] or self._mode.required
-        self._inherited = dict(state.get("graphs", {}))
+        self._is_resumed, self._inherited = True, dict(state.get("graphs", {}))
         self._repaid_at = self._num_calls + state.get("debt", 0)
 
 

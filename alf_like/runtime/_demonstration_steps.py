@@ -8,6 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
+from alf_like.core import _rules
 from alf_like.core._table import row_bytes
 from alf_like.core.errors import ConfigError
 from alf_like.core.nest import Nest, map_structure
@@ -135,8 +136,11 @@ def _check_shapes(episode: Episode, interface: Interface, name: str) -> None:
 def _observations(values: Array, space: _Leaf, field: str) -> Array:
     if space.kind != "Box":
         return _from_zero(values, space, field)
-    # The bounds of a Box go unchecked, as in collection: many environments overstep their own.
     _check_fits(values, space.spec.dtype, field)
+    # As in collection, the bounds of floats go unchecked: many environments overstep their own.
+    if space.spec.dtype != "float32" and _rules.version() >= 2:
+        rule = f"The environment's space is {space}."
+        _require(_is_whole(values, space.low, space.high), values, field, rule)
     return values
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import importlib
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -20,11 +21,15 @@ from alf_like.runtime._trace import Trace
 from alf_like.runtime._tracer import trace
 from alf_like.runtime._watch import Watch
 
-_OUTPUT = object()  # Stands for a summarised value that the graph computes.
+
+class _Output(NamedTuple):
+    """Stands for a summarised value that the graph computes."""
+
+    group: int = 0  # Of scalars, which are stacked for each device. It counts from the end.
 
 
 class _Summarized:
-    """Runs the step, and makes what it summarises the outputs: all scalars in the last."""
+    """Runs the step, and makes what it summarises the outputs."""
 
     def __init__(self, step: Callable[[Nest], None], data: Nest) -> None:
         self._step, self._data = step, data
@@ -35,18 +40,17 @@ class _Summarized:
         items: list[summary._Item] = []
         with summary._recording_to(items.append):
             reads.run(lambda: step(data)) if reads else step(data)
-        scalars: list[Tensor] = []
+        scalars: dict[torch.device, list[Tensor]] = {}
         others: list[Tensor] = []
         for kind, name, value in items:
-            if isinstance(value, Tensor):
-                if kind == "scalar":
-                    scalars.append(value.detach().float().mean())
-                else:
-                    others.append(value)
-            self.items.append(
-                summary._Item(kind, name, _OUTPUT if isinstance(value, Tensor) else value)
-            )
-        return [*others, torch.stack(scalars)] if scalars else others
+            if isinstance(value, Tensor) and kind == "scalar":
+                scalars.setdefault(value.device, []).append(value.detach().float().mean())
+                value = _Output(list(scalars).index(value.device))
+            elif isinstance(value, Tensor):
+                others.append(value)
+                value = _Output()
+            self.items.append(summary._Item(kind, name, value))
+        return [*others, *map(torch.stack, reversed(scalars.values()))]
 
 
 class Graph:
@@ -128,21 +132,18 @@ class Graph:
         return self._run is not None
 
     def compile(self) -> None:
-        uses_gpu = _cuda_graphs.uses_gpu(self._trace)
-        self._run = (_cuda_graphs.Replayed if uses_gpu else _compiler.Program)(self._trace)
+        is_on_cpu = _cuda_graphs.gpu_of(self._trace) is None
+        self._run = (_compiler.Program if is_on_cpu else _cuda_graphs.Replayed)(self._trace)
 
-    def backup(self) -> Callable[[], None]:
-        """A function that takes back what a run of the graph has done since."""
-        views = {view for call in self._trace.calls for view in call.writes}
-        tensors = [v.tensor(v.buffer.storage) for v in views if v.buffer.storage is not None]
-        copies, state = [tensor.clone() for tensor in tensors], self._stream.state_dict()
-
-        def restore() -> None:
-            self._stream.load_state_dict(state)
-            for tensor, copy in zip(tensors, copies):
-                tensor.copy_(copy)
-
-        return restore
+    def run_first(self, data: Nest) -> None:
+        """As a call, but a `GraphFault` leaves all as it was, for eager code to try."""
+        restore, stream = self._trace.backup(), self._stream.state_dict()
+        try:
+            self(data)
+        except _compiler.GraphFault:
+            restore()
+            self._stream.load_state_dict(stream)
+            raise
 
     def __call__(self, data: Nest) -> None:
         if data is not None:
@@ -157,12 +158,13 @@ class Graph:
 
     def _record_summaries(self, outputs: Sequence[Tensor]) -> None:
         """Hand on copies, since the graph's next run overwrites its outputs."""
-        others, scalars = iter(outputs), None
+        others, scalars = iter(outputs), {}
         for kind, name, value in self._items:
-            if value is _OUTPUT and kind == "scalar":
-                scalars = scalars or iter(outputs[-1].tolist())
-                value = next(scalars)
-            elif value is _OUTPUT:
+            if isinstance(value, _Output) and kind == "scalar":
+                if value.group not in scalars:
+                    scalars[value.group] = iter(outputs[-1 - value.group].tolist())
+                value = next(scalars[value.group])
+            elif isinstance(value, _Output):
                 value = next(others).clone()
             summary._record(summary._Item(kind, name, value))
 

@@ -29,6 +29,7 @@ _T = TypeVar("_T")
 
 _AWAKE_SECONDS = 0.01  # A core that has gone idle takes longer to wake than a sum takes.
 _POLL_SECONDS = 0.01
+_GPU_POLL_SECONDS = 0.0005
 _LISTEN_SECONDS = 0.25
 _ROLL_CALL_SECONDS = 3.0
 _SMALL_MESSAGE = 256  # Bytes that travel with the sizes, which saves a second round.
@@ -71,12 +72,14 @@ class _Group(_ranks.Ranks):
     def __init__(self, store: Any, own: Seat, local_rank: int, timeout: float) -> None:
         self.rank, self.size, self.local_rank = own.rank, own.size, local_rank
         self._store, self._fate, self._timeout = store, own.fate, timeout
-        self._next_listening = 0.0
+        self._next_listening = self._next_look = 0.0
         self._is_broken = False
 
     def _open(self, on_gpu: bool) -> None:
         self._meet()
         backend = "cpu:gloo,cuda:nccl" if on_gpu else "gloo"
+        if on_gpu:  # Or torch kills the process when NCCL fails, before the run can say why.
+            os.environ["TORCH_NCCL_ASYNC_ERROR_HANDLING"] = "0"
         try:
             distributed.init_process_group(
                 backend,
@@ -101,25 +104,37 @@ class _Group(_ranks.Ranks):
                 time.sleep(_POLL_SECONDS)
         self._hosts = [self._store.get(f"host/{rank}").decode() for rank in range(self.size)]
 
-    def _finish(self, start: Callable[..., Any], *arguments: Any) -> None:
+    def _finish(self, start: Callable[..., Any], *arguments: Any, is_on_gpu: bool = False) -> None:
         began = time.monotonic()
         try:
             work = start(*arguments)
             while not work.is_completed() and time.monotonic() < began + _AWAKE_SECONDS:
                 os.sched_yield()
+            # NCCL's `wait` only queues the waiting on the GPU, and never finds a rank gone.
+            while is_on_gpu and not work.is_completed():
+                if time.monotonic() - began >= self._timeout or self._is_any_gone():
+                    raise self._loss(time.monotonic() - began >= self._timeout)
+                time.sleep(_GPU_POLL_SECONDS)
             work.wait()
         except RuntimeError:
             raise self._loss(time.monotonic() - began >= self._timeout) from None
 
+    def _is_any_gone(self) -> bool:
+        if time.monotonic() < self._next_look:
+            return False
+        self._next_look = time.monotonic() + _LISTEN_SECONDS
+        return bool(self._answers()) or any(map(self._fate, range(self.size)))
+
     def sum_(self, tensor: Tensor) -> None:
-        self._finish(self._group.allreduce, [tensor])
+        self._finish(self._group.allreduce, [tensor], is_on_gpu=tensor.is_cuda)
 
     def copy_first_(self, tensor: Tensor) -> None:
-        self._finish(self._group.broadcast, [tensor])
+        self._finish(self._group.broadcast, [tensor], is_on_gpu=tensor.is_cuda)
 
     def stack(self, tensor: Tensor) -> Tensor:
         stacked = tensor.new_empty(self.size, *tensor.shape)
-        self._finish(self._group.allgather, [list(stacked)], [tensor.contiguous()])
+        parts = [list(stacked)], [tensor.contiguous()]
+        self._finish(self._group.allgather, *parts, is_on_gpu=tensor.is_cuda)
         return stacked
 
     def gather(self, value: _T) -> list[_T]:
@@ -237,6 +252,8 @@ def joined(on_gpu: bool, timeout: float) -> Iterator[_ranks.Ranks]:
             yield group
     except BaseException as error:
         group._note_failure(error)
+        if on_gpu:  # A sum that will never end would hold up all that follows it on the GPU.
+            group._group.abort()
         raise
     finally:
         del group._group  # Its connections close with it, which is how the others find out.

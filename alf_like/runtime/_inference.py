@@ -21,7 +21,9 @@ def prepared(algorithm: SupervisedAlgorithm, inputs: Any, device: torch.device) 
             f"{type(others[0]).__name__}. For text, use a model that has `tokenize`, such as "
             "TransformerClassifier, or define prepare_inputs."
         )
-    return tensors if device.type == "cpu" else map_structure(lambda x: x.to(device), tensors)
+    if device.type == "cpu":
+        return tensors
+    return map_structure(lambda leaf: leaf.to(device, non_blocking=True), tensors)
 
 
 def predicted(

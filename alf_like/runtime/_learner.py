@@ -16,6 +16,7 @@ from alf_like.algorithms.base import Algorithm
 from alf_like.core import _ranks, summary
 from alf_like.core._streams import Stream
 from alf_like.core._tracing import is_traced
+from alf_like.core.errors import TrainingError
 from alf_like.core.schedulers import Progress
 from alf_like.optimizers._groups import Declaration, Gradient, ParameterGroup, assign_parameters
 from alf_like.runtime._agent import Agent
@@ -103,6 +104,9 @@ class Learner:
         self.flags = torch.zeros(2)
         self._was_finite = torch.ones((), dtype=torch.bool)
         self._was_finite_array = self._was_finite.numpy()
+        # With this, a GPU is given the next update before it is asked about the last.
+        self._runs_ahead = False
+        self._num_skipped = torch.zeros((), dtype=torch.int64, device=agent.device)
         self._has_finished_an_iteration = False
         self._has_further_losses = False
         self._warned: set[str] = set()
@@ -162,6 +166,16 @@ class Learner:
                 batch = self._batch(kind, batch, again=True)
                 with self._training_mode:
                     raise self._non_finite(self._outcome(variant, batch), batch)
+
+    def check_updates(self) -> None:
+        """Stop the run if one of those that it has not waited for was not finite."""
+        if self._runs_ahead and (count := int(self._num_skipped)):
+            first = self._progress.updates - count + 1
+            raise TrainingError(
+                f"a loss or a gradient is not finite, at update {first}. No update has been "
+                "applied since. With TrainerConfig.compile = False, the run names it and saves its "
+                "batch."
+            )
 
     def _non_finite(self, outcome: Outcome, batch: Any) -> Exception:
         """That of the first rank whose own loss is at fault, if there is one."""
@@ -293,7 +307,10 @@ class Learner:
         for group in itertools.compress(self.groups, stepping):
             group.note_turn(any(group is reached for reached, _ in gradients))
         gate = None
-        if self.update.is_compiled:
+        if self.update.is_compiled and self._runs_ahead:
+            gate = checked.isfinite() & (self._num_skipped == 0)
+            self._num_skipped.add_(~gate)
+        elif self.update.is_compiled:
             self._was_finite.copy_(gate := checked.isfinite())
         else:  # Eager code can simply look, which is cheaper than gating every write.
             self._was_finite_array[...] = math.isfinite(checked.item())

@@ -27,6 +27,7 @@ class Reduction:
     """
 
     count: Tensor
+    _device: torch.device
 
     def __init__(self, info: LossInfo) -> None:
         if not isinstance(info, LossInfo):
@@ -60,7 +61,10 @@ class Reduction:
         """Call it without gradients."""
         if name not in self._extras and self._info.extra and name in self._info.extra:
             value = torch.as_tensor(self._info.extra[name], dtype=torch.float32)
-            mean = self._mean(name, value, False) if self._fits(value) else value.mean()
+            if self._fits(value):
+                mean = self._mean(name, value.to(self._device), False)
+            else:
+                mean = value.mean()
             self._extras[name] = mean
         return self._extras.get(name)
 
@@ -116,7 +120,7 @@ class WindowReduction(Reduction):
         importance: Tensor | None = None,
     ) -> None:
         super().__init__(info)
-        self._valid = valid
+        self._valid, self._device = valid, valid.device
         self._first, self._num_trained = first, num_trained
         self._stored_valid, self._importance = valid, importance
         if info.mask is not None:

@@ -210,6 +210,10 @@ class Bytes(Place):
     def write(self, content: Any) -> None:
         self.target[... if isinstance(content, np.ndarray) else slice(None)] = content
 
+    def parts(self) -> Iterable[tuple[str, Any]]:
+        holds_objects = isinstance(self.copy, np.ndarray) and self.copy.dtype == object
+        return ((self.name, item) for item in (self.copy.flat if holds_objects else ()))
+
 
 class Position(Place):
     """How far an iterator has come, as far as it shows that."""

@@ -29,6 +29,9 @@ class _Attributes(_places.Entries):
 
     def __init__(self, module: nn.Module, name: str) -> None:
         self._ignored = _NO_STATE | ({"source"} if isinstance(module, Hyperparameter) else set())
+        # The hooks of weight_norm, spectral_norm and pruning compute an attribute in each pass.
+        for hook in getattr(module, "_forward_pre_hooks", {}).values():
+            self._ignored |= {getattr(hook, key, "") for key in ("name", "_tensor_name")}
         super().__init__(vars(module), name)
 
     def read(self) -> dict[Any, Any]:
@@ -89,7 +92,7 @@ class Snapshot:
         elif isinstance(value, Tensor):
             if isinstance(value, nn.Parameter) and value.requires_grad:
                 self.unregistered.append(name)
-            if self._tensor_values and _places.has_own_memory(value) and not value.grad_fn:
+            if self._tensor_values and _places.has_own_memory(value):
                 yield _places.Values(value, name)
         elif (contents := _places.contents_of(value, name)) is not None:
             yield contents
@@ -100,17 +103,9 @@ class Snapshot:
                 yield _places.Entries(table, name)
             yield from (_places.Member(value, name, d) for _, d in _places.slots_of(type(value)))
 
-    def lasting_changes(self) -> Iterator[str]:
-        """The names of the attributes that are no longer as they were.
-
-        A tensor with a gradient's history is left out, since each pass computes it anew.
-        """
-        for place in self.places:
-            for key in place.differences(place.copy):
-                is_entry = isinstance(place, _places.Entries)
-                values = (place.copy.get(key), place.target.get(key)) if is_entry else ()
-                if not any(isinstance(value, Tensor) and value.grad_fn for value in values):
-                    yield place.name_of(key)
+    def changes(self) -> list[str]:
+        """The names of the attributes that are no longer as they were."""
+        return [name for place in self.places for name in place.changes()]
 
     def restore(self) -> None:
         for place in self.places:

@@ -209,10 +209,16 @@ class Reads:
     def _on_line(self, frame: types.FrameType, event: str, argument: Any) -> Any:
         line = (id(frame.f_code), frame.f_lineno)
         if event == "line" and line not in self._used:
-            self._used.add(line)
             with self._paused():
-                for instruction in _lines(frame.f_code).get(frame.f_lineno, ()):
+                instructions = _lines(frame.f_code).get(frame.f_lineno, ())
+                for instruction in instructions:
                     self._note_instruction(frame.f_globals, instruction.opname, instruction.argval)
+                if any(each.argval in ("getattr", "hasattr") for each in instructions):
+                    at_hand = (*frame.f_code.co_consts, *frame.f_locals.values())
+                    for name in (value for value in at_hand if type(value) is str):
+                        self._use_name(name)
+                else:
+                    self._used.add(line)
         return self._on_line
 
     def _note_instruction(self, namespace: dict[str, Any], operation: str, name: str) -> None:
@@ -312,6 +318,9 @@ class Reads:
         kind = type(value)
         if issubclass(kind, io.IOBase):
             self.obstacle = f"it uses the file {name}"
+        elif kind in weakref.ProxyTypes:
+            with contextlib.suppress(AttributeError, ReferenceError):
+                self._pending.append((name, value.__repr__.__self__, is_installed))
         elif hasattr(kind, "__next__"):
             if not is_installed:  # It could not be put back, so it must not be touched.
                 raise Untraceable(f"it reads the iterator {name}")

@@ -119,6 +119,11 @@ class Replay:
                 agent, self.buffer, shown, self._batch_size, settings.priority, stream.generator
             )
 
+    @property
+    def has_many_updates(self) -> bool:
+        """In an iteration."""
+        return self._settings.whole_buffer or self._settings.num_updates_per_train_iter > 1
+
     def optional_parts(self) -> dict[str, Any]:
         """Those of its parts with a state that it has. A resumed run may have others."""
         parts = {"preprocessing": self.preprocessing, "demonstrations": self.demonstrations}

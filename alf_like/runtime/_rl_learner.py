@@ -27,6 +27,7 @@ class RLLearner(Learner):
         self._replay = replay
         self._prioritized = replay.prioritized if replay else None
         self._optional_parts = replay.optional_parts() if replay else {}
+        self._runs_ahead = agent.device.type != "cpu" and bool(replay and replay.has_many_updates)
         self._prepares = algorithm._overrides("prepare_batch")
         self._summarizes_rollout = algorithm._overrides("summarize_rollout")
         self._has_further_losses = algorithm._overrides("after_train_iter")
@@ -57,6 +58,8 @@ class RLLearner(Learner):
                     batch = self._algorithm.prepare_batch(self._replay.batch())
             self._run(False, batch)
             num_samples += batch_samples
+        if self._runs_ahead:
+            self.check_updates()
         return num_samples
 
     def _batch(self, kind: bool, given: Experience | None, again: bool = False) -> Experience:
@@ -108,6 +111,7 @@ class RLLearner(Learner):
         outcome = self._differentiated(reductions, stepping)
         with torch.no_grad():
             self._apply(outcome, stepping)
+            self.check_updates()
             if not self._was_finite_array:
                 raise self._non_finite(outcome, experience)
             if reductions and summary.should_record_summaries():

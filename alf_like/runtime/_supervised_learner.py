@@ -23,8 +23,10 @@ class SupervisedLearner(Learner):
 
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
-        self.running = torch.zeros(2, 2, dtype=torch.float64)
-        self._running_array = self.running.numpy()
+        device = self._agent.device
+        self.running = torch.zeros(2, 2, dtype=torch.float64, device=device)
+        self._runs_ahead = device.type != "cpu"
+        self._running_array = None if self._runs_ahead else self.running.numpy()
 
     def train_on(self, batches: list[Batch], options: dict[str, Hashable]) -> None:
         self._run(tuple(sorted(options.items())), batches)
@@ -40,10 +42,12 @@ class SupervisedLearner(Learner):
     def _note(self, kind: Any, batch: list[Batch], outcome: Outcome) -> None:
         size = sum(part.targets.shape[0] for part in batch)
         for row, value in enumerate((total(outcome.losses.values()), outcome.extra("accuracy"))):
-            if value is not None and self.update.is_compiled:
+            if value is None:
+                continue
+            if self.update.is_compiled or self._running_array is None:
                 sums = torch.stack([value, torch.ones_like(value)])
-                self.running[row].add_(sums.cpu(), alpha=size)
-            elif value is not None:  # Eager code adds numbers faster than tensors.
+                self.running[row].add_(sums.to(self.running.device), alpha=size)
+            else:  # Eager code adds numbers faster than tensors.
                 self._running_array[row, 0] += value.item() * size
                 self._running_array[row, 1] += size
 

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from alf_like.core.nest import Nest, flatten, map_structure
+from alf_like.ops._precision import convolving_in
 
 
 @dataclasses.dataclass(eq=False)
@@ -132,11 +133,15 @@ class Call:
     kwargs: dict[str, Any]
     result: Nest
     has_grad_mode: bool = False  # Some operations return what their backward pass needs only then.
+    precision: str | None = None  # Of a convolution.
 
     def make(self, args: Any, kwargs: dict[str, Any]) -> list[Any]:
         """Call the operation on tensors, and return the leaves of its result."""
         with torch.set_grad_enabled(self.has_grad_mode):
-            return flatten(self.operation(*args, **kwargs))
+            if self.precision is None:
+                return flatten(self.operation(*args, **kwargs))
+            with convolving_in(self.precision):
+                return flatten(self.operation(*args, **kwargs))
 
     @property
     def given(self) -> dict[str, Any]:
@@ -178,6 +183,18 @@ class Trace:
     draws: list[Callable[..., Any]]
     noises: list[Tensor]
     log: list[Call]
+
+    def backup(self) -> Callable[[], None]:
+        """A function that takes back what the calls have written since."""
+        views = {view for call in self.calls for view in call.writes}
+        tensors = [v.tensor(v.buffer.storage) for v in views if v.buffer.storage is not None]
+        copies = [tensor.clone() for tensor in tensors]
+
+        def restore() -> None:
+            for tensor, copy in zip(tensors, copies):
+                tensor.copy_(copy)
+
+        return restore
 
 
 def interpreter(

@@ -23,6 +23,7 @@ from alf_like.core import _ranks
 from alf_like.core._memory import returning_freed_memory
 from alf_like.core._tracing import tracing
 from alf_like.core.nest import Nest, flatten, map_structure
+from alf_like.ops._precision import convolution_precision
 from alf_like.runtime import _draws
 from alf_like.runtime._refusals import REQUIRE, EscapeGuard, Untraceable, check_operation
 from alf_like.runtime._trace import (
@@ -179,7 +180,9 @@ class _Recorder(Observer):
         return result, call
 
     def _call(self, operation: Any, views: Any, result: Any) -> Call:
-        return Call(operation, views[0], views[1], self._views(result), torch.is_grad_enabled())
+        precision = convolution_precision() if "convolution" in operation.__name__ else None
+        modes = torch.is_grad_enabled(), precision
+        return Call(operation, views[0], views[1], self._views(result), *modes)
 
     def check_generators(self) -> None:
         if _draws.generator_states() != self._generators:

@@ -84,7 +84,7 @@ class Exactness:
         self._snapshots = {k: Snapshot(root, tensor_values=True) for k, root in roots.items()}
 
     def _changed_attributes(self) -> set[str]:
-        return self._named(Snapshot.lasting_changes)
+        return self._named(Snapshot.changes)
 
     def _named(self, find: Any) -> set[str]:
         agent = self._parts.agent

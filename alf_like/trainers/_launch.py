@@ -50,7 +50,7 @@ class Launch:
     ) -> None:
         self._root, self._config, self._progress = root, config, progress
         self._parts, self._stored, self._ranks = parts, start.stored, _ranks.current()
-        self.callbacks = _Callbacks(config.callbacks)
+        self.callbacks = _Callbacks(config.callbacks, parts.agent.device)
         self.timetable = Timetable(config, progress, parts.steps_per_iteration)
         self.ending = Ending(config, progress, self.timetable, parts)
         idle = check_bindings(config, switched_off, start.stored.idle if start.stored else ())

@@ -53,7 +53,8 @@ class Parts:
                 captured.trace()
 
     def verify(self) -> None:
-        """Stop the run if a graph has missed a change, before its results are kept."""
+        """Stop the run if a graph has gone wrong unnoticed, before its results are kept."""
+        self.learner.check_updates()
         for captured in self.captured:
             captured.verify()
 

@@ -45,28 +45,6 @@ FOR_SAMPLES = {
 }
 
 
-def _checked_device(name: str) -> torch.device:
-    ranks = _ranks.current()
-    if name == "cuda" and ranks.size > 1:
-        name = f"cuda:{ranks.local_rank}"
-    elif name.startswith("cuda") and ranks.size > 1:
-        raise ConfigError(
-            f"each rank needs a GPU of its own, not {name!r}. Set TrainerConfig.device = 'cuda', "
-            "and choose the GPUs with CUDA_VISIBLE_DEVICES.",
-            "TrainerConfig.device",
-        )
-    kind, colon, index = name.partition(":")
-    if name == "cpu":
-        return torch.device(name)
-    if kind != "cuda" or (colon and not index.isdecimal()):
-        problem = f"must be 'cpu', 'cuda' or 'cuda:N', not {name!r}."
-    elif int(index or 0) >= torch.cuda.device_count():
-        problem = f"is {name!r}, but torch finds no such GPU here. Use 'cpu'."
-    else:
-        return torch.device(name)
-    raise ConfigError(f"TrainerConfig.device {problem}", "TrainerConfig.device")
-
-
 def capture_mode(
     config: Any, device: torch.device, start: Start, work: float, obstacle: str | None = None
 ) -> CaptureMode:
@@ -84,10 +62,7 @@ def capture_mode(
     return CaptureMode(wanted and not obstacle, is_required)
 
 
-def build_agent(config: TrainerConfig, interface: Any, start: Start) -> Agent:
-    device = _checked_device(config.device)
-    if device.index is not None:  # The global random streams include only the current GPU's.
-        torch.cuda.set_device(device)
+def build_agent(config: TrainerConfig, interface: Any, start: Start, device: torch.device) -> Agent:
     if config.enable_amp:
         check_bfloat16(device)
     with isolated_streams(derive_seed(start.seed, "weights")):

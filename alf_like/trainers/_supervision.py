@@ -75,6 +75,7 @@ class Supervision:
             self._learner.running.zero_()
         with contextlib.closing(epochs.updates()) as updates:
             (self._train_alone if self._ranks.size == 1 else self._train_together)(updates, options)
+        self._learner.check_updates()
         return self._progress.samples - first
 
     def _train_alone(self, updates: Iterator[list[Batch]], options: dict[str, Any]) -> None:
@@ -119,12 +120,13 @@ class Supervision:
     def _prepared(self, raw: Batch) -> Batch:
         algorithm, device = self._algorithm, self._agent.device
         inputs, unlabeled = (prepared(algorithm, x, device) for x in (raw.inputs, raw.unlabeled))
-        return Batch(inputs, raw.targets.to(device), unlabeled)
+        return Batch(inputs, raw.targets.to(device, non_blocking=True), unlabeled)
 
     def metrics(self) -> dict[str, float]:
         """The means over this epoch so far."""
+        self._learner.check_updates()
         found: dict[str, float] = {"Metrics/Samples": self._progress.samples}
-        self._ranks.sum_(running := self._learner.running.clone())
+        self._ranks.sum_(running := self._learner.running.to("cpu", copy=True))
         rows = zip(("Metrics/Loss", "Metrics/Accuracy"), (1, 100), running.tolist())
         return found | {tag: scale * total / count for tag, scale, (total, count) in rows if count}
 

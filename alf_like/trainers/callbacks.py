@@ -48,7 +48,8 @@ class _FunctionCallback(Callback):
 
 
 class _Callbacks(list[Callback]):
-    def __init__(self, given: Sequence[Callback | Callable[..., Any]]) -> None:
+    def __init__(self, given: Sequence[Callback | Callable[..., Any]], device: Any) -> None:
+        self._device = device
         for item in given:
             built: Any = item() if inspect.isclass(item) else item
             callback = built if isinstance(built, Callback) else _FunctionCallback(built)
@@ -79,4 +80,4 @@ class _Callbacks(list[Callback]):
     def load_state_dict(self, state: dict[str, Any]) -> None:
         for name, callback in self._by_name().items():
             if name in state:
-                callback.load_state_dict(decode(state[name]))
+                callback.load_state_dict(decode(state[name], self._device))

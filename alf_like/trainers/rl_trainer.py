@@ -70,7 +70,7 @@ class RLTrainer(Trainer):
         shapes_environment = {s for _, s in _gin_session.calls().keys() - earlier_calls.keys()}
         self._cleanup.enter_context(environment)
         self._status.fields["env_name"] = environment._name
-        agent = _settings.build_agent(config, environment._interface, start)
+        agent = _settings.build_agent(config, environment._interface, start, self._device)
         if isinstance(agent.algorithm, SupervisedAlgorithm):
             raise ConfigError(
                 "the algorithm is supervised. Set TrainerConfig.ml_type = 'sl'.",

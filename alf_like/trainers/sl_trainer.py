@@ -31,7 +31,7 @@ class SLTrainer(Trainer):
                 raise ConfigError(f"{key} is for reinforcement learning. {remedy}", key)
         dataset = self._open_dataset(start)
         data = dataset.data
-        agent = _settings.build_agent(config, dataset.format, start)
+        agent = _settings.build_agent(config, dataset.format, start, self._device)
         algorithm = agent.algorithm
         if not isinstance(algorithm, SupervisedAlgorithm):
             raise ConfigError(

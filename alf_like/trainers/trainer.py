@@ -38,6 +38,7 @@ from alf_like.trainers._attendant import Attendant
 from alf_like.trainers._bindings import warn_of_bindings_never_used
 from alf_like.trainers._checkpointer import Checkpointer
 from alf_like.trainers._dataset import Dataset
+from alf_like.trainers._devices import started_device
 from alf_like.trainers._launch import Launch
 from alf_like.trainers._parts import Parts
 from alf_like.trainers._phases import Stage
@@ -252,6 +253,7 @@ class Trainer:
 
     def _build_with_defaults(self, start: Start) -> Parts:
         _memory.keep_freed_memory()
+        self._device = started_device(self.config.device)
         if start.stored is not None and start.has_checkpoint:
             self._cleanup.enter_context(_rules.following(start.stored.rules))
         self._cleanup.enter_context(isolated_streams(_ranks.current().own_seed(start.seed)))

@@ -5,9 +5,12 @@ from __future__ import annotations
 import collections
 import dataclasses
 from collections.abc import Iterable, Sequence
+from typing import TypeVar
 
 from alf_like.runtime._compiler._statements import Map, Statement
 from alf_like.runtime._trace import Buffer, View
+
+_S = TypeVar("_S", bound=Statement)
 
 ALIGNMENT = 64
 _MAX_FUSED = 48
@@ -19,7 +22,7 @@ def squeezed(view: View) -> View:
     return view.with_axes([axis for axis in view.axes if axis[0] != 1])
 
 
-def without_unused(statements: Sequence[Statement], outputs: Iterable[View]) -> list[Statement]:
+def without_unused(statements: Sequence[_S], outputs: Iterable[View]) -> list[_S]:
     needed, kept = {view.buffer for view in outputs}, []
     for statement in reversed(statements):
         written = [view.buffer for view in statement.writes]

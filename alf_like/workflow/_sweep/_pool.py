@@ -16,6 +16,7 @@ from alf_like.environments._child import Child, dismiss
 from alf_like.runtime import _ray
 from alf_like.workflow._sweep._space import Space
 
+_VISIBLE = "CUDA_VISIBLE_DEVICES"
 _STOPPED = (0, 128 + signal.SIGTERM, 128 + signal.SIGINT)
 
 
@@ -75,18 +76,31 @@ class _OnRay:
 Starter = Callable[[Configuration, Path, int], Any]  # The last is the number of the worker.
 
 
+def _gpu_names(space: Space) -> list[str]:
+    """As in torch, the numbers count the GPUs that this process has been given."""
+    if _VISIBLE not in os.environ:
+        return list(map(str, space.gpus))
+    given = os.environ[_VISIBLE].replace(",", " ").split()
+    if max(space.gpus) >= len(given):
+        raise ConfigError(
+            f'{space.path}: "gpus" has {max(space.gpus)}, but {_VISIBLE} is '
+            f"'{os.environ[_VISIBLE]}'. The numbers count the GPUs in that list, from 0."
+        )
+    return [given[number] for number in space.gpus]
+
+
 @contextlib.contextmanager
 def pool(space: Space) -> Iterator[Starter]:
-    def job(configuration: Configuration, root: Path, gpu: int | None) -> tuple[Any, ...]:
-        variables = {} if gpu is None else {"CUDA_VISIBLE_DEVICES": str(gpu)}
+    def job(configuration: Configuration, root: Path, gpu: str | None) -> tuple[Any, ...]:
+        variables = {} if gpu is None else {_VISIBLE: gpu}
         return configuration, str(root), os.getcwd(), variables
 
     if not space.use_ray and space.ray_address is None:
-        gpus: Any = space.gpus if space.use_gpu else [None]
+        gpus: Any = _gpu_names(space) if space.use_gpu else [None]
         yield lambda given, root, worker: Process(*job(given, root, gpus[worker % len(gpus)]))
         return
     if space.use_gpu and space.ray_address is None:
-        os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(map(str, space.gpus))
+        os.environ[_VISIBLE] = ",".join(_gpu_names(space))
     share = space.use_gpu / -(-space.max_worker_num // max(1, len(space.gpus)))
     handlers = {number: signal.getsignal(number) for number in HANDLED_SIGNALS}
     with _ray.started(space.ray_address, space.max_worker_num) as ray:
