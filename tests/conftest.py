@@ -5,7 +5,7 @@ import pytest
 import torch
 from hypothesis import settings
 
-pytest.register_assert_rewrite("suite")
+pytest.register_assert_rewrite("suite", "conformance")
 torch.set_num_threads(1)
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=50)
 settings.load_profile("seeded")
@@ -24,6 +24,11 @@ def with_an_empty_cache(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("ALF_LIKE_CACHE_DIR", str(session / "cache"))
         yield
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs a GPU")
 
 
 def pytest_collection_finish():

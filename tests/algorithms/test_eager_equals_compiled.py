@@ -1,6 +1,8 @@
 """Every algorithm reaches the same weights and logs the same losses, compiled or not."""
 
+import contextlib
 import itertools
+import types
 
 import pytest
 import runs
@@ -62,12 +64,13 @@ def test_trace_in_stretches_matches_eager_code(name, monkeypatch):
     """What a GPU runs, with plain functions in the place of CUDA graphs."""
     turns = itertools.cycle([True] * 7 + [False] * 2)
     monkeypatch.setattr(_cuda_graphs, "_is_on_gpu", lambda call: next(turns))
-    monkeypatch.setattr(_cuda_graphs, "_as_graph", lambda step, views: step)
+    stand_in = types.SimpleNamespace(on_stream=contextlib.nullcontext, as_graph=lambda step: step)
+    monkeypatch.setattr(_cuda_graphs, "_capturer", lambda device: stand_in)
     monkeypatch.setattr(_compiler, "Program", _cuda_graphs.Replayed)
     assert_paths_agree(on_classic_control(name))
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@pytest.mark.gpu
 @pytest.mark.parametrize("name", ALGORITHMS)
 @pytest.mark.parametrize("replay_share", [0.5, 0], ids=["replay_on_gpu", "replay_on_host"])
 def test_cuda_graphs_match_eager_code(name, replay_share, monkeypatch):

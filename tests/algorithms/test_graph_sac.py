@@ -44,7 +44,7 @@ def test_compiled_graphs_match_eager_code_in_both_phases():
     assert_paths_agree(GRAPH_SAC + WARM_START + EPISODES + "Adam.eps = 1e-3", tolerance=1e-3)
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@pytest.mark.gpu
 def test_cuda_graphs_match_eager_code_in_both_phases():
     text = GRAPH_SAC + WARM_START + EPISODES + "Adam.eps = 1e-3\nTrainerConfig.device = 'cuda'"
     assert_paths_agree(text, tolerance=1e-2)

@@ -1,4 +1,5 @@
 import json
+import math
 from pathlib import Path
 
 import pytest
@@ -92,3 +93,10 @@ def test_saturated_action_has_the_right_density_and_gradients(side):
         [2 * side, -10]
     )
     assert distribution.log_prob(torch.tensor([side])).isfinite()
+
+
+@pytest.mark.parametrize("mean", [10.0, -10.0, 30.0, 3.0])
+def test_squashed_mode_has_the_density_of_the_mean_also_where_tanh_rounds_to_1(mean):
+    policy = SquashedNormal(torch.tensor([mean]), torch.tensor([0.1]))
+    exact = -math.log(0.1 * math.sqrt(2 * math.pi)) + 2 * math.log(math.cosh(mean))
+    assert policy.log_prob(policy.mode()).item() == pytest.approx(exact, abs=1e-3)

@@ -4,7 +4,9 @@ import gc
 import itertools
 import logging
 import random
+import sys
 import time
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -14,8 +16,9 @@ from torch.multiprocessing.reductions import StorageWeakRef
 
 from alf_like import ConfigError, TrainingError, summary
 from alf_like.core._streams import Stream
-from alf_like.runtime import _compiler
-from alf_like.runtime._capture import MAX_GRAPHS, Captured, CaptureMode
+from alf_like.runtime import _capture, _compiler, _graph
+from alf_like.runtime._capture import MAX_CHANGES, MAX_GRAPHS, Captured, CaptureMode
+from alf_like.runtime._tracer import trace
 
 COUNT = 1
 SETTINGS = {}
@@ -197,14 +200,14 @@ CHANGED_OUTSIDE = {
 
 
 @pytest.mark.parametrize("name", CHANGED_OUTSIDE)
-def test_graph_is_dropped_when_python_state_that_it_read_changes(name):
+def test_step_is_traced_again_when_python_state_that_it_read_changes(name):
     read, change = CHANGED_OUTSIDE[name]
 
     def step(holder):
         holder.out.add_(read(holder))
 
     graph, is_compiled = results(step, True, change)
-    assert not is_compiled
+    assert is_compiled
     assert torch.equal(graph, results(step, False, change)[0])
 
 
@@ -231,11 +234,12 @@ def test_refusal_inside_no_grad_leaves_gradients_on():
 def test_tracing_frees_temporaries_as_eager_code_does():
     freed = []
 
-    def step(holder):
-        reference = StorageWeakRef((holder.probs * 2).untyped_storage())
+    def step():
+        reference = StorageWeakRef((torch.ones(4) * 2).untyped_storage())
         freed.append(reference.expired())
+        return []
 
-    captured(step)[1].trace()
+    trace(step)
     assert freed == [True]
 
 
@@ -286,21 +290,148 @@ def test_failing_compiler_leaves_eager_code(monkeypatch, caplog):
     assert "no such header" in caplog.text
 
 
-def test_step_that_reads_an_iterator_runs_eagerly():
+def test_step_that_reads_an_iterator_runs_eagerly_and_misses_no_item():
     holder, call = captured(lambda h: h.out.fill_(next(h.counter)))
-    holder.counter = itertools.count()
+    holder.counter = itertools.count(5)
     call()
-    first = holder.out[0, 0].item()
-    call()
-    assert not call.is_compiled and holder.out[0, 0] == first + 1
+    assert not call.is_compiled and holder.out[0, 0] == 5
 
 
-def test_checkpoint_records_a_fallback_that_is_about_to_happen():
+def test_error_in_the_tracer_leaves_eager_code_and_one_line(monkeypatch, caplog):
+    monkeypatch.setattr(_graph, "trace", lambda function: {}["no such key"])
+    outputs, is_compiled = results(lambda holder: holder.out.add_(1), True)
+    assert not is_compiled and outputs[-1, 0, 0] == 3
+    assert caplog.messages == ["Running the step eagerly: tracing failed ('no such key')."]
+
+
+@pytest.mark.parametrize("required", [False, True])
+def test_error_of_the_step_itself_is_raised_as_it_is(required, caplog):
+    _, call = captured(lambda h: h.out @ h.probs, required=required)
+    call.trace()
+    with pytest.raises(RuntimeError, match="cannot be multiplied"):
+        call()
+    assert not caplog.messages
+
+
+def test_graph_that_fails_at_once_is_taken_back_and_left_to_eager_code(monkeypatch, caplog):
+    def run_then_fail(program, run=_compiler.Program.__call__):
+        run(program)
+        raise _compiler.GraphFault("a call failed")
+
+    def step(holder):
+        holder.out.add_(torch.rand(6))
+
+    monkeypatch.setattr(_compiler.Program, "__call__", run_then_fail)
+    outputs, is_compiled = results(step, True)
+    assert not is_compiled and torch.equal(outputs, results(step, False)[0])
+    assert len(caplog.messages) == 1 and "a call failed" in caplog.text
+
+
+def test_module_that_the_step_imports_is_imported_whole_and_outside_the_trace(monkeypatch):
+    def step(holder):
+        import lazily_imported
+
+        holder.out.add_(lazily_imported.TABLE * lazily_imported.SIZE)
+
+    source = "import torch; TABLE = torch.ones(6); SIZE = int(TABLE[0])"
+    Path("lazily_imported.py").write_text(source)
+    monkeypatch.syspath_prepend(Path.cwd())
+    outputs, is_compiled = results(step, True)
+    assert is_compiled and outputs[-1, 0, 0] == 3
+    del sys.modules["lazily_imported"]
+
+
+def test_tracing_leaves_no_hook_on_a_class_or_a_module():
+    classes = Holder, nn.Module, torch.no_grad
+    before = [dict(vars(kind)) for kind in classes]
+    results(torch.no_grad()(lambda h: h.out.add_(torch.relu(h.probs).sum().item())), True)
+    assert [dict(vars(kind)) for kind in classes] == before
+    assert type(torch) is type(sys) and sys.gettrace() is None
+
+
+def test_flag_that_a_step_sets_is_set_when_it_first_runs_and_not_ahead_of_time():
+    holder, call = captured(lambda h: setattr(h, "weight", 7.0) or h.out.add_(1))
+    call.trace()
+    assert holder.weight == 2
+    for _ in range(2):
+        call()
+        assert holder.weight == 7
+        holder.weight = 0.0
+    assert call.is_compiled and holder.out[0, 0] == 2
+
+
+def test_step_follows_autocast_around_it():
+    holder, call = captured(lambda h: h.out[:, :4].copy_(h.probs @ h.probs.T))
+    call()
+    with torch.autocast("cpu", torch.bfloat16):
+        call()
+        assert torch.equal(holder.out[:, :4], (holder.probs @ holder.probs.T).float())
+
+
+def changing(calls, first=0, state=None, is_changed=lambda number: True):
+    """Whether each call is compiled, if `weight` changes before it. And then the state."""
     holder, call = captured(lambda h: h.out.add_(h.weight))
-    call()
-    assert call.state_dict()["is_compiled"]
-    holder.weight = 5.0
-    assert not call.state_dict()["is_compiled"]
+    holder.weight = float(sum(map(is_changed, range(first))) % 2)
+    if state is not None:
+        call.load_state_dict(state)
+        call.note_resumed()
+    compiled = []
+    for number in range(first, first + calls):
+        holder.weight = (holder.weight + is_changed(number)) % 2
+        call()
+        compiled.append(call.is_compiled)
+    return compiled, call.state_dict()
+
+
+def test_value_that_keeps_changing_ends_in_eager_code(caplog):
+    assert changing(10)[0] == [True] * (MAX_CHANGES + 1) + [False] * (9 - MAX_CHANGES)
+    assert "'weight' of Holder, which keeps changing" in caplog.text
+
+
+def test_value_that_changes_now_and_then_stays_compiled(monkeypatch):
+    monkeypatch.setattr(_capture, "_CALLS_TO_REPAY", 3)
+    assert all(changing(30, is_changed=lambda number: number % 3 == 0)[0])
+
+
+@pytest.mark.parametrize("stop", [1, 3, MAX_CHANGES + 1])
+def test_resumed_step_falls_back_at_the_same_call(stop):
+    before, state = changing(stop)
+    assert before + changing(10 - stop, stop, state)[0] == changing(10)[0]
+
+
+def test_shapes_that_came_before_a_resume_count():
+    def fed(sizes, state=None):
+        holder = Holder()
+        step = lambda _, data: holder.out.add_(data.sum())  # noqa: E731
+        call = Captured("it", step, holder, Stream(0), CaptureMode(True))
+        if state:
+            call.load_state_dict(state)
+        for size in sizes:
+            call(None, torch.ones(size))
+        return call.state_dict()
+
+    state = fed(range(1, MAX_GRAPHS + 1))
+    assert fed([1], state)["is_compiled"] and not fed([MAX_GRAPHS + 1], state)["is_compiled"]
+
+
+INVALID = {
+    "multinomial": (lambda p: torch.multinomial(p, 1), "row of zeros"),
+    "bernoulli": (lambda p: torch.bernoulli(p - 0.05), "outside 0 to 1"),
+    "normal": (lambda p: torch.normal(p, p - 0.05), "negative deviation"),
+    "argument": (lambda p: distributions.Normal(p, p).entropy(), "Normal distribution"),
+    "sample": (lambda p: distributions.LogNormal(0, 1).log_prob(p), "LogNormal distribution"),
+}
+
+
+@pytest.mark.parametrize("name", INVALID)
+def test_graph_stops_on_what_eager_code_refuses(name):
+    function, message = INVALID[name]
+    for enabled, error in ((False, (RuntimeError, ValueError)), (True, TrainingError)):
+        holder, call = captured(lambda h: h.out.copy_(function(h.probs)), enabled)
+        call()
+        holder.probs[1] = 0
+        with pytest.raises(error, match=message if enabled else None):
+            call()
 
 
 def test_callbacks_of_the_garbage_collector_are_no_part_of_the_step():

@@ -252,7 +252,7 @@ def test_without_a_compiler_auto_says_so_and_true_is_refused(monkeypatch):
         runs.train("other", DQN, num_iterations=1, compile=True)
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@pytest.mark.gpu
 @pytest.mark.parametrize("name", ALGORITHMS)
 @pytest.mark.parametrize("more", [{}, {"compile": True}, {"compile": True, "enable_amp": True}])
 def test_cuda_run_resumes_exactly_and_its_policy_loads_on_the_cpu(name, more):

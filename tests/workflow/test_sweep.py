@@ -305,3 +305,16 @@ def test_any_json_is_read_or_refused(values, key, value):
     for setting in _search.fixed_settings(found):
         lines = [f"{name} = {text}" for name, text in setting.items()]
         assert [str(b) for b in read_configuration([], lines).bindings] == lines
+
+
+@pytest.mark.parametrize(
+    ("inherited", "given"), [(None, ["1", "0"]), ("2,3", ["3", "2"]), ("GPU-a, GPU-b", None)]
+)
+def test_numbers_of_gpus_count_those_that_the_sweep_was_given(inherited, given, monkeypatch):
+    monkeypatch.setattr(os, "environ", {"CUDA_VISIBLE_DEVICES": inherited} if inherited else {})
+    monkeypatch.setattr(_pool, "Process", lambda *job: job[-1]["CUDA_VISIBLE_DEVICES"])
+    with _pool.pool(space(parameters={}, use_gpu=True, gpus=[1, 0])) as start:
+        assert [start(None, Path(), worker) for worker in range(2)] == (given or ["GPU-b", "GPU-a"])
+    if inherited:
+        with pytest.raises(ConfigError, match='"gpus" has 2, but CUDA_VISIBLE_DEVICES'):
+            _pool.pool(space(parameters={}, use_gpu=True, gpus=[2])).__enter__()

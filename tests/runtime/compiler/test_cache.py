@@ -85,3 +85,21 @@ def test_cache_that_cannot_be_written_is_a_warning(cache, caplog):
     cache.write_text("a file")
     assert compiled(lambda: [torch.ones(2) + 6])()[0].tolist() == [7, 7]
     assert "ALF_LIKE_CACHE_DIR" in caplog.text
+
+
+def test_library_that_another_process_has_just_published_is_not_replaced(cache, monkeypatch):
+    _library.load("int x;")
+    (path,) = cache.glob("*.so")
+    published = path.stat().st_ino
+    with monkeypatch.context() as patch:  # This start looked before the other had finished.
+        patch.setattr(type(cache), "glob", lambda *_: [])
+        _library.load("int x;")
+    assert [each.stat().st_ino for each in cache.iterdir()] == [published]
+
+
+@pytest.mark.parametrize("flag", ["-ffinite-math-only", "-ffast-math"])
+def test_compiler_that_assumes_finite_numbers_is_told_not_to(cache, monkeypatch, flag):
+    monkeypatch.setenv("CXX", f"{_library._compiler()[0]} {flag}")
+    x = torch.tensor([1.0, torch.nan, torch.inf])
+    found = compiled(lambda: [x.isnan(), x.isfinite()])()
+    assert [each.tolist() for each in found] == [[False, True, False], [True, False, False]]
