@@ -9,7 +9,7 @@ unexport PYTHONDONTWRITEBYTECODE
 # With --no-compile, only the modules that are used get compiled.
 INSTALL := $(BIN)/python -m pip install --quiet --no-compile --constraint constraints.txt --editable
 
-.PHONY: train test test-all lint reference benchmark sbx
+.PHONY: train test test-all conformance gpu-check lint reference benchmark sbx
 
 train: $(VENV)/.installed-render,report
 	$(BIN)/python -m alf_like.bin.train --gin_file ppo_cart_pole
@@ -20,6 +20,12 @@ test: $(VENV)/.installed-dev
 
 test-all: $(VENV)/.installed-dev
 	$(BIN)/python -m pytest --numprocesses 3 --dist worksteal -q
+
+conformance: $(VENV)/.installed-dev
+	PYTHONPATH=tests/support $(BIN)/python -m conformance
+
+gpu-check: $(VENV)/.installed-test,digits,segmentation
+	$(BIN)/python benchmarks/gpu_check.py
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .

@@ -159,7 +159,7 @@ class EpisodeBuffer(ReplayBuffer):
 
     def _read(self, positions: Tensor, wanted: Tensor) -> Experience:
         steps = super()._read(positions, wanted)
-        slots = self._slot_tensor[positions % len(self._slots)]
+        slots = self._slot_tensor[positions % len(self._slot_tensor)]
         leaves = flatten(steps._replace(valid=()))  # type: ignore[arg-type]
         for number, constant in zip(self._constant, self._constants):
             leaves.insert(number, constant[slots])

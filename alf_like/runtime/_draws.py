@@ -14,9 +14,8 @@ aten = torch.ops.aten
 
 def generator_states() -> list[bytes]:
     """Of torch's global generators. Every draw changes them."""
-    with torch._C.DisableTorchFunction():
-        on_gpu = torch.cuda.get_rng_state_all() if torch.cuda.is_initialized() else []
-        return [state.numpy().tobytes() for state in (torch.get_rng_state(), *on_gpu)]
+    on_gpu = torch.cuda.get_rng_state_all() if torch.cuda.is_initialized() else []
+    return [state.numpy().tobytes() for state in (torch.get_rng_state(), *on_gpu)]
 
 
 def filler(operation: Any, given: dict[str, Any], noise: Tensor) -> Callable[..., Any] | None:

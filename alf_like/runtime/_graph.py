@@ -94,7 +94,9 @@ class Graph:
                 torch.set_rng_state(self._stream.generator.get_state())
                 self._trace: Trace = trace(lambda: step(first))
                 self._items = step.items
-                self._compare(second)
+                if not first.changed and not first.obstacle:  # It has nothing to set up.
+                    second = first
+                self._compare(None if second is first else second)
             if second.changed or second.obstacle:
                 raise Untraceable(second.changed or second.obstacle)
             inputs = (t for t in self._trace.inputs if id(t) not in second.places)

@@ -94,7 +94,8 @@ class Observer(TorchDispatchMode):
         if operation.namespace == "profiler":
             return operation(*args, **kwargs or {})
         try:
-            return self._observe(operation, args, kwargs or {})
+            with torch._C.DisableTorchFunction():  # Our own calls need no guard.
+                return self._observe(operation, args, kwargs or {})
         except Untraceable as problem:
             self._problem = self._problem or problem
             raise
@@ -106,12 +107,12 @@ class Observer(TorchDispatchMode):
         return map_structure(lambda x: self._view(x) if isinstance(x, Tensor) else x, nest)
 
     def _view(self, tensor: Tensor) -> View:
-        if _storage(_plain(tensor)) not in self._buffers:
-            storage = tensor.untyped_storage()
-            self._buffers[_storage(tensor)] = Buffer(storage.nbytes(), storage.device, storage)
+        storage = _plain(tensor).untyped_storage()
+        if storage._cdata not in self._buffers:
+            self._buffers[storage._cdata] = Buffer(storage.nbytes(), storage.device, storage)
             self._inputs.append(tensor)
-        buffer, offset = self._buffers[_storage(tensor)], int(tensor.storage_offset())
-        if tensor.untyped_storage().nbytes() != buffer.size:
+        buffer, offset = self._buffers[storage._cdata], int(tensor.storage_offset())
+        if storage.nbytes() != buffer.size:
             raise Untraceable(_RESHAPES.format("its memory is resized"))
         return View(buffer, tensor.dtype, tuple(tensor.shape), tensor.stride(), offset)
 

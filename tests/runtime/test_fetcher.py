@@ -24,7 +24,7 @@ from alf_like.core._signals import handling_signals
 from alf_like.core._streams import GlobalStreams
 from alf_like.data.samples import Samples
 from alf_like.runtime._fetcher import Fetcher, Job
-from alf_like.runtime._run_folder import locked
+from alf_like.runtime._run_folder import RunFolder
 
 
 class Calling(Samples):
@@ -238,7 +238,7 @@ import ctypes, os, pathlib, gin
 from alf_like.core._signals import HANDLED_SIGNALS, handling_signals
 from alf_like.data.samples import Samples
 from alf_like.runtime._fetcher import Fetcher, Job
-from alf_like.runtime._run_folder import locked
+from alf_like.runtime._run_folder import RunFolder
 
 @gin.configurable
 def reward(amount=1):
@@ -254,7 +254,7 @@ class Mine(Samples):
 print("started")
 gin.parse_config("reward.amount = 7")
 fetcher = Fetcher({"train": Mine()}, 2)
-with locked(pathlib.Path("run")):
+with RunFolder(pathlib.Path("run")).locked():
     for number in HANDLED_SIGNALS:
         list(fetcher.fetch([Job("train", [0], 0)] * 2))
         with handling_signals():
@@ -274,6 +274,6 @@ def test_a_scripts_workers_survive_signals_to_the_group_and_end_when_it_is_kille
             workers = psutil.Process(script.pid).children()
         finally:
             script.kill()
-    with locked(Path("run")):
+    with RunFolder(Path("run")).locked():
         assert len(workers) == 2
         runs.wait_until(lambda: all(map(is_gone, workers)), seconds=10)

@@ -24,8 +24,11 @@ def _names_gpu(value):
     return isinstance(value, str | torch.device) and str(value).startswith("cuda")
 
 
-def _is_in_backward():
-    return torch._C._current_graph_task_id() != -1
+def _gradients(*arguments, grad=torch.autograd.grad, **options):
+    found = grad(*arguments, **options)
+    for gradient in flatten(found):
+        gradient.untyped_storage().is_on_gpu = True
+    return found
 
 
 class _Rules(TorchFunctionMode):
@@ -37,7 +40,7 @@ class _Rules(TorchFunctionMode):
         kwargs, name = dict(kwargs or {}), getattr(function, "__name__", "")
         tensors = [leaf for leaf in flatten((args, kwargs)) if isinstance(leaf, Tensor)]
         is_there = any(map(is_on_gpu, tensors))
-        if name == "__get__" and is_there and not _is_in_backward():
+        if name == "__get__" and is_there:
             answers = {"device": GPU, "is_cuda": True, "is_cpu": False}
             if (field := function.__self__.__name__) in answers:
                 return answers[field]
@@ -49,15 +52,14 @@ class _Rules(TorchFunctionMode):
         is_indexed = name in _INDEXING and is_on_gpu(args[0])
         is_written = name.endswith("_") and not name.endswith("__") and tensors
         is_mixed = on_host or (is_written and not is_on_gpu(tensors[0])) or name == "stack"
-        is_backward = _is_in_backward()
-        is_inner = is_backward or isinstance(function, torch._ops.OpOverload)  # Or a graph's call.
+        is_inner = isinstance(function, torch._ops.OpOverload)  # A graph makes it.
         may_mix = name in _MAY_MIX or is_indexed or is_inner or all(map(is_on_gpu, tensors))
         if is_there and is_mixed and not may_mix:
             raise RuntimeError(f"{name} found at least two devices, cuda:0 and cpu")
         wanted = [v for v in (*args[1:], kwargs.get("device")) if isinstance(v, str | torch.device)]
         wanted = ["cpu"] if name == "cpu" else [v for v in wanted if str(v)[:3] in ("cpu", "cud")]
         wanted = [] if is_inner else wanted
-        goes_there = _names_gpu(wanted[0]) if wanted else is_there or is_backward
+        goes_there = _names_gpu(wanted[0]) if wanted else is_there
         args = ["cpu" if _names_gpu(value) else value for value in args]
         kwargs = {key: "cpu" if _names_gpu(value) else value for key, value in kwargs.items()}
         result = function(*args, **kwargs)
@@ -101,5 +103,6 @@ def pretend_gpu():
         "get_rng_state_all": list,
         "set_rng_state": lambda state: setattr(machine, "seed", int(state)),
     }
-    with mock.patch.multiple(torch.cuda, **functions), _Rules(machine):
+    gradients = mock.patch.object(torch.autograd, "grad", _gradients)
+    with mock.patch.multiple(torch.cuda, **functions), gradients, _Rules(machine):
         yield machine

@@ -1,7 +1,8 @@
 """The probes on tiny set-ups. benchmarks/probes.py runs them on the examples, in full."""
 
-from pathlib import Path
+from pathlib import ctypes
 
+import Path
 import pytest
 import runs
 from planted import PLANTED
@@ -73,8 +74,8 @@ class Undeclared(ActorCriticAlgorithm):
 class Enclosed(ActorCriticAlgorithm):
     def __init__(self, observation_spec, action_spec):
         super().__init__(observation_spec, action_spec)
-        sign = [1.0]
-        self.read, self.flip = lambda: sign[0], lambda: sign.append(-sign.pop())
+        sign = ctypes.c_double(1)
+        self.read, self.flip = lambda: sign.value, lambda: setattr(sign, "value", -sign.value)
 
     def train_step(self, batch):
         info = super().train_step(batch)
@@ -89,7 +90,7 @@ class Enclosed(ActorCriticAlgorithm):
     [
         ("Forgetful", "memory", "does not carry the cue"),
         ("Undeclared", "resume", "'count' changes in training but is not saved"),
-        ("Enclosed", "compiled", "a closure's variable"),
+        ("Enclosed", "compiled", "a Hyperparameter"),
     ],
 )
 def test_a_fault_of_memory_resuming_or_compiling_is_named(kind, check, words, monkeypatch):

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from alf_like.core.errors import ConfigError
+from alf_like.core.errors import ConfigError, TrainingError
 from alf_like.runtime._checkpoints import CheckpointStore
 from alf_like.workflow._probe._subject import Subject, scratch
 from alf_like.workflow._probe._verdicts import Failed, Skipped
@@ -41,6 +41,8 @@ def compiled(subject: Subject) -> str:
                 error.message.partition("compile is True, but ")[2].partition(" Or set")[0]
                 or error.message
             ) from None
+        except TrainingError as error:
+            raise Failed("the compiled run stopped", str(error)) from None
         eager, early = trained("eager", count, False), trained("early", 1, False)
     share = float(
         (ours - eager).nan_to_num().norm() / (eager - early).nan_to_num().norm().clamp(min=1e-6)
@@ -49,8 +51,8 @@ def compiled(subject: Subject) -> str:
     if share > _ROUNDING:
         raise Failed(
             measured,
-            "A step probably reads something that a graph takes as fixed, such as a closure's "
-            "variable or a file. Make it a buffer or a Hyperparameter, or set compile = False.",
+            "A step probably reads something that a graph takes as fixed, such as shared memory "
+            "or a file. Make it a buffer or a Hyperparameter, or set compile = False.",
         )
     return measured
 
