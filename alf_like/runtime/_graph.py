@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import importlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import torch
@@ -83,7 +83,11 @@ class Graph:
             except Differs as difference:
                 # A cache that is out of sight, or a library's, may have been filled.
                 if not may_settle or not first.only_sets_up:
-                    raise Untraceable(_two_runs(first, difference)) from None
+                    raise Untraceable(
+                        first.objection
+                        or f"on a second run {difference}. If it counts its calls, it has now "
+                        "counted those of tracing too, which TrainerConfig.compile = False avoids"
+                    ) from None
                 may_settle = False
 
     def _trace_twice(self, first: Reads, second: Reads, is_due: bool) -> None:
@@ -93,19 +97,31 @@ class Graph:
             with isolated_streams():
                 torch.set_rng_state(self._stream.generator.get_state())
                 self._trace: Trace = trace(lambda: step(first))
-                self._items = step.items
-                if not first.changed and not first.obstacle:  # It has nothing to set up.
+                self._items, self._caches = step.items, first.reach.caches
+                if not first.objection:  # It has nothing to set up.
                     second = first
-                self._compare(None if second is first else second)
-            if second.changed or second.obstacle:
-                raise Untraceable(second.changed or second.obstacle)
-            inputs = (t for t in self._trace.inputs if id(t) not in second.places)
+                with self._leaving_nothing_cached():
+                    self._compare(None if second is first else second)
+            if second.objection:
+                raise Untraceable(second.objection)
+            inputs = (t for t in self._trace.inputs if id(t) not in second.reach.places)
             bindings = (_places.Binding(tensor, "a tensor's memory") for tensor in inputs)
-            self.watch, is_kept = Watch([*second.used(), *bindings]), is_due
+            self.watch, is_kept = Watch([*second.reach.used_places(), *bindings]), is_due
         finally:
             if not is_kept:
                 second.undo(second)
                 first.undo(second)
+
+    @contextlib.contextmanager
+    def _leaving_nothing_cached(self) -> Iterator[None]:
+        """A run that is only compared computes zeros, or computes from values of the past."""
+        misses = [cache.cache_info().misses for cache in self._caches]
+        try:
+            yield
+        finally:
+            for cache, before in zip(self._caches, misses):
+                if cache.cache_info().misses != before:  # So it has been losing entries anyway.
+                    cache.cache_clear()
 
     def _compare(self, reads: Reads | None = None) -> None:
         for slot in flatten(self._data):  # So any use of its values in Python shows.
@@ -119,14 +135,21 @@ class Graph:
 
     def difference(self) -> str | None:
         """How the step's Python now differs from the graph, other than by what `watch` sees."""
-        with self.watch.rewound() as is_as_it_was, isolated_streams():
-            try:
-                if is_as_it_was:
-                    self._compare()
-            except Differs as problem:
-                return str(problem)
-            except Exception as error:
-                return f"it does what it did not do before ({error})"
+        rewound = self.watch.rewound()
+        with rewound as is_as_it_was, isolated_streams(), self._leaving_nothing_cached():
+            if not is_as_it_was or self._difference() is None:
+                return None
+            with contextlib.suppress(Exception):  # A cache may only have to be filled again.
+                trace(_Summarized(self._step, self._data))
+            return self._difference()
+
+    def _difference(self) -> str | None:
+        try:
+            self._compare()
+        except Differs as problem:
+            return str(problem)
+        except Exception as error:
+            return f"it does what it did not do before ({error})"
         return None
 
     @property
@@ -169,14 +192,3 @@ class Graph:
             elif isinstance(value, _Output):
                 value = next(others).clone()
             summary._record(summary._Item(kind, name, value))
-
-
-def _two_runs(first: Reads, difference: Differs) -> str:
-    return (
-        first.changed
-        or first.obstacle
-        or (
-            f"on a second run {difference}. If it counts its calls, it has now counted those of "
-            "tracing too, which TrainerConfig.compile = False avoids"
-        )
-    )

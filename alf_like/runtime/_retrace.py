@@ -6,6 +6,7 @@ or random stream can change, and a large model costs no more than a small one wi
 
 from __future__ import annotations
 
+import dataclasses
 import itertools
 import linecache
 import sys
@@ -19,15 +20,15 @@ import torch
 from torch import Tensor
 from torch.multiprocessing.reductions import StorageWeakRef
 
-from alf_like.core.nest import flatten, map_structure
+from alf_like.core.nest import map_structure
 from alf_like.runtime._places import same
 from alf_like.runtime._refusals import Untraceable
 from alf_like.runtime._trace import Buffer, Call, Trace, View, views_in, written_arguments
 from alf_like.runtime._tracer import Observer
 
 aten = torch.ops.aten
-_OURS, _TORCH = (str(Path(file).parent) for file in (Path(__file__).parent, torch.__file__))
-_RUNTIME = str(Path(__file__).parent)
+# A line in one of these says less than one elsewhere, and least in the first.
+_FOLDERS = [f"{folder}/" for folder in (Path(torch.__file__).parent, *Path(__file__).parents[:2])]
 
 
 class Differs(Untraceable):
@@ -49,16 +50,14 @@ def _line() -> str:
         traceback.walk_stack(sys._getframe()),
     )
     places = [(frame.f_code.co_filename, number) for frame, number in frames]
-    file, number = min(
-        places, key=lambda place: [place[0].startswith(f) for f in (_TORCH, _RUNTIME, _OURS)]
-    )
+    file, number = min(places, key=lambda place: list(map(place[0].startswith, _FOLDERS)))
     return f"{file}:{number} (`{linecache.getline(file, number).strip()}`)"
 
 
 class _Follower(Observer):
     def __init__(self, trace: Trace) -> None:
         super().__init__()
-        self.expected = iter(trace.log)
+        self.expected, self._calls = iter(trace.log), trace.calls
         buffers = {view.buffer for call in trace.log for view in views_in((call.args, call.kwargs))}
         self._buffers = {b.storage._cdata: b for b in buffers if b.storage is not None}
 
@@ -80,10 +79,21 @@ class _Follower(Observer):
         if structure != old_structure or call.has_grad_mode != torch.is_grad_enabled():
             raise Differs(f"{_line()} calls {operation.overloadpacket.__name__} in another way")
         for old, new in zip(expected, views):
-            if not same(old, new) and (type(old) is not type(new) or old != new):
+            is_same = same(old, new) or (type(old) is type(new) and old == new)
+            if not is_same and not self._is_equal_constant(old, new):
                 what = "another tensor" if isinstance(new, View) else f"{new!r} in place of {old!r}"
                 raise Differs(f"{_line()} gives {operation.overloadpacket.__name__} {what}")
-        return self._result(call, tensors, views, lambda: operation(*args, **kwargs))
+        return self._result(call, tensors, expected, lambda: operation(*args, **kwargs))
+
+    def _is_equal_constant(self, old: Any, new: Any) -> bool:
+        """Such as a table that a cache has made anew."""
+        if not isinstance(old, View) or not isinstance(new, View):
+            return False
+        ours, theirs = old.buffer.storage, new.buffer.storage
+        if ours is None or theirs is None or dataclasses.replace(new, buffer=old.buffer) != old:
+            return False
+        is_written = any(v.buffer is old.buffer for call in self._calls for v in call.writes)
+        return not is_written and torch.equal(old.tensor(ours), new.tensor(theirs))
 
     def _result(self, call: Call, tensors: list[Any], views: list[Any], make: Any = None) -> Any:
         """Zeros for what the call would compute. Only views are really made."""
@@ -96,13 +106,15 @@ class _Follower(Observer):
             return make()
 
         def tensor_of(view: Any) -> Any:
-            if not isinstance(view, View) or view in given:
-                return given[view] if isinstance(view, View) else view
+            if not isinstance(view, View):
+                return view
+            if view in given:
+                return given[view]
             if view.buffer not in storages:
                 storages[view.buffer] = self._new_storage(view.buffer)
             return view.tensor(storages[view.buffer])
 
-        return map_structure(tensor_of, call.result) if flatten(call.result) else call.result
+        return map_structure(tensor_of, call.result)
 
     def _new_storage(self, buffer: Buffer) -> torch.UntypedStorage:
         zeros = torch.zeros(buffer.size, dtype=torch.uint8, device=buffer.device)

@@ -28,7 +28,7 @@ from alf_like.runtime._trace import interpreter
 
 # What only the backstop sees.
 HIDDEN = {"file", "default_argument", "reloaded_function", "order_of_a_dictionary", "builtin"}
-HIDDEN |= {"cleared_cache", "shared_memory"}
+HIDDEN |= {"shared_memory"}
 UNTRACEABLE = "row_of_a_database"
 
 
@@ -101,6 +101,21 @@ def test_hidden_change_before_the_first_run_is_simply_followed():
     train("compiled", "file", ["start"], compile=True)
     train("eager", "file", ["start"])
     assert_equal_trees(runs.saved("compiled"), runs.saved("eager"))
+
+
+def test_tensor_that_a_cache_has_made_anew_is_no_change():
+    table = functools.lru_cache(1)(lambda size: torch.arange(size).exp()[1:])
+    Gained.read = lambda m: table(3).sum()
+    actions = {"every": lambda trainer: table(5)}
+    run = train_with_hook("run", GAINED, actions, num_iterations=4, num_checkpoints=2, compile=True)
+    assert run.compiled and run.state == "finished"
+
+
+def test_backstop_leaves_none_of_its_zeros_in_a_cache():
+    table = functools.lru_cache(1)(lambda size: torch.ones(size).exp())
+    Gained.read = lambda m: table(2).mean() + table(3).mean()
+    assert train_with_hook("run", GAINED, {}, num_iterations=4, compile=True).compiled
+    assert torch.equal(table(3), torch.ones(3).exp())
 
 
 def test_backstop_changes_no_bit(monkeypatch):
