@@ -31,14 +31,15 @@ def pin_to_one_core():
         os.sched_setaffinity(0, {max(os.sched_getaffinity(0))})
 
 
-def measure(script, *arguments, cache=None, python=sys.executable, timeout=1800):
+def measure(script, *arguments, cache=None, python=sys.executable, timeout=1800, package=None):
     """Run a script of this folder with one thread. Returns the JSON on its last line of stdout."""
     arguments = list(map(str, arguments))
+    folders = {"ALF_LIKE_CACHE_DIR": cache, "PYTHONPATH": package}
     result = subprocess.run(
         [python, FOLDER / script, *arguments],
         capture_output=True,
         text=True,
-        env=os.environ | ONE_THREAD | ({"ALF_LIKE_CACHE_DIR": str(cache)} if cache else {}),
+        env=os.environ | ONE_THREAD | {name: str(path) for name, path in folders.items() if path},
         timeout=timeout,
     )
     if result.returncode:

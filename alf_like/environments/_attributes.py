@@ -16,6 +16,7 @@ from typing import Any
 import gymnasium
 import numpy as np
 
+from alf_like.core._dictionaries import keep_fast
 from alf_like.core._plain import NotPlain, decode, encode
 from alf_like.environments._observations import is_tensor
 
@@ -42,14 +43,8 @@ def layers(env: Any) -> Iterator[Any]:
 
 
 def keep_attributes_fast(env: Any) -> None:
-    """Undo what looking into an environment costs, which is a tenth of CartPole's step.
-
-    `vars` gives an object a dictionary that shares its keys with the class, and CPython does not
-    specialise attribute access for those. `popitem` gives the dictionary keys of its own.
-    """
     for holder in layers(env):
-        vars(holder)["_alf_like_placeholder"] = None
-        vars(holder).popitem()
+        keep_fast(vars(holder))
 
 
 def copy_layers(env: Any, opaque: list[str], before_reset: bool = False) -> dict[str, Any]:

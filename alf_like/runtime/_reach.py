@@ -27,6 +27,7 @@ from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
 from alf_like.core import _tracing, summary
+from alf_like.core._dictionaries import keep_fast
 from alf_like.runtime import _places
 from alf_like.runtime._places import Entries, Place
 from alf_like.runtime._refusals import Untraceable
@@ -116,6 +117,8 @@ class Reach:
             self._add(slot, is_installed, key)
         if (table := _places.dictionary_of(owner)) is None:
             return
+        if id(table) not in self.places:
+            keep_fast(table)
         self._use_entry(table, key, template, is_installed)
         if key == "__dict__":
             self.use(template, table, is_installed)

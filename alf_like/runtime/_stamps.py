@@ -1,16 +1,22 @@
-"""Cheap signs that none of many dictionaries, cells or objects' classes has been touched."""
+"""Cheap signs that none of many objects has been touched, from single words of their memory.
+
+One call of NumPy reads them all. That takes a microsecond or two for a thousand, and asking each
+object in turn takes twenty or more.
+"""
 
 from __future__ import annotations
 
 import ctypes
+import functools
 import gc
 import sys
 import types
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
 
 _WORD = 8
 _HEAD = object.__basicsize__
@@ -18,12 +24,19 @@ _HEAD = object.__basicsize__
 _HAS_VERSIONS = sys.version_info < (3, 13) and _HEAD == 2 * _WORD
 
 
-class Stamps:
-    """Calling it gives a value that is equal for as long as none of the targets has been touched.
+class _Words:
+    def __init__(self, addresses: Iterable[int]) -> None:
+        self._places = np.fromiter(addresses, np.intp) // _WORD - 1
+        size = int(self._places.max(initial=0)) + 1
+        memory: Any = (ctypes.c_int64 * size).from_address(_WORD)
+        self._memory = np.frombuffer(memory, np.int64)
 
-    Where Python allows, it reads one word of each target's memory, all in a single call. That
-    takes a microsecond or two for a thousand of them, and asking each in turn takes twenty.
-    """
+    def read(self) -> bytes:
+        return self._memory.take(self._places).tobytes()
+
+
+class Stamps:
+    """`read()` gives the same for as long as no dictionary, cell or object's class is touched."""
 
     def __init__(
         self,
@@ -31,22 +44,56 @@ class Stamps:
         cells: Sequence[types.CellType],
         objects: Sequence[Any],
     ) -> None:
-        self._tables, self._cells, self._objects = tables, cells, objects
+        self._targets = tables, cells, objects
         offsets = (_HEAD + _WORD, _HEAD, _HEAD - _WORD)
-        addresses = [id(x) + n for some, n in zip((tables, cells, objects), offsets) for x in some]
-        self._places = np.array(addresses, np.intp) // _WORD - 1
-        size = int(self._places.max(initial=0)) + 1
-        memory: Any = (ctypes.c_int64 * size).from_address(_WORD)
-        self._memory = np.frombuffer(memory, np.int64)
+        words = _Words(id(x) + offset for some, offset in zip(self._targets, offsets) for x in some)
+        self.read = words.read if _HAS_VERSIONS else self._ask_each
 
-    def __call__(self) -> bytes:
-        if _HAS_VERSIONS:
-            return self._memory.take(self._places).tobytes()
-        versions = map(torch._C._dynamo.guards.dict_version, self._tables)
-        contents = (id(cell.cell_contents) if gc.get_referents(cell) else 0 for cell in self._cells)
-        return np.array([*versions, *contents, *map(id, map(type, self._objects))]).tobytes()
+    def _ask_each(self) -> bytes:
+        tables, cells, objects = self._targets
+        versions = map(torch._C._dynamo.guards.dict_version, tables)
+        contents = (id(cell.cell_contents) if gc.get_referents(cell) else 0 for cell in cells)
+        return np.array([*versions, *contents, *map(id, map(type, objects))], np.int64).tobytes()
 
 
 def touched(old: bytes, new: bytes) -> list[int]:
     """The numbers of the targets whose stamps differ."""
     return (np.frombuffer(old, np.int64) != np.frombuffer(new, np.int64)).nonzero()[0].tolist()
+
+
+def _fields(tensor: Tensor) -> list[tuple[int, int]]:
+    """Each as the address of the object that has it, and its value. The first two are Python's."""
+    storage = tensor.untyped_storage()
+    return [
+        (id(tensor), tensor._cdata),
+        (id(tensor), id(tensor._backward_hooks)),
+        (tensor._cdata, storage._cdata),
+        (tensor._cdata, int(tensor.storage_offset())),
+        (storage._cdata, storage.data_ptr()),
+    ]
+
+
+@functools.cache
+def _offsets() -> list[int]:
+    """Where this build of torch keeps the fields. If one is not found, steps run eagerly."""
+    tensor = torch.zeros(1000)[777:].requires_grad_()
+    tensor.register_hook(print)
+    return [
+        next(n for n in range(0, 256, _WORD) if ctypes.c_int64.from_address(at + n).value == value)
+        for at, value in _fields(tensor)
+    ]
+
+
+class TensorStamps:
+    """Whether tensors still have the memory and the table of hooks that they have now."""
+
+    def __init__(self, tensors: Sequence[Tensor]) -> None:
+        self._kept = tensors, [tensor.untyped_storage() for tensor in tensors]
+        rows = [[at + n for (at, _), n in zip(_fields(t), _offsets())] for t in tensors]
+        self._outer = _Words(address for row in rows for address in row[:2])
+        self._inner = _Words(address for row in rows for address in row[2:])
+        self._old = self._outer.read(), self._inner.read()
+
+    def hold(self) -> bool:
+        # The inner words may have been freed, unless the outer ones are as they were.
+        return self._outer.read() == self._old[0] and self._inner.read() == self._old[1]

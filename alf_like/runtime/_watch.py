@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import collections
 import contextlib
+import contextvars
 import gc
+import itertools
 import operator
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -14,15 +16,27 @@ from torch import Tensor
 
 from alf_like.runtime import _places
 from alf_like.runtime._places import Place
-from alf_like.runtime._stamps import Stamps, touched
+from alf_like.runtime._stamps import Stamps, TensorStamps, touched
 
 _REQUIRES_GRAD = operator.attrgetter("requires_grad")
-_HOOKS = operator.attrgetter("_backward_hooks")
+_END = [object()]
+_TOUCHES_OF_BUSY = 100
+_MISSING = itertools.repeat(_places.MISSING)
 
 
 def _modes() -> tuple[Any, ...]:
     autocasts = torch.is_autocast_enabled("cpu"), torch.is_autocast_enabled("cuda")
     return torch.is_grad_enabled(), torch.get_default_dtype(), *autocasts
+
+
+def _changed(places: list[Place]) -> list[Place]:
+    return [place for place in places if place.differences(place.copy)]
+
+
+def _has_few_steady_entries(place: Place) -> bool:
+    if not place.keys or len(place.keys) > len(place.copy):
+        return False
+    return all(place.copy.get(key) is dict.get(place.target, key) for key in place.keys)
 
 
 class _TorchModes(Place):
@@ -50,48 +64,71 @@ class Watch:
         self.places.append(_TorchModes(None, "torch's default type, autocast or grad mode"))
         for place in self.places:
             place.mark()
+        self._busy: set[Place] = set()
+        self._touches: collections.Counter[Place] = collections.Counter()
         self._sort()
 
     def _sort(self) -> None:
         kinds = collections.defaultdict(list)
         for place in self.places:
-            kinds[type(place)].append(place)
-        groups = [kinds.pop(kind, []) for kind in (_places.Entries, _places.Cell, _places.Class)]
-        self._stamped = [place for group in groups for place in group]
-        self._stamps = Stamps(*([place.target for place in group] for group in groups))
-        self._sized, self._holders, self._tensors = (
-            [place.target for place in kinds.pop(kind, [])]
-            for kind in (_places.Items, _places.Referents, _places.Binding)
+            if place not in self._busy:
+                kinds[type(place)].append(place)
+        stamped = (_places.Entries, _places.Cell, _places.Class)
+        self._stamped = [place for kind in stamped for place in kinds[kind]]
+        listed = (_places.Items, _places.Referents, _places.Variable, _places.Binding, _TorchModes)
+        tables, self._cells, objects, sized, holders, self._variables, tensors, _ = (
+            [place.target for place in kinds.pop(kind, [])] for kind in (*stamped, *listed)
         )
-        self._holders += self._sized
-        self._trained = [t for t in self._tensors if t.requires_grad or type(t) is not Tensor]
-        kinds.pop(_TorchModes)
         self._others = [place for group in kinds.values() for place in group]
-        self._old_stamps = self._stamps()
-        self._old_pointers = gc.get_referents(*self._holders)
-        self._old_values = self._values(self._old_pointers)
+        # The mark after each shows where its part ends, and so any change in length.
+        self._holders = [each for holder in holders + sized for each in (holder, _END)]
+        self._tables = [place.target for place in self._busy for _ in place.keys or ()]
+        self._keys = [key for place in self._busy for key in place.keys or ()]
+        self._trained = [t for t in tensors if t.requires_grad or type(t) is not Tensor]
+        self._read_stamps = Stamps(tables, self._cells, objects).read
+        self._has_same_tensors = TensorStamps(tensors).hold
+        self._has_same_modes = torch._C._dynamo.guards.GlobalStateGuard().check
+        self._old_pointers = self._pointers()
+        self._take_stamps()
 
-    def _values(self, pointers: list[Any]) -> list[Any]:
-        return [
-            *map(Tensor.data_ptr, self._tensors),
-            *map(_REQUIRES_GRAD, self._trained),
-            *map(_HOOKS, self._trained),
-            *map(len, self._sized),
-            len(pointers),
-            *_modes(),
-        ]
+    def _take_stamps(self) -> None:
+        self._old_stamps = self._read_stamps()
+        self._in_cells = gc.get_referents(*self._cells)  # So that no other gets their addresses.
+
+    def _pointers(self) -> list[Any]:
+        pointers = list(map(_REQUIRES_GRAD, self._trained))
+        pointers += map(contextvars.ContextVar.get, self._variables, _MISSING)
+        if self._tables:
+            pointers += map(dict.get, self._tables, self._keys, _MISSING)
+        if self._holders:
+            pointers += gc.get_referents(*self._holders)
+        return pointers
 
     def changed(self) -> list[Place]:
-        stamps, pointers = self._stamps(), gc.get_referents(*self._holders)
-        values, suspects = self._values(pointers), self._others
-        if values != self._old_values or not all(map(operator.is_, pointers, self._old_pointers)):
-            suspects = self.places
-        elif stamps != self._old_stamps:  # Most often by an attribute that the step does not use.
-            suspects = suspects + [self._stamped[n] for n in touched(self._old_stamps, stamps)]
-        changed = suspects and [place for place in suspects if place.differences(place.copy)]
-        if not changed and suspects is not self._others:
-            self._old_stamps, self._old_pointers, self._old_values = stamps, pointers, values
+        if not (
+            self._has_same_modes()
+            and self._has_same_tensors()
+            and all(map(operator.is_, self._pointers(), self._old_pointers))
+        ):
+            if not (changed := _changed(self.places)):
+                self._sort()
+            return changed
+        if (stamps := self._read_stamps()) == self._old_stamps:
+            return self._others and _changed(self._others)
+        # Most often that is by an attribute which the step does not use.
+        suspects = [self._stamped[n] for n in touched(self._old_stamps, stamps)]
+        if not (changed := _changed(self._others + suspects)):
+            self._take_stamps()
+            self._note_touched(suspects)
         return changed
+
+    def _note_touched(self, places: list[Place]) -> None:
+        """An object that counts something is touched all the time. Its entries are read instead."""
+        self._touches.update(places)
+        often = (place for place in places if self._touches[place] == _TOUCHES_OF_BUSY)
+        if busy := {place for place in often if _has_few_steady_entries(place)}:
+            self._busy |= busy
+            self._sort()
 
     def sees_any(self, others: Iterable[Place]) -> Place | None:
         """One of those that has changed in an entry which is watched here too."""

@@ -40,6 +40,7 @@ class Reporter:
     def __init__(self, root: Path, progress: Progress, by_updates: bool, is_resumed: bool) -> None:
         self._progress = progress
         self._by_updates = by_updates
+        self._process = psutil.Process()
         self._ahead = 0
         # Points up to the checkpoint stay. Later ones come from work that is about to be redone.
         self._first_step = (
@@ -95,7 +96,7 @@ class Reporter:
         done = env_steps + self._progress.samples
         measured = timing._take_means() | {
             "throughput": (done - self._since[1]) / (now - self._since[0]),
-            "memory/cpu": psutil.Process().memory_info().rss / 2**20,
+            "memory/cpu": self._process.memory_info().rss / 2**20,
         }
         self._since = now, done
         self._train.add_metrics(values | measured, self._step, env_steps)

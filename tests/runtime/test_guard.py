@@ -129,6 +129,39 @@ def test_backstop_changes_no_bit(monkeypatch):
     assert_equal_trees(runs.saved("always", "training"), runs.saved("rarely", "training"))
 
 
+TABLE = torch.tensor([1.0, 0.25])
+REBINDINGS = {
+    "other memory": lambda gain: setattr(gain, "data", torch.tensor(0.25)),
+    "another part of the same memory": lambda gain: gain.set_(gain.untyped_storage(), 1, ()),
+    "swapped": lambda gain: torch.utils.swap_tensors(gain, torch.tensor(0.25)),
+    "moved by its storage": lambda gain: gain.share_memory_().fill_(0.25),
+}
+
+
+@pytest.mark.parametrize("name", REBINDINGS)
+def test_tensor_that_gets_other_memory_is_followed(name):
+    for root, compile in {"compiled": True, "eager": False}.items():
+        gain = torch.empty(()).set_(TABLE.clone().untyped_storage(), 0, ())
+        Gained.read = lambda m, gain=gain: gain
+        actions = {3: lambda trainer, gain=gain: REBINDINGS[name](gain)}
+        train_with_hook(root, GAINED, actions, num_iterations=6, compile=compile)
+        assert gain == 0.25
+    assert runs.log("compiled").count("Tracing the update again") == 1
+    assert_equal_trees(runs.saved("compiled"), runs.saved("eager"), rtol=1e-5, atol=1e-5)
+
+
+def test_change_is_seen_in_an_object_that_is_touched_on_every_call():
+    counter = argparse.Namespace(gain=1.0, count=0)
+    Gained.read = lambda m: counter.gain
+
+    def count(trainer):
+        counter.count += 1
+        counter.gain = 0.25 if counter.count >= 150 else counter.gain
+
+    train_with_hook("run", GAINED, {"every": count}, num_iterations=151, compile=True)
+    assert "Tracing the update again, since 'gain' of Namespace" in runs.log("run")
+
+
 @alf_like.configurable
 class Exploring(Gained):
     def __init__(self, observation_spec, action_spec):
