@@ -9,18 +9,19 @@ import subprocess
 import sys
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
+from statistics import median
 
 from contestants import WORKLOADS
-from harness import FOLDER, Ratio, measure, median, pin_to_one_core, print_table, verdict
+from harness import FOLDER, measure, pin_to_one_core, print_table, verdict
 
 
 def compare(workload, packages, options):
-    """The runs of each package."""
+    """The speeds of each package, round by round."""
 
     def run(package):
         arguments = [options.contestant, workload, f"--seconds={options.seconds}"]
         result = measure("contestants.py", *arguments, package=package)
-        return {"steps_per_second": result["steps_per_second"] / result["cores_used"]}
+        return result["steps_per_second"] / result["cores_used"]
 
     with ThreadPoolExecutor(len(packages)) as pool:
         return list(zip(*(list(pool.map(run, packages)) for _ in range(options.rounds))))
@@ -43,9 +44,10 @@ def main():
         subprocess.run(["tar", "-x", "-C", other], input=archive, check=True)
         for name in options.workloads:
             ours, theirs = compare(name, [FOLDER.parent, other], options)
-            ratio = Ratio(ours, theirs)
+            ratios = sorted(a / b for a, b in zip(ours, theirs))
+            ratio = f"{median(ratios):.3f} ({ratios[0]:.3f} to {ratios[-1]:.3f})"
             rows.append([f"`{name}`", f"{median(ours):,.0f}", f"{median(theirs):,.0f}", ratio])
-            misses += [f"{name} is at {ratio}"] * (ratio.value < options.least)
+            misses += [f"{name} is at {ratio}"] * (median(ratios) < options.least)
     print_table(["Steps a CPU second", "Working tree", options.commit, "Ratio"], rows)
     return verdict(misses)
 

@@ -103,7 +103,7 @@ class Captured:
             self.verify()
         self._unverified.add(graph)
         try:
-            graph(data)
+            graph.run(data)
         except GraphFault as fault:
             raise TrainingError(
                 f"in {self._name}, {fault}. TrainerConfig.compile = False shows the line."

@@ -158,19 +158,20 @@ class Graph:
 
     def compile(self) -> None:
         is_on_cpu = _cuda_graphs.gpu_of(self._trace) is None
-        self._run = (_compiler.Program if is_on_cpu else _cuda_graphs.Replayed)(self._trace)
+        program = (_compiler.Program if is_on_cpu else _cuda_graphs.Replayed)(self._trace)
+        self._run = program.__call__  # Python calls a method faster than an object.
 
     def run_first(self, data: Nest) -> None:
-        """As a call, but a `GraphFault` leaves all as it was, for eager code to try."""
+        """As `run`, but a `GraphFault` leaves all as it was, for eager code to try."""
         restore, stream = self._trace.backup(), self._stream.state_dict()
         try:
-            self(data)
+            self.run(data)
         except _compiler.GraphFault:
             restore()
             self._stream.load_state_dict(stream)
             raise
 
-    def __call__(self, data: Nest) -> None:
+    def run(self, data: Nest) -> None:
         if data is not None:
             for slot, leaf in zip(flatten(self._data), flatten(data)):
                 slot.copy_(leaf.detach())

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import itertools
 import logging
 import math
@@ -121,7 +122,8 @@ class Learner:
         with self._training_mode:
             self._statistics = [s for m, s in running_statistics(self._algorithm) if m.training]
         self._periods = {group.period for group in self.groups} - {1}
-        self._all_stepping = (True,) * len(self.groups)
+        all_stepping = (True,) * len(self.groups)
+        self._usual_variant = functools.cache(lambda kind: _Variant(kind, all_stepping))
 
     def end(self) -> None:
         """Free the optimizers' state and the graphs."""
@@ -150,7 +152,7 @@ class Learner:
 
     def _variant(self, kind: Hashable, number: int) -> _Variant:
         if not self._periods:
-            return _Variant(kind, self._all_stepping)
+            return self._usual_variant(kind)
         stepping = tuple(number % group.period == 0 for group in self.groups)
         gains = len(self._periods) == 1 and not all(stepping)  # More would take too many graphs.
         return _Variant(kind, stepping, gains and not summary.should_record_summaries())

@@ -23,6 +23,7 @@ from collections.abc import Callable
 from typing import Any
 
 import gin
+import torch
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
@@ -46,7 +47,8 @@ _FIXED = (
 )
 # These change all the time, and give a step no values. The last numbers the handles of hooks.
 _RECORDS = (
-    *(sys.modules, gin.config._OPERATIVE_CONFIG, summary._sink, _tracing._is_traced),
+    *(sys.modules, torch.ops, torch.ops.aten, gin.config._OPERATIVE_CONFIG),
+    *(summary._sink, _tracing._is_traced),
     RemovableHandle,
 )
 _INSTALLED = (*site.getsitepackages(), site.getusersitepackages(), sysconfig.get_path("stdlib"))

@@ -177,12 +177,12 @@ class Replay:
         steps = settings.window.num_trained
         self.buffer._catch_up()
         if settings.whole_buffer:
-            starts = self.buffer.window_starts()
+            starts = self.buffer.window_starts().numpy()
             most = max(self._ranks.gather(len(starts)))  # A rank that joined late has fewer.
-            padding = starts.new_full([most - len(starts) + -most % size], -1)
+            padding = np.full(most - len(starts) + -most % size, -1)
             for _ in range(settings.num_updates_per_train_iter if most else 0):
                 order = torch.randperm(len(starts), generator=self._stream.generator)
-                parts = torch.cat([starts[order], padding]).numpy().reshape(-1, size)
+                parts = np.concatenate([starts[order.numpy()], padding]).reshape(-1, size)
                 for number, part in enumerate(parts):
                     self._starts_array[:] = part
                     yield max(0, min(size, len(starts) - number * size)) * steps

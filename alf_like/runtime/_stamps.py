@@ -11,7 +11,7 @@ import functools
 import gc
 import sys
 import types
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -24,15 +24,10 @@ _HEAD = object.__basicsize__
 _HAS_VERSIONS = sys.version_info < (3, 13) and _HEAD == 2 * _WORD
 
 
-class _Words:
-    def __init__(self, addresses: Iterable[int]) -> None:
-        self._places = np.fromiter(addresses, np.intp) // _WORD - 1
-        size = int(self._places.max(initial=0)) + 1
-        memory: Any = (ctypes.c_int64 * size).from_address(_WORD)
-        self._memory = np.frombuffer(memory, np.int64)
-
-    def read(self) -> bytes:
-        return self._memory.take(self._places).tobytes()
+def _reader(addresses: Iterable[int]) -> Callable[[], np.ndarray[Any, Any]]:
+    places = np.fromiter(addresses, np.intp) // _WORD - 1
+    memory: Any = (ctypes.c_int64 * (int(places.max(initial=0)) + 1)).from_address(_WORD)
+    return functools.partial(np.frombuffer(memory, np.int64).take, places)
 
 
 class Stamps:
@@ -46,14 +41,16 @@ class Stamps:
     ) -> None:
         self._targets = tables, cells, objects
         offsets = (_HEAD + _WORD, _HEAD, _HEAD - _WORD)
-        words = _Words(id(x) + offset for some, offset in zip(self._targets, offsets) for x in some)
-        self.read = words.read if _HAS_VERSIONS else self._ask_each
+        words = _reader(
+            id(x) + offset for some, offset in zip(self._targets, offsets) for x in some
+        )
+        self.read = words if _HAS_VERSIONS else self._ask_each
 
-    def _ask_each(self) -> bytes:
+    def _ask_each(self) -> np.ndarray[Any, Any]:
         tables, cells, objects = self._targets
         versions = map(torch._C._dynamo.guards.dict_version, tables)
         contents = (id(cell.cell_contents) if gc.get_referents(cell) else 0 for cell in cells)
-        return np.array([*versions, *contents, *map(id, map(type, objects))], np.int64).tobytes()
+        return np.array([*versions, *contents, *map(id, map(type, objects))], np.int64)
 
 
 def touched(old: bytes, new: bytes) -> list[int]:
@@ -90,10 +87,10 @@ class TensorStamps:
     def __init__(self, tensors: Sequence[Tensor]) -> None:
         self._kept = tensors, [tensor.untyped_storage() for tensor in tensors]
         rows = [[at + n for (at, _), n in zip(_fields(t), _offsets())] for t in tensors]
-        self._outer = _Words(address for row in rows for address in row[:2])
-        self._inner = _Words(address for row in rows for address in row[2:])
-        self._old = self._outer.read(), self._inner.read()
+        self._outer = _reader(sorted({address for row in rows for address in row[:2]}))
+        self._inner = _reader(sorted({address for row in rows for address in row[2:]}))
+        self._old = self._outer().tobytes(), self._inner().tobytes()
 
     def hold(self) -> bool:
         # The inner words may have been freed, unless the outer ones are as they were.
-        return self._outer.read() == self._old[0] and self._inner.read() == self._old[1]
+        return self._outer().tobytes() == self._old[0] and self._inner().tobytes() == self._old[1]

@@ -74,6 +74,8 @@ class Watch:
             if place not in self._busy:
                 kinds[type(place)].append(place)
         stamped = (_places.Entries, _places.Cell, _places.Class)
+        for kind in stamped:  # Memory is read fastest in order.
+            kinds[kind].sort(key=lambda place: id(place.target))
         self._stamped = [place for kind in stamped for place in kinds[kind]]
         listed = (_places.Items, _places.Referents, _places.Variable, _places.Binding, _TorchModes)
         tables, self._cells, objects, sized, holders, self._variables, tensors, _ = (
@@ -92,7 +94,7 @@ class Watch:
         self._take_stamps()
 
     def _take_stamps(self) -> None:
-        self._old_stamps = self._read_stamps()
+        self._old_stamps = self._read_stamps().tobytes()
         self._in_cells = gc.get_referents(*self._cells)  # So that no other gets their addresses.
 
     def _pointers(self) -> list[Any]:
@@ -113,7 +115,7 @@ class Watch:
             if not (changed := _changed(self.places)):
                 self._sort()
             return changed
-        if (stamps := self._read_stamps()) == self._old_stamps:
+        if (stamps := self._read_stamps().tobytes()) == self._old_stamps:
             return self._others and _changed(self._others)
         # Most often that is by an attribute which the step does not use.
         suspects = [self._stamped[n] for n in touched(self._old_stamps, stamps)]

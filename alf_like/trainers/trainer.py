@@ -390,7 +390,8 @@ class Trainer:
                 stage.algorithm.train_iter()
         finally:
             self._is_iterating = False
-            self._recording.close()
+            if not self._lacks_summary:
+                self._recording.close()
         self.progress.iteration += 1
         if not self._lacks_summary:
             reporter.add_training(self._metrics() | self._scheduled_values())
