@@ -8,6 +8,7 @@ from typing import Any, Literal
 
 from alf_like.core._checks import Fraction, NonNegative, Positive
 from alf_like.core._configurable import configurable
+from alf_like.core._dictionaries import keep_fast
 from alf_like.core.errors import ConfigError
 
 ProgressType = Literal["percent", "iterations", "env_steps", "updates"]
@@ -34,6 +35,9 @@ class Progress:
     samples: int = 0
     epoch_share: float = 0.0
     followed: dict[str, list[float]] = dataclasses.field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        keep_fast(vars(self))
 
     @property
     def has_budget(self) -> bool:

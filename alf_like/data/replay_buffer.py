@@ -48,6 +48,10 @@ class ReplayBuffer:
             with an empty buffer, and so is not exact.
     """
 
+    # The counters stay out of the dictionary, so the check before a compiled update finds that
+    # untouched.
+    __slots__ = ("__dict__", "__weakref__", "count", "oldest")
+
     def __init__(
         self,
         spec: Experience,

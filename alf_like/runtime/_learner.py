@@ -308,11 +308,11 @@ class Learner:
                     summary.histogram(f"summarize_grads/{name}", part)
         for group in itertools.compress(self.groups, stepping):
             group.note_turn(any(group is reached for reached, _ in gradients))
-        gate = None
-        if self.update.is_compiled and self._runs_ahead:
+        gate, is_compiled = None, is_traced() or self.update.is_compiled
+        if is_compiled and self._runs_ahead:
             gate = checked.isfinite() & (self._num_skipped == 0)
             self._num_skipped.add_(~gate)
-        elif self.update.is_compiled:
+        elif is_compiled:
             self._was_finite.copy_(gate := checked.isfinite())
         else:  # Eager code can simply look, which is cheaper than gating every write.
             self._was_finite_array[...] = math.isfinite(checked.item())
