@@ -26,3 +26,17 @@ def test_version_1_opens_whole_and_goes_on():
     train = runs.events("run/train")
     assert train["lr/q"][-1] == (45, pytest.approx(0.002))
     assert train["replay/size"][-1] == (45, 50)
+
+
+def test_version_2_opens_whole_and_goes_on():
+    """The same without the live change. It was saved with a description of its machine."""
+    shutil.copytree(STORED / "v2", "run")
+    policy = alf_like.load_policy("run")
+    assert policy.value(np.array([0.01, 0.2, -0.03, 0.1])) == pytest.approx(0.2937450, rel=1e-5)
+    assert alf_like.load_policy("run", "best").iteration == 20
+
+    run = alf_like.train(gin_params="TrainerConfig.num_iterations = 45", root_dir="run")
+    assert (run.iteration, run.updates) == (45, 45)
+    for resume in runs.status("run")["inexact_resumes"]:  # Only another machine may be to blame.
+        assert all(" and is now " in reason for reason in resume["reasons"])
+    assert runs.events("run/train")["replay/size"][-1] == (45, 50)

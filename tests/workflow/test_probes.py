@@ -1,8 +1,8 @@
 """The probes on tiny set-ups. benchmarks/probes.py runs them on the examples, in full."""
 
-from pathlib import ctypes
+import ctypes
+from pathlib import Path
 
-import Path
 import pytest
 import runs
 from planted import PLANTED
