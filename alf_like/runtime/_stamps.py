@@ -48,7 +48,8 @@ class Stamps:
 
     def _ask_each(self) -> np.ndarray[Any, Any]:
         tables, cells, objects = self._targets
-        versions = map(torch._C._dynamo.guards.dict_version, tables)
+        version = torch._C._dynamo.guards.dict_version  # It misses `update` of an empty one.
+        versions = (dict.__len__(table) and version(table) for table in tables)
         contents = (id(cell.cell_contents) if gc.get_referents(cell) else 0 for cell in cells)
         return np.array([*versions, *contents, *map(id, map(type, objects))], np.int64)
 
