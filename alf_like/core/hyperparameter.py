@@ -33,6 +33,11 @@ class Hyperparameter(nn.Module):
         number = source(progress) if isinstance(source, Scheduler) else source
         self.value.fill_(math.nan if number is None else number)
 
+    def _is_set_by_hand(self) -> bool:
+        """Whether `value` is no longer the constant that `source` says."""
+        source = self.source
+        return isinstance(source, int | float) and bool(self.value != self.value.new_tensor(source))
+
     def or_else(self, other: Tensor) -> Tensor:
         """`value`, or `other` while the source is None."""
         return torch.where(self.value.isnan(), other, self.value)

@@ -118,7 +118,7 @@ class Observations:
                 if value.dtype is not part.dtype:
                     value = self._converted(part, row, value)
                 part.array[row] = value if part.start is None else value - part.start
-            except (LookupError, TypeError, ValueError, OverflowError) as error:
+            except (LookupError, TypeError, ValueError, OverflowError, RuntimeError) as error:
                 who = "the vector environment" if is_batched else self._place(row)
                 raise TrainingError(
                     f"{part.name} does not fit the environment's observation space, which has an "

@@ -15,6 +15,7 @@ from alf_like.core.specs import TensorSpec, action_mask
 from alf_like.core.time_step import AlgStep, Experience, TimeStep
 from alf_like.ops.masking import align, mask_illegal
 from alf_like.runtime._agent import Agent
+from alf_like.runtime._resting import Resting
 
 Decide = Callable[[TimeStep, Nest], AlgStep]
 
@@ -50,7 +51,7 @@ class Actor:
     def __init__(
         self, agent: Agent, batch_size: int, info_spec: Nest = (), keeps_state: bool = False
     ) -> None:
-        self._agent = agent
+        self._agent, self._rest = agent, Resting(agent).restore
         self._batch_size = batch_size
         self._initial_state = map_structure(
             lambda leaf: leaf.detach().to(agent.device, copy=True),
@@ -107,6 +108,7 @@ class Actor:
             inputs = self.inputs()
             versions = [leaf._version for leaf in flatten(inputs)]
             step = getattr(self._agent.algorithm, method)(*inputs)
+        self._rest()
         owner = f"{type(self._agent.algorithm).__name__}.{method}"
         wanted = self._now.action
         if versions != [leaf._version for leaf in flatten(inputs)]:
@@ -131,6 +133,7 @@ class Actor:
         with torch.no_grad():
             time_step, state = self.inputs()
             self.commit(state, decide(time_step, state))
+        self._rest()
 
     def commit(self, state: Nest, step: AlgStep) -> None:
         """Write a decision into the current row, and carry its state on."""

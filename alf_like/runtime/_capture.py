@@ -25,6 +25,7 @@ from alf_like.runtime._graph import Graph
 from alf_like.runtime._places import Binding, Place
 from alf_like.runtime._python_state import Snapshot
 from alf_like.runtime._refusals import Untraceable
+from alf_like.runtime._resting import Resting
 
 _log = logging.getLogger(__name__)
 
@@ -77,7 +78,7 @@ class Captured:
         self.is_compiled = mode.enabled
         self.inexact: list[str] = []
         self._name = name
-        self._function = function
+        self._step, self._resting = function, Resting(root)
         self._root = root
         self._stream = stream
         self._mode = mode
@@ -111,7 +112,8 @@ class Captured:
 
     def _run_eagerly(self, variant: Hashable, data: Nest) -> None:
         with self._stream:
-            self._function(variant, data)
+            self._step(variant, data)
+        self._resting.restore()
 
     def _run_anew(self, key: Hashable, variant: Hashable, data: Nest) -> None:
         try:
@@ -148,9 +150,15 @@ class Captured:
         return graph
 
     def _traced(self, variant: Hashable, data: Nest, is_due: bool) -> Graph:
-        function, start = self._function, time.monotonic()
+        step, restore, start = self._step, self._resting.restore, time.monotonic()
+
+        def function(given: Nest) -> None:
+            step(variant, given)
+            restore()
+
+        restore()
         try:
-            graph = Graph(lambda given: function(variant, given), data, self._stream, is_due)
+            graph = Graph(function, data, self._stream, is_due)
         except (Untraceable, ConfigError):
             raise
         except Exception as error:
@@ -178,8 +186,8 @@ class Captured:
         self._repaid_at = max(self._repaid_at, self._num_calls) + _CALLS_TO_REPAY
         if self._repaid_at - self._num_calls > MAX_CHANGES * _CALLS_TO_REPAY:
             raise Untraceable(
-                f"it uses {name}, which keeps changing; use a Hyperparameter, or a buffer that is "
-                "changed in place"
+                f"it uses {name}, which keeps changing; use a buffer that is changed in place, or "
+                "a Hyperparameter with a scheduler"
             )
         _log.info("Tracing %s again, since %s has changed.", self._name, name)
 

@@ -36,7 +36,8 @@ class _Summarized:
         self.items: list[summary._Item] = []
 
     def __call__(self, reads: Reads | None = None) -> list[Tensor]:
-        step, data = self._step, self._data
+        # With a copy, a step that keeps its data keeps a tensor that it has computed.
+        step, data = self._step, map_structure(Tensor.clone, self._data)
         items: list[summary._Item] = []
         with summary._recording_to(items.append):
             reads.run(lambda: step(data)) if reads else step(data)
@@ -124,8 +125,6 @@ class Graph:
                     cache.cache_clear()
 
     def _compare(self, reads: Reads | None = None) -> None:
-        for slot in flatten(self._data):  # So any use of its values in Python shows.
-            slot.zero_()
         step = _Summarized(self._step, self._data)
         retrace(self._trace, lambda: step(reads))
         if repr(step.items) != repr(self._items):

@@ -277,6 +277,9 @@ class Binding(Place):
         now, keys = self.read(), ("data", "requires_grad", "hooks")
         return [key for key, old, new in zip(keys, content, now) if not same(old, new)]
 
+    def name_of(self, key: Any) -> str:
+        return self.name + "._backward_hooks" * (key == "hooks")
+
     def write(self, content: tuple[Any, ...]) -> None:
         _, requires_grad, hooks, data = content
         values = {"data": data, "requires_grad": requires_grad, "hooks": hooks}

@@ -11,17 +11,20 @@ import types
 from collections.abc import Iterator
 from typing import Any
 
-from torch import Tensor, nn
+from torch import Tensor, nn, optim, quasirandom
 
 from alf_like.core._streams import isolated_streams
 from alf_like.core.hyperparameter import Hyperparameter
 from alf_like.runtime import _places
 from alf_like.runtime._places import Place
+from alf_like.runtime._resting import Resting
 
 _MODULE_TABLES = ("_modules", "_parameters", "_buffers")
 _NO_STATE = {*vars(nn.Module()), "_attachments", "_supervision", "_declarations"}
+_NO_STATE -= {"_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks"}
 # An object of theirs, such as a logger or a trainer, is not the algorithm's to put back.
 _LIBRARIES = {*sys.stdlib_module_names, "alf_like", "gin", "numpy", "torch"} - {"__main__"}
+_STATEFUL = (optim.Optimizer, optim.lr_scheduler.LRScheduler, quasirandom.SobolEngine)
 
 
 class _Attributes(_places.Entries):
@@ -98,7 +101,7 @@ class Snapshot:
             yield contents
         elif isinstance(value, Iterator) and not isinstance(value, io.IOBase):
             self.iterators.append(name)
-        elif _is_algorithms_own(value):
+        elif _is_algorithms_own(value) or (self._tensor_values and isinstance(value, _STATEFUL)):
             if (table := _places.dictionary_of(value)) is not None:
                 yield _places.Entries(table, name)
             yield from (_places.Member(value, name, d) for _, d in _places.slots_of(type(value)))
@@ -115,7 +118,7 @@ class Snapshot:
 
 @contextlib.contextmanager
 def leaving_no_trace(root: nn.Module, seed: int | None = None) -> Iterator[None]:
-    """Undo what the block does to buffers, Python attributes and the global random streams."""
+    """Undo what the block does to buffers, modes, attributes and the global random streams."""
     snapshot = Snapshot(root, tensor_values=True)
     buffers = [(buffer, buffer.detach().clone()) for buffer in root.buffers()]
     try:
@@ -123,5 +126,6 @@ def leaving_no_trace(root: nn.Module, seed: int | None = None) -> Iterator[None]
             yield
     finally:
         snapshot.restore()
+        Resting(root).restore()
         for buffer, value in buffers:
             buffer.detach().copy_(value)

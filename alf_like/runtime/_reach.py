@@ -12,6 +12,7 @@ import datetime
 import functools
 import gc
 import io
+import os
 import site
 import sys
 import sysconfig
@@ -40,6 +41,7 @@ _CLOCKS = {
     for name in ("time", "monotonic", "perf_counter", "process_time")
     for suffix in ("", "_ns")
 }
+_EXCHANGES = {"Queue.get", "Queue.put", "_ConnectionBase.recv", "_ConnectionBase.send"}
 # These point to the same objects for good.
 _FIXED = (
     *(tuple, frozenset, property, staticmethod, classmethod, functools.partial),
@@ -96,6 +98,8 @@ class Reach:
         self._pending.append((name, value, is_installed))
 
     def use_code(self, code: types.CodeType) -> None:
+        if code.co_qualname in _EXCHANGES:
+            raise Untraceable(f"it talks to another thread or process ({code.co_qualname})")
         self.called.add(code)
         for function, is_installed in self._uncalled.pop(code, ()):
             self._open_function(function, is_installed)
@@ -117,6 +121,11 @@ class Reach:
         if descriptor := dict(_places.slots_of(type(owner))).get(key):
             slot = _places.Member(owner, template.replace("{}", key), descriptor)
             self._add(slot, is_installed, key)
+        elif not key.startswith("__"):  # A field that a base class keeps in C, as in pandas.
+            field = next((vars(k)[key] for k in type(owner).__mro__ if key in vars(k)), None)
+            if type(field) is types.GetSetDescriptorType:
+                with contextlib.suppress(Exception):  # The step will see it.
+                    self.use(template.replace("{}", key), field.__get__(owner), is_installed)
         if (table := _places.dictionary_of(owner)) is None:
             return
         if id(table) not in self.places:
@@ -192,6 +201,10 @@ class Reach:
         kind = type(value)
         if issubclass(kind, io.IOBase):
             self.obstacle = f"it uses the file {name}"
+            if not is_installed:  # What is read or written could not be put back.
+                raise Untraceable(self.obstacle)
+        elif value is os.urandom:
+            self.obstacle = "it draws from the system's random numbers"
         elif kind is types.BuiltinFunctionType and value in _CLOCKS:
             self.obstacle = "it reads the clock"
         elif kind is weakref.ref:

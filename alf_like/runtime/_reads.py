@@ -21,7 +21,7 @@ from typing import Any, TypeVar
 import torch
 from torch import nn
 
-from alf_like.runtime import _places, _refusals, _retrace, _tracer
+from alf_like.runtime import _places, _refusals, _resting, _retrace, _tracer
 from alf_like.runtime._places import MISSING, Place
 from alf_like.runtime._reach import Reach
 from alf_like.runtime._refusals import Untraceable
@@ -32,7 +32,7 @@ _HOOKED = ("__getattribute__", "__setattr__", "__delattr__")
 _LOOKUPS = {getattr(nn.Module, name).__code__ for name in ("__getattr__", *_HOOKED[1:])}
 # Code that gives a step no values.
 _UNFOLLOWED = {"importlib._bootstrap", "logging", "warnings", "torch._library.simple_registry"}
-_UNFOLLOWED |= {__name__, _retrace.__name__, _tracer.__name__}
+_UNFOLLOWED |= {__name__, _resting.__name__, _retrace.__name__, _tracer.__name__}
 _hook_code: set[types.CodeType] = set()
 
 

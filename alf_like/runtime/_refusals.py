@@ -19,6 +19,7 @@ class Untraceable(Exception):
 _READS_VALUE = "it reads a tensor's value in Python ({}), as an `if` on a tensor or .item() does"
 _ESCAPES = {"item", "tolist", "numpy", "__array__", "__dlpack__", "data_ptr", "__repr__"}
 _ESCAPES |= {"__bool__", "__int__", "__float__", "__index__", "__complex__", "__format__"}
+_GRAD = (Tensor.grad.__get__, Tensor.grad.__set__)  # type: ignore[union-attr]
 
 # Stops a graph with a message, unless a 0-d tensor is true.
 REQUIRE = torch.ops.aten._assert_async.msg
@@ -69,6 +70,12 @@ def _problem_with(function: Any, args: Any, kwargs: dict[str, Any]) -> str | Non
         return _READS_VALUE.format(name)
     if function == Tensor.data.__set__:  # type: ignore[attr-defined]
         return "it assigns to a tensor's .data; use copy_ instead"
+    if function in _GRAD and any(x is not None for x in (args[0].grad, *args[1:])):
+        return "it uses a tensor's .grad; use a buffer"
+    if name in ("__getitem__", "__setitem__"):
+        parts = args[1] if isinstance(args[1], tuple) else args[1:2]
+        if any(isinstance(x, Tensor) for x in flatten([p for p in parts if isinstance(p, list)])):
+            return "it indexes with a list of tensors; use torch.stack"
     if name == "backward":
         return "it calls backward; return a loss instead"
     if name in ("tensor", "as_tensor", "asarray", "new_tensor"):

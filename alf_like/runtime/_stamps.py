@@ -24,7 +24,7 @@ _HEAD = object.__basicsize__
 _HAS_VERSIONS = sys.version_info < (3, 13) and _HEAD == 2 * _WORD
 
 
-def _reader(addresses: Iterable[int]) -> Callable[[], np.ndarray[Any, Any]]:
+def _reader(addresses: Iterable[int]) -> Callable[[], Any]:
     places = np.fromiter(addresses, np.intp) // _WORD - 1
     memory: Any = (ctypes.c_int64 * (int(places.max(initial=0)) + 1)).from_address(_WORD)
     return functools.partial(np.frombuffer(memory, np.int64).take, places)

@@ -10,6 +10,8 @@ by the same generator call that eager code would make.
 
 from __future__ import annotations
 
+import contextlib
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -56,6 +58,12 @@ def _storage(tensor: Tensor) -> int:
     return tensor.untyped_storage()._cdata
 
 
+def _without_dynamo() -> Any:
+    """What is under `torch.compile` is traced as plain code. Importing Dynamo takes seconds."""
+    is_loaded = "torch._dynamo" in sys.modules
+    return torch.compiler.set_stance("force_eager") if is_loaded else contextlib.nullcontext()
+
+
 class Observer(TorchDispatchMode):
     """Gets each torch call of a function, and has a `View` for each of its tensors."""
 
@@ -76,6 +84,7 @@ class Observer(TorchDispatchMode):
                 _ranks.muted(),
                 torch.autograd.set_multithreading_enabled(False),  # A GPU's has no context of ours.
                 optimized_execution(False),  # TorchScript would change its calls as it warms up.
+                _without_dynamo(),
                 guard,
                 self,
             ):

@@ -17,6 +17,14 @@ from alf_like.trainers._parts import Parts
 _log = logging.getLogger(__name__)
 
 
+def _remedy(name: str) -> str:
+    if name.startswith("the value"):
+        return "Only schedulers and live.gin can set a Hyperparameter; a callback can set a buffer"
+    if name.startswith("the '") or name.endswith("_hooks'"):
+        return "Have a callback's on_start put it back"
+    return "Make it a buffer" + ", or name it in declare_state" * name.startswith("the algorithm")
+
+
 class Exactness:
     """Keeps `exact_resume` and `inexact_resumes` in the status. All ranks call it alike."""
 
@@ -55,10 +63,9 @@ class Exactness:
         for name in sorted(unsaved - self._warned):
             self._warned.add(name)
             _log.warning(
-                "T%s changes in training but is not saved, so a resumed run will differ. Make it a "
-                "buffer%s.",
+                "T%s changes in training but is not saved, so a resumed run will differ. %s.",
                 name[1:],
-                ", or name it in declare_state" * name.startswith("the algorithm"),
+                _remedy(name),
             )
         return self._ranks.gather({"machine": self._machine(), "unsaved": sorted(unsaved)})
 
@@ -81,10 +88,13 @@ class Exactness:
     def _watch_attributes(self) -> None:
         agent = self._parts.agent
         roots = {"algorithm": agent.algorithm, "data transformer": agent.transformers}
+        roots |= {f"'{each.name}' optimizer": each.optimizer for each in agent.declarations()}
         self._snapshots = {k: Snapshot(root, tensor_values=True) for k, root in roots.items()}
 
     def _changed_attributes(self) -> set[str]:
-        return self._named(Snapshot.changes)
+        values = self._parts.agent.hyperparameters().items()
+        by_hand = {f"the value of {tag}" for tag, value in values if value._is_set_by_hand()}
+        return self._named(Snapshot.changes) | by_hand
 
     def _named(self, find: Any) -> set[str]:
         agent = self._parts.agent

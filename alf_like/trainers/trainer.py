@@ -30,6 +30,7 @@ from alf_like.runtime._console import Console, evaluation_line
 from alf_like.runtime._group import joined
 from alf_like.runtime._profiler import Profiler
 from alf_like.runtime._python_state import leaving_no_trace
+from alf_like.runtime._resting import Resting
 from alf_like.runtime._run_folder import RunFolder, RunLog, Status, read_status
 from alf_like.runtime._supervised_learner import SupervisedLearner
 from alf_like.runtime._update_checks import NonFiniteUpdate
@@ -270,6 +271,7 @@ class Trainer:
     def _run(self, start: Start, log: RunLog) -> None:
         self._prepare(start)
         self._launch.restore(self._status, self._after_restore)
+        self._resting = Resting(self._parts.agent)  # A callback often ends with `train()`.
         self._parts.trace()
         if not self.rank and not self._folder.is_held:
             self._lock()
@@ -399,6 +401,7 @@ class Trainer:
         for callback in due:
             with reporter.recording():
                 callback.on_iteration(self)
+            self._resting.restore()
         if due or not self._lacks_summary:
             reporter.pool()
         reporter.write()
@@ -478,6 +481,7 @@ class Trainer:
         with self._launch.reporter.recording(), isolated_streams():
             for callback in self._launch.callbacks:
                 getattr(callback, method)(self, *arguments)
+                self._resting.restore()
         self._launch.reporter.pool()
         self._launch.reporter.write()
 

@@ -5,6 +5,8 @@ import collections
 import contextvars
 import dataclasses
 import functools
+import io
+import queue
 import types
 from pathlib import Path
 
@@ -160,6 +162,125 @@ def test_change_is_seen_in_an_object_that_is_touched_on_every_call():
 
     train_with_hook("run", GAINED, {"every": count}, num_iterations=151, compile=True)
     assert "Tracing the update again, since 'gain' of Namespace" in runs.log("run")
+
+
+@pytest.mark.parametrize(("keeps_the_first", "expected"), [(True, 1), (False, 2)])
+def test_step_that_keeps_its_data_keeps_the_real_values(keeps_the_first, expected):
+    kept = argparse.Namespace(data=None)
+
+    def step(variant, data):
+        if kept.data is None or not keeps_the_first:
+            kept.data = data
+
+    captured = Captured("the step", step, nn.Module(), Stream(0), CaptureMode(True))
+    for number in (1.0, 2.0):
+        captured(None, torch.tensor([number]))
+    captured.verify()
+    assert kept.data.item() == expected
+
+
+def reading_a_queue():
+    numbers = queue.Queue()
+    for number in range(1, 99):
+        numbers.put(1 / number)
+    return lambda m: numbers.get()
+
+
+def reading_a_file():
+    lines = io.StringIO("\n".join(str(1 / number) for number in range(1, 99)))
+    return lambda m: float(lines.readline())
+
+
+def passing_a_value_through_grad():
+    holder = torch.zeros(())
+
+    def read(m):
+        before, holder.grad = holder.grad, m.net[0].bias.detach().sum()
+        return 1.0 if before is None else before
+
+    return read
+
+
+def indexing_with_a_list_of_tensors():
+    index, table = torch.tensor(0), torch.rand(1, 9, generator=torch.Generator().manual_seed(0))
+    return lambda m: table[:, [index.add_(1), 0]].sum()
+
+
+def under_torch_compile():
+    return torch.compile(lambda m: m.net[0].bias.detach().cos().sum(), backend="eager")
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        reading_a_queue,
+        reading_a_file,
+        passing_a_value_through_grad,
+        indexing_with_a_list_of_tensors,
+        under_torch_compile,
+    ],
+)
+def test_tracing_uses_up_nothing_of_a_step_that_a_graph_cannot_stand_for(make, monkeypatch):
+    # torch.compile turns this off for the whole process.
+    monkeypatch.setattr(torch.distributions.Distribution, "_validate_args", True)
+    for root, compile in {"auto": "'auto'", "eager": False}.items():
+        Gained.read = make()
+        train_with_hook(root, GAINED, {}, num_iterations=6, compile=compile)
+    assert_equal_trees(runs.saved("auto"), runs.saved("eager"), rtol=1e-5, atol=1e-5)
+
+
+def test_edit_of_a_pandas_series_is_followed():
+    series = pytest.importorskip("pandas").Series([1.0, 2.0])
+    Gained.read = lambda m: float(series.to_numpy()[0])
+    actions = {3: lambda trainer: series.iloc.__setitem__(0, 0.25)}
+    train_with_hook("run", GAINED, actions, num_iterations=6, compile=True)
+    assert "Tracing the update again" in runs.log("run")
+
+
+@alf_like.configurable
+class Switching(Gained):
+    def rollout_step(self, time_step, state):
+        assert not self.net.training
+        self.net.train()
+        return super().rollout_step(time_step, state)
+
+
+@pytest.mark.parametrize("compile", [False, True])
+def test_acting_starts_in_evaluation_mode_whatever_it_or_a_callback_leaves(compile):
+    Gained.read = lambda m: 1.0
+    text = f"{GAINED}TrainerConfig.algorithm_ctor = @Switching"
+    actions = {"every": lambda trainer: trainer.algorithm.train()}
+    train_with_hook("run", text, actions, num_iterations=8, compile=compile)
+    assert "again" not in runs.log("run") and "eagerly" not in runs.log("run")
+
+
+@pytest.mark.parametrize(
+    ("change", "name"),
+    [
+        (lambda m: setattr(m.optimizers[0], "weight_decay", 0.1), "'weight_decay'"),
+        (lambda m: m.net[0].register_forward_hook(lambda *_: None), "net.0._forward_hooks"),
+        (lambda m: m.net[0].bias.register_hook(lambda _: None), "net.0.bias._backward_hooks"),
+        (lambda m: m.optimizers[0].lr.value.fill_(0.5), "the value of lr/"),
+        (lambda m: m.engine.draw(), "engine"),
+        (lambda m: m.own.param_groups[0].update(lr=0.5), "own"),
+    ],
+)
+def test_resume_is_not_called_exact_after_a_change_that_no_checkpoint_holds(change, name):
+    Gained.read = lambda m: 1.0
+    text = f"{GAINED}TrainerConfig.algorithm_ctor = @WithTorchsObjects"
+    for num_iterations in (4, 6):
+        actions = {2: lambda trainer: change(trainer.algorithm)}
+        train_with_hook("run", text, actions, num_iterations=num_iterations)
+    (resume,) = runs.status("run")["inexact_resumes"]
+    assert any(name in reason for reason in resume["reasons"])
+
+
+@alf_like.configurable
+class WithTorchsObjects(Gained):
+    def __init__(self, observation_spec, action_spec):
+        super().__init__(observation_spec, action_spec)
+        self.engine = torch.quasirandom.SobolEngine(2)
+        self.own = torch.optim.SGD([torch.zeros(1)], lr=1.0)
 
 
 @alf_like.configurable
