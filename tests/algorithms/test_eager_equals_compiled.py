@@ -7,7 +7,13 @@ import types
 import pytest
 import runs
 import torch
-from suite import ALGORITHMS, assert_paths_agree, on_classic_control, with_memory_and_transformers
+from suite import (
+    ALGORITHMS,
+    ONE_OF_EACH_FAMILY,
+    assert_paths_agree,
+    on_classic_control,
+    with_memory_and_transformers,
+)
 
 import alf_like
 from alf_like.networks import QNetwork
@@ -19,7 +25,7 @@ def test_compiled_graph_matches_eager_code(name):
     assert_paths_agree(on_classic_control(name))
 
 
-@pytest.mark.parametrize("name", ALGORITHMS)
+@pytest.mark.parametrize("name", ONE_OF_EACH_FAMILY)
 def test_compiled_graph_with_memory_and_transformers_matches_eager_code(name):
     assert_paths_agree(with_memory_and_transformers(name))
 
@@ -59,7 +65,7 @@ def test_dropout_and_batch_norm_rest_while_the_policy_predicts():
     assert torch.equal(norm.running_mean, before)
 
 
-@pytest.mark.parametrize("name", ALGORITHMS)
+@pytest.mark.parametrize("name", ONE_OF_EACH_FAMILY)
 def test_trace_in_stretches_matches_eager_code(name, monkeypatch):
     """What a GPU runs, with plain functions in the place of CUDA graphs."""
     turns = itertools.cycle([True] * 7 + [False] * 2)

@@ -2,12 +2,25 @@
 
 import pytest
 from runs import slow_unless
-from suite import ALGORITHMS, assert_resumes_exactly, with_memory_and_transformers
+from suite import (
+    ALGORITHMS,
+    ONE_OF_EACH_FAMILY,
+    assert_resumes_exactly,
+    with_memory_and_transformers,
+)
 
 
 @pytest.mark.parametrize("name", ALGORITHMS)
-@pytest.mark.parametrize("compiles", [False, True], ids=["eager", "compiled"])
-def test_algorithm_resumes_exactly(name, compiles):
+def test_algorithm_resumes_exactly(name):
+    assert_algorithm_resumes_exactly(name, False)
+
+
+@pytest.mark.parametrize("name", ONE_OF_EACH_FAMILY)
+def test_compiled_algorithm_resumes_exactly(name):
+    assert_algorithm_resumes_exactly(name, True)
+
+
+def assert_algorithm_resumes_exactly(name, compiles):
     text = with_memory_and_transformers(name)
     assert_resumes_exactly(
         text, compile=compiles, evaluate=True, num_eval_episodes=2, eval_interval=8

@@ -224,6 +224,9 @@ _CLASSIFIER = """TrainerConfig.algorithm_ctor = @Classifier
     Classifier.model_ctor = @MLP
     MLP.fc_layer_params = (8,)
 """
+# For a costly repeat of a shared test, `make test` takes one algorithm of each family.
+ONE_OF_EACH_FAMILY = runs.slow_unless(ALGORITHMS, {"ppo", "rainbow", "sac", "muzero"}.__contains__)
+
 SUPERVISED = {
     "classifier": _CLASSIFIER,
     "regularized_classifier": f"""{_CLASSIFIER}

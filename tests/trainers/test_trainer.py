@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 import runs
 import torch
-from suite import ALGORITHMS, on_classic_control, on_toy, train_with_hook
+from suite import ALGORITHMS, ONE_OF_EACH_FAMILY, on_classic_control, on_toy, train_with_hook
 
 import alf_like
 from alf_like import ConfigError, summary
@@ -163,7 +163,7 @@ def test_normalizer_counts_each_step_once_and_stands_still_in_an_iteration():
     assert moments["scale"].item() == pytest.approx(0.5, abs=0.1)
 
 
-@pytest.mark.parametrize("name", ALGORITHMS)
+@pytest.mark.parametrize("name", ONE_OF_EACH_FAMILY)
 def test_watching_a_run_never_changes_it(name):
     text = f"{on_classic_control(name)}TrainerConfig.data_transformer_ctor = @ObservationNormalizer"
     watching = [

@@ -115,10 +115,14 @@ def _as_nest(space):
     return tuple(map(_as_nest, space)) if isinstance(space, gymnasium.spaces.Tuple) else space
 
 
-def test_exported_policies_act_as_load_policy_does_in_a_process_without_alf_like():
+QUICK = {"ppo.onnx", "dqn.pt2", "iqn.pt2", "own.pt2"}
+
+
+@pytest.mark.parametrize("are_quick", runs.slow_unless([True, False], bool))
+def test_exported_policies_act_as_load_policy_does_in_a_process_without_alf_like(are_quick):
     episodes, expected = {}, {}
-    for name, text in POLICIES.items():
-        runs.train(f"runs/{name}", text, num_iterations=3)
+    for name in (name for name in POLICIES if (name in QUICK) == are_quick):
+        runs.train(f"runs/{name}", POLICIES[name], num_iterations=3)
         said = export(f"runs/{name}", None, name)
         assert "[batch" in said and ("reward" in said) == (name == "own.pt2")
         episodes[name], expected[name] = played(f"runs/{name}", "reward" in said)
@@ -127,7 +131,7 @@ def test_exported_policies_act_as_load_policy_does_in_a_process_without_alf_like
     assert result.returncode == 0, result.stderr.decode()
     for name, actions in pickle.loads(result.stdout).items():
         np.testing.assert_allclose(actions, expected[name], rtol=0, atol=1e-5, err_msg=name)
-    assert len(np.unique(expected["own.pt2"])) > 1
+    assert not are_quick or len(np.unique(expected["own.pt2"])) > 1
 
 
 @alf_like.configurable

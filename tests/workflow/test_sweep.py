@@ -154,6 +154,7 @@ def test_the_table_is_printed_where_the_locale_lacks_its_letters(sweep, monkeypa
     assert result.returncode == 0 and "Zoë's café" in result.stdout, result.stderr
 
 
+@pytest.mark.slow
 def test_trials_on_ray_are_saved_when_the_sweep_is_stopped():
     pytest.importorskip("ray")
     space(use_ray=True)
