@@ -18,7 +18,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from contestants import WORKLOADS
-from harness import FOLDER, ONE_THREAD, print_table
+from harness import FOLDER, ONE_THREAD, bindings_of, print_table
 
 SECONDS = {"tests": 270, "examples": 180, "speed": 120}
 JOBS = min(6, os.cpu_count() or 1)
@@ -76,7 +76,7 @@ class Check:
         tag, least = EXAMPLES[name]
         settings = {"device": self.device, "random_seed": 0, "compile": True, "stop_above": least}
         settings["stop_metric"] = f"eval/{tag.removeprefix('eval/')}"
-        flags = [f"--gin_param=TrainerConfig.{key}={value!r}" for key, value in settings.items()]
+        flags = [f"--gin_param={binding}" for binding in bindings_of(settings)]
         with tempfile.TemporaryDirectory() as root:
             start = time.monotonic()
             command = ["-m", "alf_like.bin.train", f"--gin_file={name}", f"--root_dir={root}"]

@@ -10,7 +10,6 @@ import torch
 from torch import Tensor, nn
 
 from alf_like.core import _rules
-from alf_like.core._tracing import is_traced
 from alf_like.core.errors import ConfigError
 from alf_like.optimizers.optimizer import Optimizer
 
@@ -87,10 +86,7 @@ class Segment:
         return torch.cat([value.expand(size) for value, size in zip(values, self._sizes)])
 
     def _strays(self) -> list[str]:
-        if is_traced():  # The graph is dropped when one of these addresses changes.
-            with torch._C.DisableTorchFunction():
-                addresses = list(map(Tensor.data_ptr, self._tensors))
-        else:
+        with torch._C.DisableTorchFunction():  # A graph is dropped when one of these changes.
             addresses = list(map(Tensor.data_ptr, self._tensors))
         if addresses == self._addresses:
             return []
@@ -129,6 +125,8 @@ def by_type(parameters: dict[str, nn.Parameter]) -> list[dict[str, nn.Parameter]
 
 def sharing_memory(root: nn.Module) -> set[int]:
     """The `id` of each tensor of the modules that overlaps with another, and so must stay put."""
+    if _rules.version() < 2:
+        return set()
     held = (v for m in root.modules() for v in vars(m).values() if isinstance(v, Tensor))
     tensors = {id(t): t for t in (*root.parameters(), *root.buffers(), *held)}
     spans = sorted(
@@ -138,7 +136,7 @@ def sharing_memory(root: nn.Module) -> set[int]:
     )
     found: set[int] = set()
     end, last = 0, 0
-    for start, size, key in spans if _rules.version() >= 2 else ():
+    for start, size, key in spans:
         if start < end:
             found |= {key, last}
         if start + size > end:

@@ -19,6 +19,7 @@ from torch import Tensor
 
 MISSING: Any = object()
 PLAIN = (type(None), bool, int, float, complex, str, bytes, range, np.generic)
+MODULE_TABLES = ("_modules", "_parameters", "_buffers")
 _GENERATORS = (random.Random, np.random.Generator, np.random.RandomState, torch.Generator)
 
 

@@ -16,10 +16,9 @@ from torch import Tensor, nn, optim, quasirandom
 from alf_like.core._streams import isolated_streams
 from alf_like.core.hyperparameter import Hyperparameter
 from alf_like.runtime import _places
-from alf_like.runtime._places import Place
+from alf_like.runtime._places import MODULE_TABLES, Place
 from alf_like.runtime._resting import Resting
 
-_MODULE_TABLES = ("_modules", "_parameters", "_buffers")
 _NO_STATE = {*vars(nn.Module()), "_attachments", "_supervision", "_declarations"}
 _NO_STATE -= {"_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks"}
 # An object of theirs, such as a logger or a trainer, is not the algorithm's to put back.
@@ -89,7 +88,7 @@ class Snapshot:
     def _places_of(self, name: str, value: Any) -> Iterator[Place]:
         if isinstance(value, nn.Module):
             template = f"{name}.{{}}" if name else "{}"
-            tables = map(vars(value).get, _MODULE_TABLES)  # TorchScript's are no dicts.
+            tables = map(vars(value).get, MODULE_TABLES)  # TorchScript's are no dicts.
             yield from (_places.Entries(t, template) for t in tables if isinstance(t, dict))
             yield _Attributes(value, template)
         elif isinstance(value, Tensor):

@@ -31,11 +31,10 @@ from torch.utils.hooks import RemovableHandle
 from alf_like.core import _tracing, summary
 from alf_like.core._dictionaries import keep_fast
 from alf_like.runtime import _places
-from alf_like.runtime._places import Entries, Place
+from alf_like.runtime._places import MODULE_TABLES, Entries, Place
 from alf_like.runtime._refusals import Untraceable
 
 _WRITTEN_IN_C = 1 << 8  # The flag of a class that cannot be changed.
-_MODULE_TABLES = ("_parameters", "_buffers", "_modules")
 _CLOCKS = {
     getattr(time, name + suffix)
     for name in ("time", "monotonic", "perf_counter", "process_time")
@@ -135,8 +134,8 @@ class Reach:
             self.use(template, table, is_installed)
         elif issubclass(type(owner), nn.Module) and key not in table:
             if (keys := self.places[id(table)].keys) is not None:
-                keys.update(_MODULE_TABLES)
-            for inner in map(table.get, _MODULE_TABLES):
+                keys.update(MODULE_TABLES)
+            for inner in map(table.get, MODULE_TABLES):
                 if isinstance(inner, dict):
                     self._use_entry(inner, key, template, is_installed)
 

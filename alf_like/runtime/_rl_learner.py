@@ -58,8 +58,7 @@ class RLLearner(Learner):
                     batch = self._algorithm.prepare_batch(self._replay.batch())
             self._run(False, batch)
             num_samples += batch_samples
-        if self._runs_ahead:
-            self.check_updates()
+        self.check_updates()
         return num_samples
 
     def _batch(self, kind: bool, given: Experience | None, again: bool = False) -> Experience:

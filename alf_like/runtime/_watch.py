@@ -24,11 +24,6 @@ _TOUCHES_OF_BUSY = 100
 _MISSING = itertools.repeat(_places.MISSING)
 
 
-def _modes() -> tuple[Any, ...]:
-    autocasts = torch.is_autocast_enabled("cpu"), torch.is_autocast_enabled("cuda")
-    return torch.is_grad_enabled(), torch.get_default_dtype(), *autocasts
-
-
 def _changed(places: list[Place]) -> list[Place]:
     return [place for place in places if place.differences(place.copy)]
 
@@ -43,7 +38,8 @@ class _TorchModes(Place):
     """What the code around a step may have switched."""
 
     def read(self) -> tuple[Any, ...]:
-        return _modes()
+        autocasts = torch.is_autocast_enabled("cpu"), torch.is_autocast_enabled("cuda")
+        return torch.is_grad_enabled(), torch.get_default_dtype(), *autocasts
 
     def write(self, content: tuple[Any, ...]) -> None:
         torch.set_grad_enabled(content[0])

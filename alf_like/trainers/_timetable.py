@@ -51,12 +51,7 @@ class Timetable:
 
     @property
     def is_spent(self) -> bool:
-        progress = self._progress
-        return progress.iteration > 0 and (
-            0 < progress.num_iterations <= progress.iteration
-            or 0 < progress.num_env_steps <= progress.env_steps
-            or 0 < progress.num_episodes <= progress.episodes
-        )
+        return self._progress._parts_done(1) > 0 and self._progress.iteration > 0
 
     @property
     def is_evaluated(self) -> bool:
