@@ -8,6 +8,6 @@ setup(
     package_data={
         "alf_like": ["py.typed"],
         "alf_like.examples": ["*.gin"],
-        "alf_like.runtime._compiler": ["*.cpp", "*.h"],
+        "alf_like._capture.cpu": ["*.cpp", "*.h"],
     },
 )

@@ -40,9 +40,9 @@ class Ledger:
 
 
 def instrument(watch):
+    from alf_like._capture.step import Captured
+    from alf_like._runtime.replay import Replay
     from alf_like.environments import BatchedEnvironment
-    from alf_like.runtime._capture import Captured
-    from alf_like.runtime._replay import Replay
 
     ledger, construct = Ledger(), BatchedEnvironment.__init__
     watch.parts = ledger.seconds

@@ -18,8 +18,8 @@ from contestants import WORKLOADS, train_alf_like
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.flop_counter import flop_registry
 
-from alf_like.runtime._capture import Captured
-from alf_like.runtime._compiler._program import matmul
+from alf_like._capture.cpu.program import matmul
+from alf_like._capture.step import Captured
 
 MATRIX_SIZES = (128, 256, 512, 1024)
 FLOPS_PER_TRIAL = 2e9

@@ -101,7 +101,7 @@ class Curve:
 
 def learn_alf_like(name, seed, curve):
     import alf_like
-    from alf_like.workflow._play import play
+    from alf_like.workflow._play.play import play
 
     @alf_like.configurable
     def note_curve(trainer):

@@ -44,7 +44,7 @@ EXAMPLES["ray_muzero_tic_tac_toe"] = EXAMPLES["muzero_tic_tac_toe"]
 
 def one(example, seed):
     import alf_like
-    from alf_like.workflow._play import play
+    from alf_like.workflow._play.play import play
 
     @alf_like.configurable
     class SaveUntrained(alf_like.Callback):

@@ -44,7 +44,7 @@ def one(example, bindings, first, last, nproc):
     from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
     import alf_like
-    from alf_like.runtime._remote._player import packed
+    from alf_like._distributed.actors.player import packed
 
     settings = {"num_iterations": last, "evaluate": False, "random_seed": 0, "num_checkpoints": 1}
     bindings += [*bindings_of(settings | {"compile": True}), "TrainerConfig.callbacks = [@Laps()]"]

@@ -15,8 +15,8 @@ import torch
 from harness import FOLDER, Ratio, measure, median, pin_to_one_core, print_table, verdict
 from searchers import NETWORKS, SEARCHES, SIDES, build
 
-from alf_like.runtime._compiler import Program
-from alf_like.runtime._tracer import trace
+from alf_like._capture.cpu import Program
+from alf_like._capture.tracer import trace
 
 BATCH_SIZES, LEAST_RATIO, LEAST_AGREEMENT = (1, 16, 256), 0.5, 0.9
 JAX_PYTHON = FOLDER.parent / ".venv-sbx" / "bin" / "python"

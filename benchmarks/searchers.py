@@ -36,8 +36,8 @@ def ours(arrays, search, observation, explores, compiles=True):
     """As acting runs it: with the draws, and the checks before each call of a graph."""
     import torch
 
+    from alf_like._capture.step import Captured, CaptureMode
     from alf_like.core._streams import Stream
-    from alf_like.runtime._capture import Captured, CaptureMode
 
     muzero = build(str(arrays["network"]), search)
     muzero.model.load_state_dict({k: torch.tensor(arrays[k]) for k in muzero.model.state_dict()})

@@ -79,7 +79,7 @@ def without_learning(folder):
 
 def one(data, name, seed, folder):
     import alf_like
-    from alf_like.workflow._predict import predict
+    from alf_like.workflow._predict.predict import predict
 
     @alf_like.configurable
     class SaveAfterWarmStart(alf_like.Callback):

@@ -55,8 +55,8 @@ def killed_sweep(folder):
 
 
 def write_runs(source, folder):
-    from alf_like.runtime._events import EventWriter, _EventFile
-    from alf_like.workflow._report._curves import read_curves
+    from alf_like._storage.events import EventWriter, _EventFile
+    from alf_like.workflow._report.curves import read_curves
 
     tags, generator = list(read_curves(source / "train", [""])), np.random.default_rng(0)
     every_tag = EventWriter(folder / "events", 0, 0)
@@ -83,7 +83,7 @@ def write_runs(source, folder):
 
 
 def report(root):
-    from alf_like.workflow._report._page import write_report
+    from alf_like.workflow._report.page import write_report
 
     write_report([root], f"{root}.html")
     print(json.dumps({"seconds": seconds_since_start(), "megabytes": peak_megabytes()}))

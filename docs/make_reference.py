@@ -2,10 +2,10 @@
 
 import inspect
 
-from alf_like.core import _gin_names, _gin_session
-from alf_like.core._checks import _describe
+from alf_like._config import gin_names, gin_session
+from alf_like._config.statements import to_text
 from alf_like.core._configurable import annotations_of
-from alf_like.core._gin_statements import to_text
+from alf_like.core.checks import _describe
 
 SECTIONS = {
     "trainers": "The run",
@@ -27,7 +27,7 @@ choice](configuration.md#trainerconfig). Pass a class as `@Name`, and something 
 
 
 def shown(value):
-    binding = _gin_session.writable_binding("", "", "", value)
+    binding = gin_session.writable_binding("", "", "", value)
     return f"`{to_text(binding.value) if binding else getattr(value, '__name__', value)}`"
 
 
@@ -43,12 +43,12 @@ def kind(annotation):
 
 
 def entry(name):
-    record = _gin_names.lookup(name)
+    record = gin_names.lookup(name)
     target = record.wrapped
     hints = annotations_of(target.__init__ if inspect.isclass(target) else target)
     summary = " ".join((inspect.getdoc(target) or "").partition("\n\n")[0].split())
     lines = [f"### {name}", "", summary, ""]
-    if parameters := _gin_names.parameters(record):
+    if parameters := gin_names.parameters(record):
         lines += ["| Parameter | Takes | Default |", "|---|---|---|"]
         for key, parameter in parameters.items():
             default = (
@@ -64,19 +64,19 @@ def entry(name):
 
 def is_passed_as_it_is(name):
     return (
-        _gin_names.BUILT_IN[name].endswith(("_activations", "ops.losses")) or name == "clipped_exp"
+        gin_names.BUILT_IN[name].endswith(("_activations", "ops.losses")) or name == "clipped_exp"
     )
 
 
 def page():
-    for name in _gin_names.BUILT_IN:  # A default is written by its gin name once that is loaded.
-        _gin_names.lookup(name)
+    for name in gin_names.BUILT_IN:  # A default is written by its gin name once that is loaded.
+        gin_names.lookup(name)
     parts = [START]
     for package, title in SECTIONS.items():
-        names = [n for n, module in _gin_names.BUILT_IN.items() if module.split(".")[1] == package]
+        names = [n for n, module in gin_names.BUILT_IN.items() if module.split(".")[1] == package]
         parts += [f"## {title}\n", *(entry(n) for n in names if not is_passed_as_it_is(n))]
-    functions = [name for name in _gin_names.BUILT_IN if is_passed_as_it_is(name)]
-    listed = ", ".join(f"`@{_gin_names.short_name(_gin_names.lookup(n))}`" for n in functions)
+    functions = [name for name in gin_names.BUILT_IN if is_passed_as_it_is(name)]
+    listed = ", ".join(f"`@{gin_names.short_name(gin_names.lookup(n))}`" for n in functions)
     return "\n".join([*parts, f"## Functions to pass\n\n{listed}.\n"])
 
 

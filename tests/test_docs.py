@@ -5,9 +5,9 @@ from pathlib import Path
 import pytest
 import runs
 
-from alf_like.core._gin_file import examples_folder
-from alf_like.workflow._export._files import export
-from alf_like.workflow._sweep._space import read_space
+from alf_like._config.reader import examples_folder
+from alf_like.workflow._export.files import export
+from alf_like.workflow._sweep.space import read_space
 
 DOCS = Path(__file__).parents[1] / "docs"
 

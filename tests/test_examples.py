@@ -7,8 +7,8 @@ from PIL import Image
 from toy_images import write_folder
 
 import alf_like
-from alf_like.core._gin_file import examples_folder
-from alf_like.workflow._play import play
+from alf_like._config.reader import examples_folder
+from alf_like.workflow._play.play import play
 from alf_like.workflow.training import _check
 
 TEXTS = {path.stem: path.read_text() for path in sorted(examples_folder().glob("*.gin"))}

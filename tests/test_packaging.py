@@ -37,7 +37,7 @@ def test_an_installed_wheel_trains_a_bundled_example_from_any_folder(tmp_path):
     elsewhere.mkdir()
     (elsewhere / "origins.py").write_text(
         "import atexit, sys\n"
-        "from alf_like.core._gin_file import examples_folder\n"
+        "from alf_like._config.reader import examples_folder\n"
         "@atexit.register\n"
         "def write():\n"
         "    ours = [m for name, m in sys.modules.items() if name.startswith('alf_like')]\n"

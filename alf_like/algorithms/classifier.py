@@ -16,9 +16,9 @@ from alf_like.algorithms.regularizers import (
     _shifted,
 )
 from alf_like.algorithms.supervised import SupervisedAlgorithm
-from alf_like.core._checks import Count
 from alf_like.core._configurable import configurable
 from alf_like.core.batch import Batch, Prediction
+from alf_like.core.checks import Count
 from alf_like.core.errors import ConfigError
 from alf_like.core.hyperparameter import Hyperparameter, ScheduledFraction
 from alf_like.core.nest import Nest, map_structure

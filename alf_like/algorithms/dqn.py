@@ -11,8 +11,8 @@ from torch import Tensor
 from alf_like import ops
 from alf_like.algorithms.base import OffPolicyAlgorithm
 from alf_like.algorithms.td_loss import NStepTDLoss, OneStepTDLoss, Value
-from alf_like.core._checks import NonNegative, PositiveCount
 from alf_like.core._configurable import configurable
+from alf_like.core.checks import NonNegative, PositiveCount
 from alf_like.core.errors import ConfigError
 from alf_like.core.hyperparameter import Hyperparameter, ScheduledFraction
 from alf_like.core.nest import Nest

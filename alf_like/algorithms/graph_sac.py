@@ -13,8 +13,8 @@ from alf_like.algorithms.feature_extractor import FeatureExtractor
 from alf_like.algorithms.sac import SacAlgorithm
 from alf_like.algorithms.td_loss import NStepTDLoss
 from alf_like.core import summary
-from alf_like.core._checks import PositiveCount
 from alf_like.core._configurable import configurable
+from alf_like.core.checks import PositiveCount
 from alf_like.core.errors import ConfigError
 from alf_like.core.hyperparameter import ScheduledFraction, ScheduledWeight
 from alf_like.core.nest import Nest

@@ -14,9 +14,9 @@ from torch.nn import functional
 
 from alf_like import ops
 from alf_like.algorithms.supervised import SupervisedAlgorithm
-from alf_like.core._checks import BadValue, Positive, PositiveCount, Range, checked
 from alf_like.core._configurable import configurable
 from alf_like.core.batch import Batch, Prediction
+from alf_like.core.checks import BadValue, Positive, PositiveCount, Range, checked
 from alf_like.core.errors import ConfigError
 from alf_like.core.hyperparameter import Hyperparameter, ScheduledWeight
 from alf_like.core.nest import Nest

@@ -5,8 +5,8 @@ from typing import Annotated, Literal
 from torch import nn
 
 from alf_like import ops
-from alf_like.core._checks import NonNegative, Positive, PositiveCount, Range
 from alf_like.core._configurable import configurable
+from alf_like.core.checks import NonNegative, Positive, PositiveCount, Range
 from alf_like.core.errors import ConfigError
 from alf_like.core.hyperparameter import Hyperparameter, ScheduledFraction, ScheduledWeight
 from alf_like.ops.search import Plan, Root, Step

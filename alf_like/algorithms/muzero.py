@@ -9,8 +9,8 @@ from torch import Tensor, nn
 from alf_like import ops
 from alf_like.algorithms.base import OffPolicyAlgorithm
 from alf_like.algorithms.mcts import MCTS, Search
-from alf_like.core._checks import Fraction, PositiveCount, Range
 from alf_like.core._configurable import configurable
+from alf_like.core.checks import Fraction, PositiveCount, Range
 from alf_like.core.errors import ConfigError
 from alf_like.core.hyperparameter import Hyperparameter, ScheduledFraction, ScheduledWeight
 from alf_like.core.nest import Nest, map_structure

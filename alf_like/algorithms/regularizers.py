@@ -9,8 +9,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from alf_like.core._checks import Positive, PositiveCount, Range
 from alf_like.core._configurable import configurable
+from alf_like.core.checks import Positive, PositiveCount, Range
 from alf_like.core.hyperparameter import Hyperparameter, ScheduledFraction, ScheduledWeight
 from alf_like.core.specs import TensorSpec
 from alf_like.networks._inputs import _has_channels_last

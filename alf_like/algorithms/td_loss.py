@@ -8,8 +8,8 @@ from torch import Tensor, nn
 
 from alf_like import ops
 from alf_like.algorithms.transitions import Transitions
-from alf_like.core._checks import NonNegative, Range
 from alf_like.core._configurable import configurable
+from alf_like.core.checks import NonNegative, Range
 from alf_like.core.errors import ConfigError
 from alf_like.core.hyperparameter import Hyperparameter, ScheduledFraction
 from alf_like.core.time_step import Experience, Window

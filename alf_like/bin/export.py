@@ -2,8 +2,8 @@
 
 from absl import flags
 
+from alf_like._process.startup import permanent_imports
 from alf_like.bin import _command
-from alf_like.core._imports import loading_for_good
 from alf_like.core.errors import ConfigError
 
 _FLAGS = flags.FlagValues()
@@ -20,8 +20,8 @@ flags.DEFINE_string("output", None, "The file to write: .pt2 or .onnx.", flag_va
 def _export() -> int:
     if not _FLAGS.root_dir or not _FLAGS.output:
         raise ConfigError("give the run's --root_dir, and an --output such as policy.onnx.")
-    with loading_for_good():
-        from alf_like.workflow._export._files import export
+    with permanent_imports():
+        from alf_like.workflow._export.files import export
 
     checkpoint = _FLAGS.checkpoint_step and _FLAGS.checkpoint_step.lower()
     print(export(_FLAGS.root_dir, checkpoint or None, _FLAGS.output))

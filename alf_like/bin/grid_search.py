@@ -5,9 +5,9 @@ from pathlib import Path
 
 from absl import flags
 
+from alf_like._process.signals import handling_signals
+from alf_like._process.startup import permanent_imports
 from alf_like.bin import _command
-from alf_like.core._imports import loading_for_good
-from alf_like.core._signals import handling_signals
 from alf_like.core.errors import ConfigError
 
 _FLAGS = flags.FlagValues()
@@ -21,15 +21,15 @@ flags.DEFINE_string("search_config", None, "The search, as a JSON file.", flag_v
 def _search() -> int:
     if not _FLAGS.search_config or not (_FLAGS.gin_file or _FLAGS.gin_param):
         raise ConfigError("give a --gin_file, and the --search_config with the values to try.")
-    from alf_like.core._gin_file import read_configuration
-    from alf_like.workflow._sweep._space import read_space
+    from alf_like._config.reader import read_configuration
+    from alf_like.workflow._sweep.space import read_space
 
     with handling_signals() as requests:
         space = read_space(_FLAGS.search_config)
         base = read_configuration(_FLAGS.gin_file, _FLAGS.gin_param)
         root = Path(os.path.expanduser(_FLAGS.root_dir or Path("runs", Path(space.path).stem)))
-        with loading_for_good():
-            from alf_like.workflow._sweep._sweep import Sweep
+        with permanent_imports():
+            from alf_like.workflow._sweep.sweep import Sweep
 
         table, code = Sweep(base, space, root, requests).run()
     print(table)

@@ -4,8 +4,8 @@ import json
 
 from absl import flags
 
+from alf_like._process.startup import permanent_imports
 from alf_like.bin import _command
-from alf_like.core._imports import loading_for_good
 from alf_like.core.errors import ConfigError
 
 _FLAGS = flags.FlagValues()
@@ -43,8 +43,8 @@ flags.DEFINE_enum(
 def _play() -> int:
     if not _FLAGS.root_dir:
         raise ConfigError("give the --root_dir of the run to play.")
-    with loading_for_good():
-        from alf_like.workflow._play import play
+    with permanent_imports():
+        from alf_like.workflow._play.play import play
 
     checkpoint = _FLAGS.checkpoint_step.lower()
     results = play(

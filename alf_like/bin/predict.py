@@ -2,8 +2,8 @@
 
 from absl import flags
 
+from alf_like._process.startup import permanent_imports
 from alf_like.bin import _command
-from alf_like.core._imports import loading_for_good
 from alf_like.core.errors import ConfigError
 
 _FLAGS = flags.FlagValues()
@@ -32,8 +32,8 @@ flags.DEFINE_string(
 def _predict() -> int:
     if not _FLAGS.root_dir or not _FLAGS.input:
         raise ConfigError("give the --root_dir of a run, and the --input to apply its model to.")
-    with loading_for_good():
-        from alf_like.workflow._predict import predict
+    with permanent_imports():
+        from alf_like.workflow._predict.predict import predict
 
     checkpoint = _FLAGS.checkpoint_step and _FLAGS.checkpoint_step.lower()
     predict(_FLAGS.root_dir, checkpoint, _FLAGS.input, _FLAGS.output)

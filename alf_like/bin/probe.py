@@ -2,8 +2,8 @@
 
 from absl import flags
 
+from alf_like._process.startup import permanent_imports
 from alf_like.bin import _command
-from alf_like.core._imports import loading_for_good
 from alf_like.core.errors import ConfigError
 
 _FLAGS = flags.FlagValues()
@@ -14,7 +14,7 @@ flags.DEFINE_list("checks", None, "Only these, such as delayed,resume.", flag_va
 def _probe() -> int:
     if not _FLAGS.gin_file and not _FLAGS.gin_param:
         raise ConfigError("give the --gin_file that configures the algorithm.")
-    with loading_for_good():
+    with permanent_imports():
         from alf_like.workflow import probes
 
     outcomes = []

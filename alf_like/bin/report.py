@@ -2,8 +2,8 @@
 
 from absl import flags
 
+from alf_like._process.startup import permanent_imports
 from alf_like.bin import _command
-from alf_like.core._imports import loading_for_good
 
 _FLAGS = flags.FlagValues()
 flags.DEFINE_multi_string(
@@ -21,8 +21,8 @@ flags.DEFINE_string(
 
 
 def _report() -> int:
-    with loading_for_good():
-        from alf_like.workflow._report._page import write_report
+    with permanent_imports():
+        from alf_like.workflow._report.page import write_report
 
     print(write_report(_FLAGS.root_dir, _FLAGS.output))
     return 0

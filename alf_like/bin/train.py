@@ -4,9 +4,9 @@ import signal
 
 from absl import flags
 
+from alf_like._process.signals import HANDLED_SIGNALS, handling_signals
+from alf_like._process.startup import permanent_imports
 from alf_like.bin import _command
-from alf_like.core._imports import loading_for_good
-from alf_like.core._signals import HANDLED_SIGNALS, handling_signals
 
 _FLAGS = flags.FlagValues()
 _command.define_gin_flags(_FLAGS)
@@ -34,9 +34,9 @@ def _test_result(results: dict[str, float]) -> str:
 
 
 def _train() -> int:
-    with loading_for_good():
-        from alf_like.runtime._group import launched_rank
-        from alf_like.runtime._run_folder import read_status
+    with permanent_imports():
+        from alf_like._distributed.group import launched_rank
+        from alf_like._storage.run_folder import read_status
         from alf_like.workflow.training import _check, train
 
     if _FLAGS.check:

@@ -10,7 +10,7 @@ from typing import Any, TypeVar, overload
 
 import gin
 
-from alf_like.core._checks import BadValue, checked
+from alf_like.core.checks import BadValue, checked
 from alf_like.core.errors import ConfigError
 
 _T = TypeVar("_T", bound=Callable[..., Any])

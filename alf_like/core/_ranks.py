@@ -19,7 +19,7 @@ _T = TypeVar("_T")
 
 
 class Ranks:
-    """A run with one rank. `runtime/_group.py` has that of several."""
+    """A run with one rank. `_distributed/group.py` has that of several."""
 
     rank = local_rank = 0
     size = 1

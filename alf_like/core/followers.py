@@ -4,8 +4,8 @@ import math
 from collections.abc import Sequence
 from typing import Annotated
 
-from alf_like.core._checks import Range
 from alf_like.core._configurable import configurable
+from alf_like.core.checks import Range
 from alf_like.core.errors import ConfigError
 from alf_like.core.schedulers import Progress, Scheduler
 

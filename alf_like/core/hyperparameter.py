@@ -6,7 +6,7 @@ from typing import Annotated
 import torch
 from torch import Tensor, nn
 
-from alf_like.core._checks import Range
+from alf_like.core.checks import Range
 from alf_like.core.schedulers import Progress, Scheduler
 
 ScheduledWeight = Annotated[float | Scheduler, Range(0)]

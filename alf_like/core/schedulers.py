@@ -6,9 +6,9 @@ import math
 from collections.abc import Sequence
 from typing import Any, Literal
 
-from alf_like.core._checks import Fraction, NonNegative, Positive
 from alf_like.core._configurable import configurable
 from alf_like.core._dictionaries import keep_fast
+from alf_like.core.checks import Fraction, NonNegative, Positive
 from alf_like.core.errors import ConfigError
 
 ProgressType = Literal["percent", "iterations", "env_steps", "updates"]

@@ -6,9 +6,9 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from alf_like.core.errors import ConfigError
-from alf_like.data._demonstration_file import read_episodes, write_episodes
-from alf_like.data._episode import Episode, checked_episodes
-from alf_like.data._minari import MINARI_PREFIX, read_minari
+from alf_like.data._demonstrations.episode import Episode, checked_episodes
+from alf_like.data._demonstrations.minari_dataset import MINARI_PREFIX, read_minari
+from alf_like.data._demonstrations.npz import read_episodes, write_episodes
 
 __all__ = ["Episode", "load_demonstrations", "save_demonstrations"]
 

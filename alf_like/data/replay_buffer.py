@@ -14,8 +14,8 @@ from alf_like.core._table import Table
 from alf_like.core._tracing import is_traced
 from alf_like.core.nest import flatten, map_structure
 from alf_like.core.time_step import Experience, StepType, Window
-from alf_like.data._priorities import Priorities
-from alf_like.data._ring_copy import RingCopy
+from alf_like.data._replay.priorities import Priorities
+from alf_like.data._replay.ring_copy import RingCopy
 
 
 class _Ring(NamedTuple):

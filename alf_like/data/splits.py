@@ -6,8 +6,8 @@ import json
 
 import numpy as np
 
-from alf_like.core._checks import Count, Fraction, PositiveCount
 from alf_like.core._configurable import configurable
+from alf_like.core.checks import Count, Fraction, PositiveCount
 from alf_like.core.errors import ConfigError
 from alf_like.data._views import Subset, Unlabeled
 from alf_like.data.samples import Data, Indices, Samples

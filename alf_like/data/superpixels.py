@@ -8,8 +8,8 @@ from typing import Annotated, Any, NamedTuple
 
 import numpy as np
 
-from alf_like.core._checks import NonNegative, Positive, Range
 from alf_like.core._configurable import configurable
+from alf_like.core.checks import NonNegative, Positive, Range
 from alf_like.core.errors import _missing_extra
 
 if not all(map(importlib.util.find_spec, ("skimage", "bioimage_cpp", "imagecodecs"))):

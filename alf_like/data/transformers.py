@@ -9,8 +9,8 @@ import optree
 import torch
 from torch import Tensor, nn
 
-from alf_like.core._checks import Positive, Range
 from alf_like.core._configurable import configurable
+from alf_like.core.checks import Positive, Range
 from alf_like.core.errors import ConfigError
 from alf_like.core.hyperparameter import Hyperparameter
 from alf_like.core.nest import Nest, flatten, map_structure

@@ -6,8 +6,8 @@ from typing import Annotated, Any
 import gymnasium
 from gymnasium.spaces import Discrete
 
-from alf_like.core._checks import Count, PositiveCount, Range
 from alf_like.core._configurable import configurable
+from alf_like.core.checks import Count, PositiveCount, Range
 from alf_like.core.errors import ConfigError
 from alf_like.environments._recipe import missing_package
 

@@ -4,15 +4,15 @@ import contextlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Annotated, Any
 
-from alf_like.core import _gin_session
-from alf_like.core._checks import Count, Positive, Range
+from alf_like._config import gin_session
 from alf_like.core._configurable import configurable
+from alf_like.core.checks import Count, Positive, Range
 from alf_like.core.errors import ConfigError, _suggest
-from alf_like.environments._backends import VECTOR_BACKENDS
-from alf_like.environments._local import LocalEnvironment
+from alf_like.environments._batches.backends import VECTOR_BACKENDS
+from alf_like.environments._batches.local import LocalEnvironment
+from alf_like.environments._batches.vector import VectorEnvironment
+from alf_like.environments._batches.workers import WorkerEnvironment
 from alf_like.environments._recipe import CannotRender, Recipe, registered
-from alf_like.environments._vector import VectorEnvironment
-from alf_like.environments._workers import WorkerEnvironment
 from alf_like.environments.batched import BatchedEnvironment
 
 _BACKENDS = ("gymnasium", *VECTOR_BACKENDS)
@@ -112,12 +112,12 @@ def _blaming_this_scope() -> Iterator[None]:
     try:
         yield
     except ConfigError as error:
-        if "eval" in _gin_session.scope() and not isinstance(error, CannotRender):
+        if "eval" in gin_session.scope() and not isinstance(error, CannotRender):
             error.message = (
                 f"for evaluation, {error.message} A binding that starts with 'eval/' applies to "
                 "evaluation alone."
             )
             error.args = (error.message,)
         if error.parameter and "/" not in error.parameter:
-            error.parameter = "/".join([*_gin_session.scope(), error.parameter])
+            error.parameter = "/".join([*gin_session.scope(), error.parameter])
         raise

@@ -9,9 +9,9 @@ import numpy as np
 from gymnasium import spaces
 
 from alf_like.core import summary
-from alf_like.core._checks import Fraction, PositiveCount, Range
 from alf_like.core._configurable import configurable
 from alf_like.core._streams import isolated_streams
+from alf_like.core.checks import Fraction, PositiveCount, Range
 from alf_like.core.errors import ConfigError
 from alf_like.core.specs import is_superpixel_graph
 from alf_like.data.samples import Data

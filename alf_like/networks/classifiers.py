@@ -7,8 +7,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
-from alf_like.core._checks import Fraction, PositiveCount
 from alf_like.core._configurable import configurable
+from alf_like.core.checks import Fraction, PositiveCount
 from alf_like.core.errors import ConfigError
 from alf_like.core.nest import Nest, flatten
 from alf_like.core.specs import TensorSpec

@@ -8,7 +8,7 @@ from typing import Annotated, Any
 import torch
 from torch import Tensor, nn
 
-from alf_like.core._checks import Count, Range
+from alf_like.core.checks import Count, Range
 from alf_like.core.errors import ConfigError
 from alf_like.core.nest import Nest, flatten
 from alf_like.core.time_step import StepType

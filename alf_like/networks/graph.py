@@ -12,8 +12,8 @@ import torch
 from torch import Tensor, nn
 
 from alf_like import ops
-from alf_like.core._checks import Count
 from alf_like.core._configurable import configurable
+from alf_like.core.checks import Count
 from alf_like.core.nest import Nest
 from alf_like.core.specs import TensorSpec
 from alf_like.networks._layers import head

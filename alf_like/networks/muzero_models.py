@@ -8,8 +8,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from alf_like.core._checks import Count
 from alf_like.core._configurable import configurable
+from alf_like.core.checks import Count
 from alf_like.core.errors import ConfigError
 from alf_like.core.nest import Nest, flatten
 from alf_like.core.specs import TensorSpec

@@ -11,8 +11,8 @@ from typing import Annotated, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from alf_like.core._checks import Range
 from alf_like.core._configurable import configurable
+from alf_like.core.checks import Range
 from alf_like.core.errors import ConfigError
 from alf_like.networks._layers import draws_noise, linear
 from alf_like.networks.encoder import LayerSize, Network

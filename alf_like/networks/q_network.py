@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from alf_like.core._checks import NonNegative
 from alf_like.core._configurable import configurable
+from alf_like.core.checks import NonNegative
 from alf_like.core.errors import ConfigError
 from alf_like.core.nest import Nest
 from alf_like.core.specs import TensorSpec, action_mask

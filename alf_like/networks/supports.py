@@ -7,8 +7,8 @@ import torch
 from torch import Tensor, nn
 
 from alf_like import ops
-from alf_like.core._checks import Range
 from alf_like.core._configurable import configurable
+from alf_like.core.checks import Range
 from alf_like.core.errors import ConfigError
 
 

@@ -11,8 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from alf_like.core._checks import Fraction, PositiveCount
 from alf_like.core._configurable import configurable
+from alf_like.core.checks import Fraction, PositiveCount
 from alf_like.core.errors import ConfigError, _missing_extra
 from alf_like.core.nest import Nest
 from alf_like.networks.encoder import Network

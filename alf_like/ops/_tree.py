@@ -1,7 +1,7 @@
 """A batch of search trees in preallocated arrays, and the walks through them.
 
 A walk's length depends on values, so no graph can hold its steps. Each walk is therefore one torch
-operation. Here they are written in NumPy; `runtime/_compiler/tree.h` has them for compiled graphs.
+operation. Here they are written in NumPy; `_capture/cpu/tree.h` has them for compiled graphs.
 Trees stay on the CPU and in float64, so both make the same choices.
 """
 

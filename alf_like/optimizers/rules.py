@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from alf_like.core._checks import Fraction, NonNegative, Positive
 from alf_like.core._configurable import configurable
+from alf_like.core.checks import Fraction, NonNegative, Positive
 from alf_like.core.errors import ConfigError
 from alf_like.core.hyperparameter import ScheduledWeight
 from alf_like.optimizers.optimizer import Optimizer

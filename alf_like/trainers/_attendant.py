@@ -4,8 +4,9 @@ import time
 from collections.abc import Callable
 from typing import NamedTuple
 
-from alf_like.core import _memory, _ranks
-from alf_like.core._signals import Requests
+from alf_like._process import memory
+from alf_like._process.signals import Requests
+from alf_like.core import _ranks
 from alf_like.core.errors import TrainingError
 from alf_like.core.schedulers import Progress
 from alf_like.trainers._checkpointer import Checkpointer
@@ -88,14 +89,14 @@ class Attendant:
 
     def _wishes(self) -> _Wishes:
         requests, is_late = self._requests, self._is_late()
-        free, is_time = _memory.free_bytes(), self._checkpointer.is_time()
+        free, is_time = memory.free_bytes(), self._checkpointer.is_time()
         return _Wishes(requests.stop_signal, is_late, free, requests.debug, requests.save, is_time)
 
     def _fail_if_memory_is_low(self, free: int) -> None:
         if free < self._config.min_free_memory_mb * 1e6:
             self._checkpointer.save_to_stop(self._requests.save)
             raise TrainingError(
-                f"only {_memory.describe_bytes(free)} of memory is free, less than "
+                f"only {memory.describe_bytes(free)} of memory is free, less than "
                 "TrainerConfig.min_free_memory_mb. The run was saved. Free some memory, or shorten "
                 "replay_buffer_length, and run the same command again."
             )

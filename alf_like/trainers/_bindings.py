@@ -3,8 +3,8 @@
 import logging
 from collections.abc import Callable, Collection
 
-from alf_like.core import _gin_session
-from alf_like.core._gin_audit import Verdict, audit
+from alf_like._config import gin_session
+from alf_like._config.audit import Verdict, audit
 from alf_like.core.errors import ConfigError
 from alf_like.trainers.config import TrainerConfig
 
@@ -20,7 +20,7 @@ def check_bindings(
         switched_off: Says why the feature of a key is not in use, if it is not.
         accepted: The keys that an earlier start of the run found idle and let pass.
     """
-    for notice in _gin_session.session().notices:
+    for notice in gin_session.session().notices:
         _log.info("%s", notice)
     findings = [f for f in audit(switched_off) if f.verdict is not Verdict.NOT_YET]
     new = [finding for finding in findings if finding.key not in accepted]

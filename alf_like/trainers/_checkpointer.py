@@ -4,10 +4,10 @@ import logging
 import math
 import time
 
+from alf_like._storage.run_folder import RunFolder, Status
 from alf_like.core import _ranks
 from alf_like.core.errors import TrainingError
 from alf_like.core.schedulers import Progress
-from alf_like.runtime._run_folder import RunFolder, Status
 from alf_like.trainers._launch import Launch
 from alf_like.trainers._parts import Parts
 from alf_like.trainers.config import TrainerConfig

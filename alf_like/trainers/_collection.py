@@ -7,13 +7,13 @@ from typing import Any
 
 import torch
 
+from alf_like._distributed.actors.player import Recipe
+from alf_like._distributed.actors.rollouts import RemoteSettings
+from alf_like._runtime.agent import Agent
+from alf_like._runtime.rollout import RolloutSettings
 from alf_like.algorithms.base import OffPolicyAlgorithm
 from alf_like.core.errors import ConfigError
 from alf_like.environments import BatchedEnvironment
-from alf_like.runtime._agent import Agent
-from alf_like.runtime._remote._player import Recipe
-from alf_like.runtime._remote._rollouts import RemoteSettings
-from alf_like.runtime._rollout import RolloutSettings
 
 _STEPS_PER_PUBLICATION = 32  # Of each environment.
 

@@ -7,18 +7,19 @@ import functools
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
-from alf_like.core import _gin_session, _ranks
+from alf_like._config import gin_session
+from alf_like._process.lifetime import describe_error
+from alf_like.core import _ranks
 from alf_like.core._plain import decode, encode
 from alf_like.core._streams import derive_seed, isolated_streams
 from alf_like.core.errors import ConfigError, TrainingError
 from alf_like.core.schedulers import Progress
 from alf_like.data._digests import digests
+from alf_like.data._loading.epochs import Epochs
+from alf_like.data._loading.fetcher import Fetcher
 from alf_like.data.samples import Data, Samples
 from alf_like.data.sources.datasets import as_data
 from alf_like.data.splits import _SPLITS, fingerprint, split_data
-from alf_like.environments._process import describe_error
-from alf_like.runtime._epochs import Epochs
-from alf_like.runtime._fetcher import Fetcher
 from alf_like.trainers._record import Change, refuse
 from alf_like.trainers._stops import Stops
 from alf_like.trainers.config import TrainerConfig
@@ -42,11 +43,11 @@ class Dataset:
                 "@image_folder or @text_table.",
                 "TrainerConfig.data_ctor",
             )
-        earlier_calls = _gin_session.calls()
+        earlier_calls = gin_session.calls()
         with isolated_streams(seed=0):  # Every seed of a run gets the same data.
             self.data = data = split_data(given := as_data(config.data_ctor()))
         self.format = dataclasses.replace(data.format, num_samples=len(data.train))
-        self._selectors = {name for _, name in _gin_session.calls().keys() - earlier_calls.keys()}
+        self._selectors = {name for _, name in gin_session.calls().keys() - earlier_calls.keys()}
         self.seed = seed
         sources = _splits(data)
         self.fetcher = Fetcher(sources, config.num_loader_workers, config.loader_timeout)

@@ -7,10 +7,10 @@ import logging
 from collections.abc import Iterable
 from typing import Any
 
+from alf_like._capture.guard.python_state import Snapshot
+from alf_like._storage.run_folder import Status
 from alf_like.core import _ranks
 from alf_like.core.schedulers import Progress
-from alf_like.runtime._python_state import Snapshot
-from alf_like.runtime._run_folder import Status
 from alf_like.trainers._machine import describe_machine, machine_changes
 from alf_like.trainers._parts import Parts
 

@@ -8,12 +8,12 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from alf_like.core._gin_file import parse_configuration
-from alf_like.core._gin_statements import Configuration
+from alf_like._config.reader import parse_configuration
+from alf_like._config.statements import Configuration
+from alf_like._storage.checkpoints import FORMAT_VERSION, check_format_version
+from alf_like._storage.files import replace_text, to_json
 from alf_like.core.errors import ConfigError
 from alf_like.core.schedulers import Progress
-from alf_like.runtime._checkpoints import FORMAT_VERSION, check_format_version
-from alf_like.runtime._files import replace_text, to_json
 from alf_like.trainers._record import Change
 
 

@@ -9,12 +9,12 @@ import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
+from alf_like._runtime.schedules import Schedules
+from alf_like._storage.checkpoints import Checkpoint
+from alf_like._storage.run_folder import RunFolder, RunLog, Status
 from alf_like.core import _ranks
 from alf_like.core.errors import TrainingError
 from alf_like.core.schedulers import Progress
-from alf_like.runtime._checkpoints import Checkpoint
-from alf_like.runtime._run_folder import RunFolder, RunLog, Status
-from alf_like.runtime._schedules import Schedules
 from alf_like.trainers._bindings import check_bindings
 from alf_like.trainers._ending import Ending
 from alf_like.trainers._exactness import Exactness

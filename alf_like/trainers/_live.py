@@ -18,14 +18,15 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-from alf_like.core import _gin_names, _gin_session, _ranks
-from alf_like.core._gin_file import MAX_FILE_BYTES, read_configuration
-from alf_like.core._gin_statements import Binding, Configuration, Reference, leaves, to_text
+from alf_like._config import gin_names, gin_session
+from alf_like._config.reader import MAX_FILE_BYTES, read_configuration
+from alf_like._config.statements import Binding, Configuration, Reference, leaves, to_text
+from alf_like._runtime.schedules import Schedules
+from alf_like.core import _ranks
 from alf_like.core._streams import isolated_streams
 from alf_like.core.errors import ConfigError
 from alf_like.core.hyperparameter import Hyperparameter
 from alf_like.core.schedulers import _LIMITS, Progress, Scheduler
-from alf_like.runtime._schedules import Schedules
 from alf_like.trainers._ending import THRESHOLD_SETTINGS, Threshold
 from alf_like.trainers._journal import Journal
 from alf_like.trainers._parts import Parts
@@ -201,13 +202,13 @@ class LiveChanges:
                 f"{next(iter(edit.imports.values()))}: a running job imports nothing."
             )
         whole = self._base + self.journal.overlay() + edit
-        with _gin_session.activated(whole):
-            canonical = {b.key: b for b in _gin_session.current_configuration().bindings}
+        with gin_session.activated(whole):
+            canonical = {b.key: b for b in gin_session.current_configuration().bindings}
         found = {}
         for binding in edit.bindings:
             name = binding.name
             if binding.parameter:
-                name = _gin_names.short_name(_gin_names.lookup(name))
+                name = gin_names.short_name(gin_names.lookup(name))
             key = dataclasses.replace(binding, name=name).key
             found[key] = dataclasses.replace(canonical[key], where=binding.where)
         return list(found.values())
@@ -253,7 +254,7 @@ class LiveChanges:
         callbacks = Binding("", "TrainerConfig", "callbacks", ())
         whole = (base or self._base) + overlay + Configuration(bindings=[callbacks])
         given = self._given_config
-        with _gin_session.activated(whole), isolated_streams(seed=0):
+        with gin_session.activated(whole), isolated_streams(seed=0):
             # Without gin, the algorithm and its transformers may have no names to bind.
             bound = {binding.key for binding in whole.bindings}
             unnamed = {
@@ -296,7 +297,7 @@ def _builds_more(value: Any) -> bool:
     """Whether `value` refers to anything but a scheduler."""
     for leaf in leaves(value):
         if isinstance(leaf, Reference):
-            target = _gin_names.lookup(leaf.scoped_name.rpartition("/")[2]).wrapped
+            target = gin_names.lookup(leaf.scoped_name.rpartition("/")[2]).wrapped
             if not (inspect.isclass(target) and issubclass(target, Scheduler)):
                 return True
     return False

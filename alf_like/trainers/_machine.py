@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from alf_like.runtime import _compiler
+from alf_like._capture import cpu
 
 # These have no part in what is computed.
 _BYSTANDERS = {"absl", "filelock", "matplotlib", "packaging", "psutil", "tensorboard", "tqdm"}
@@ -26,7 +26,7 @@ def describe_machine(device: torch.device, compiles: bool) -> dict[str, str]:
         "the device": "the CPU" if device.type == "cpu" else torch.cuda.get_device_name(device),
         "the number of threads": str(torch.get_num_threads()),
     }
-    if compiles and device.type == "cpu" and (compiler := _compiler.identity()):
+    if compiles and device.type == "cpu" and (compiler := cpu.identity()):
         found["the C++ compiler and its instruction sets"] = compiler
     for name, module in list(sys.modules.items()):
         if "." not in name and name not in _BYSTANDERS:

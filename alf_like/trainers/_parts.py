@@ -3,11 +3,11 @@
 import dataclasses
 from collections.abc import Callable, Sequence, Set
 
-from alf_like.core._memory import describe_bytes
+from alf_like._capture.step import Captured
+from alf_like._process.memory import describe_bytes
+from alf_like._runtime.agent import Agent
+from alf_like._runtime.learner import Learner
 from alf_like.data.replay_buffer import ReplayBuffer
-from alf_like.runtime._agent import Agent
-from alf_like.runtime._capture import Captured
-from alf_like.runtime._learner import Learner
 from alf_like.trainers._dataset import Dataset
 from alf_like.trainers._phases import Phases
 from alf_like.trainers._saver import Stateful

@@ -9,12 +9,12 @@ from typing import Any
 
 from torch import nn
 
+from alf_like._runtime.agent import Agent
+from alf_like._runtime.learner import Learner
 from alf_like.algorithms.base import Algorithm
 from alf_like.core.errors import ConfigError, _suggest
 from alf_like.core.schedulers import Progress
 from alf_like.optimizers._groups import Declaration
-from alf_like.runtime._agent import Agent
-from alf_like.runtime._learner import Learner
 from alf_like.trainers._record import Change, refuse
 from alf_like.trainers._supervision import Supervision
 from alf_like.trainers.phase import Phase

@@ -11,13 +11,14 @@ from typing import Any
 
 import gymnasium
 
-from alf_like.core import _gin_names, _gin_session, _rules
-from alf_like.core._gin_file import parse_configuration
-from alf_like.core._gin_statements import Binding, Configuration, to_text
+from alf_like._config import gin_names, gin_session
+from alf_like._config.reader import parse_configuration
+from alf_like._config.statements import Binding, Configuration, to_text
+from alf_like._storage.checkpoints import FORMAT_VERSION, CheckpointStore, check_format_version
+from alf_like._storage.files import replace_text, to_json
+from alf_like.core import _rules
 from alf_like.core.errors import ConfigError
 from alf_like.networks import Network, NormalProjectionNetwork
-from alf_like.runtime._checkpoints import FORMAT_VERSION, CheckpointStore, check_format_version
-from alf_like.runtime._files import replace_text, to_json
 from alf_like.trainers.config import TrainerConfig
 from alf_like.trainers.initial_weights import InitialWeights
 
@@ -53,7 +54,7 @@ class Change:
     def configurable(self) -> Any:
         """Gin's record of what the key configures, if that still exists."""
         try:
-            return _gin_names.lookup(self.key.rpartition("/")[2].rpartition(".")[0])
+            return gin_names.lookup(self.key.rpartition("/")[2].rpartition(".")[0])
         except ConfigError:
             return None
 
@@ -156,13 +157,13 @@ class RunRecord:
         return changes
 
     def _values(self) -> tuple[dict[str, Any], dict[str, Any]]:
-        bound = _gin_session.plain_values(self.configuration())
-        return bound, _gin_session.plain_values(self.default_bindings())
+        bound = gin_session.plain_values(self.configuration())
+        return bound, gin_session.plain_values(self.default_bindings())
 
 
 def _config_bindings(values: dict[str, Any], skip: set[str]) -> list[Binding]:
     found = (
-        _gin_session.writable_binding("", "TrainerConfig", name, value)
+        gin_session.writable_binding("", "TrainerConfig", name, value)
         for name, value in values.items()
         if f"TrainerConfig.{name}" not in skip
     )
@@ -178,7 +179,7 @@ def current_record(
     switched_off: Callable[[str], str | None] = lambda key: None,
 ) -> RunRecord:
     """The record of gin's present bindings, and of what Python code gave `config`."""
-    configuration = _gin_session.current_configuration()
+    configuration = gin_session.current_configuration()
     configuration.bindings = [binding for binding in configuration.bindings if binding.key != _SEED]
     given = config._given | {"random_seed": seed}
     configuration.bindings += _config_bindings(given, {b.key for b in configuration.bindings})
@@ -187,7 +188,7 @@ def current_record(
     resolved["num_iterations"] = config._given.get("num_iterations")  # Not the sum of the phases.
     bound = {binding.key for binding in configuration.bindings} | {"TrainerConfig.root_dir"}
     defaults = _config_bindings(resolved, bound) + [
-        binding for binding in _gin_session.operative_defaults() if binding.name != "TrainerConfig"
+        binding for binding in gin_session.operative_defaults() if binding.name != "TrainerConfig"
     ]
     texts = str(configuration), str(Configuration(bindings=defaults))
     folders = configuration.module_folders

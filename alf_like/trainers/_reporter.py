@@ -12,9 +12,9 @@ from pathlib import Path
 
 import psutil
 
+from alf_like._storage.events import EventWriter
 from alf_like.core import summary, timing
 from alf_like.core.schedulers import Progress
-from alf_like.runtime._events import EventWriter
 from alf_like.trainers._record import RunRecord
 
 _MAX_DIFF_CHARACTERS = 100_000

@@ -3,13 +3,13 @@
 import dataclasses
 from typing import Any
 
+from alf_like._runtime.agent import Agent
+from alf_like._runtime.prioritized import PrioritySettings
+from alf_like._runtime.replay import ReplaySettings
 from alf_like.core import _ranks
 from alf_like.core.errors import ConfigError
 from alf_like.core.time_step import Window
 from alf_like.environments import BatchedEnvironment
-from alf_like.runtime._agent import Agent
-from alf_like.runtime._prioritized import PrioritySettings
-from alf_like.runtime._replay import ReplaySettings
 
 _STEPS_PER_EPISODE = 100  # What `planned_work` assumes where there is no time limit.
 _DEFAULT_REPLAY_STEPS = 100_000

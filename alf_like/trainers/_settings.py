@@ -5,15 +5,15 @@ from typing import Any
 
 import torch
 
+from alf_like._capture import cpu
+from alf_like._capture.step import CaptureMode
+from alf_like._runtime.agent import Agent
+from alf_like._runtime.learner import LearnerSettings
+from alf_like._runtime.modes import warn_of_resting_models
+from alf_like._runtime.precision import check_bfloat16
 from alf_like.core import _ranks
 from alf_like.core._streams import derive_seed, isolated_streams
 from alf_like.core.errors import ConfigError
-from alf_like.runtime import _compiler
-from alf_like.runtime._agent import Agent
-from alf_like.runtime._capture import CaptureMode
-from alf_like.runtime._learner import LearnerSettings
-from alf_like.runtime._modes import warn_of_resting_models
-from alf_like.runtime._precision import check_bfloat16
 from alf_like.trainers._start import Start
 from alf_like.trainers.config import TrainerConfig
 from alf_like.trainers.initial_weights import InitialWeights
@@ -53,7 +53,7 @@ def capture_mode(
         return CaptureMode(False)
     is_required = config.compile is True
     wanted = is_required or (start.stored.compile if start.stored else work >= _WORTH_COMPILING)
-    if device.type == "cpu" and not _ranks.current().all(_compiler.has_compiler()):
+    if device.type == "cpu" and not _ranks.current().all(cpu.has_compiler()):
         obstacle = "there is no C++ compiler (install g++, or set CXX)"
     if obstacle and is_required:
         raise ConfigError(f"compile is True, but {obstacle}.", "TrainerConfig.compile")

@@ -8,8 +8,8 @@ from collections.abc import Set
 from pathlib import Path
 from typing import Any
 
+from alf_like._storage.checkpoints import Checkpoint, CheckpointStore, Damaged
 from alf_like.core.schedulers import _LIMITS, Progress
-from alf_like.runtime._checkpoints import Checkpoint, CheckpointStore, Damaged
 from alf_like.trainers._ending import THRESHOLD_SETTINGS, Threshold, spent_limit
 from alf_like.trainers._record import Change, RunRecord, current_record, refuse
 from alf_like.trainers._saver import saved_progress

@@ -4,8 +4,8 @@ import signal
 from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
+from alf_like._process.signals import Requests
 from alf_like.core import _ranks
-from alf_like.core._signals import Requests
 
 _T = TypeVar("_T")
 

@@ -13,6 +13,10 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from alf_like._capture.guard.python_state import leaving_no_trace
+from alf_like._runtime.agent import Agent
+from alf_like._runtime.inference import predicted, prepared
+from alf_like._runtime.supervised_learner import SupervisedLearner
 from alf_like.algorithms.supervised import SupervisedAlgorithm
 from alf_like.core import _ranks, summary
 from alf_like.core._streams import derive_seed
@@ -20,14 +24,10 @@ from alf_like.core.batch import Batch
 from alf_like.core.errors import ConfigError
 from alf_like.core.schedulers import Progress
 from alf_like.core.timing import record_time
+from alf_like.data._loading.fetcher import Job
 from alf_like.data.samples import Samples
-from alf_like.runtime._agent import Agent
-from alf_like.runtime._fetcher import Job
-from alf_like.runtime._inference import predicted, prepared
-from alf_like.runtime._python_state import leaving_no_trace
-from alf_like.runtime._supervised_learner import SupervisedLearner
-from alf_like.trainers import _confusion
 from alf_like.trainers._dataset import Dataset
+from alf_like.trainers._evaluation import confusion
 
 _SPLITS = ("validation", "test")
 
@@ -164,7 +164,7 @@ class Supervision:
         names = self._dataset.data.format.class_names
         matrices = [matrix for _, matrix in shares if matrix is not None and matrix.any()]
         if names and matrices and summary.should_record_summaries():
-            _confusion.summarize_confusion(f"eval/{split}_confusion", np.sum(matrices, 0), names)
+            confusion.summarize_confusion(f"eval/{split}confusion", np.sum(matrices, 0), names)
         return {n: sum(sums.get(n, 0) for sums, _ in shares) / len(samples) for n in shares[0][0]}
 
     def _sums(
@@ -176,7 +176,7 @@ class Supervision:
         starts = range(0, count, size)[self._ranks.rank :: self._ranks.size]
         jobs = (Job(split, np.arange(start, min(start + size, count)), start) for start in starts)
         sums: dict[str, float] = {}
-        has_matrix = names is not None and len(names) <= _confusion.MOST_CLASSES
+        has_matrix = names is not None and len(names) <= confusion.MOST_CLASSES
         matrix = np.zeros((len(names),) * 2, np.int64) if names and has_matrix else None
         with contextlib.closing(self._dataset.fetch(jobs)) as batches:
             for inputs, targets in batches:

@@ -8,17 +8,17 @@ from typing import Annotated, Any, Literal
 
 import torch
 
+from alf_like._config import gin_names
+from alf_like._runtime.agent import Agent
 from alf_like.algorithms.base import Algorithm
 from alf_like.algorithms.supervised import SupervisedAlgorithm
-from alf_like.core import _gin_names
-from alf_like.core._checks import Count, Fraction, NonNegative, Positive, PositiveCount, Range
 from alf_like.core._configurable import configurable
+from alf_like.core.checks import Count, Fraction, NonNegative, Positive, PositiveCount, Range
 from alf_like.core.errors import ConfigError, _suggest
 from alf_like.core.hyperparameter import ScheduledFraction
 from alf_like.core.schedulers import Scheduler
 from alf_like.data.transformers import DataTransformer
 from alf_like.optimizers import Optimizer
-from alf_like.runtime._agent import Agent
 from alf_like.trainers.callbacks import Callback
 from alf_like.trainers.initial_weights import InitialWeights
 from alf_like.trainers.phase import Phase
@@ -47,7 +47,7 @@ _TRAINING_SETTINGS: dict[str, Any] = {
 def _check_default(key: str) -> None:
     name, _, parameter = key.rpartition(".")
     try:
-        known = inspect.signature(_gin_names.lookup(name).wrapped).parameters.keys()
+        known = inspect.signature(gin_names.lookup(name).wrapped).parameters.keys()
     except ConfigError as error:
         raise ConfigError(f"the algorithm's defaults have '{key}': {error.message}") from None
     allowed = _TRAINING_SETTINGS.keys() if name == "TrainerConfig" else known

@@ -9,11 +9,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from alf_like._runtime.agent import Agent
+from alf_like._storage.checkpoints import CheckpointStore
 from alf_like.core._configurable import configurable
 from alf_like.core.errors import ConfigError, _suggest
 from alf_like.networks import TargetNetwork
-from alf_like.runtime._agent import Agent
-from alf_like.runtime._checkpoints import CheckpointStore
 
 _log = logging.getLogger(__name__)
 

@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from typing import Annotated
 
-from alf_like.core import _gin_session
-from alf_like.core._checks import PositiveCount, Range
+from alf_like._config import gin_session
 from alf_like.core._configurable import configurable
+from alf_like.core.checks import PositiveCount, Range
 from alf_like.optimizers import Optimizer
 
 
@@ -39,4 +39,4 @@ class Phase:
         self.optimizer = optimizer
         self.mini_batch_size = mini_batch_size
         self.algorithm = algorithm
-        self.name = name or "/".join(_gin_session.scope())
+        self.name = name or "/".join(gin_session.scope())

@@ -8,10 +8,19 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from alf_like._capture.step import CaptureMode
+from alf_like._config import gin_session
+from alf_like._distributed.actors.rollouts import RemoteRollouts
+from alf_like._runtime.agent import Agent
+from alf_like._runtime.collector import Collector, Source, episode_tags
+from alf_like._runtime.demonstration_steps import demonstration_steps
+from alf_like._runtime.replay import Replay
+from alf_like._runtime.rl_learner import RLLearner
+from alf_like._runtime.rollout import Rollout
 from alf_like.algorithms._protocols import Attachments
 from alf_like.algorithms.base import OffPolicyAlgorithm
 from alf_like.algorithms.supervised import SupervisedAlgorithm
-from alf_like.core import _gin_session, _ranks, summary
+from alf_like.core import _ranks, summary
 from alf_like.core._configurable import using_defaults
 from alf_like.core._streams import Stream, derive_seed, isolated_streams
 from alf_like.core.errors import ConfigError
@@ -20,17 +29,9 @@ from alf_like.core.specs import is_game
 from alf_like.data.samples import DataFormat
 from alf_like.environments import BatchedEnvironment, create_environment
 from alf_like.environments._spaces import Interface
-from alf_like.runtime._agent import Agent
-from alf_like.runtime._capture import CaptureMode
-from alf_like.runtime._collector import Collector, Source, episode_tags
-from alf_like.runtime._demonstration_steps import demonstration_steps
-from alf_like.runtime._remote._rollouts import RemoteRollouts
-from alf_like.runtime._replay import Replay
-from alf_like.runtime._rl_learner import RLLearner
-from alf_like.runtime._rollout import Rollout
 from alf_like.trainers import _collection, _rl_settings, _settings
-from alf_like.trainers._evaluation import Evaluator, evaluation_metrics
-from alf_like.trainers._match import GAME_TAGS, match_for
+from alf_like.trainers._evaluation.episodes import Evaluator, evaluation_metrics
+from alf_like.trainers._evaluation.match import GAME_TAGS, match_for
 from alf_like.trainers._parts import Parts
 from alf_like.trainers._phases import Phases, Stage
 from alf_like.trainers._saver import Saver
@@ -64,10 +65,10 @@ class RLTrainer(Trainer):
         config: Any = self.config  # Its training settings are no longer None.
         self._seed, self._ranks = start.seed, _ranks.current()
         seed, is_remote = self._ranks.own_seed(start.seed), _collection.is_remote(config)
-        earlier_calls = _gin_session.calls()
+        earlier_calls = gin_session.calls()
         sample = {"max_batch_size": 1} if is_remote else {}
         environment = self._environment_ctor(seed=derive_seed(seed, "training"), **sample)
-        shapes_environment = {s for _, s in _gin_session.calls().keys() - earlier_calls.keys()}
+        shapes_environment = {s for _, s in gin_session.calls().keys() - earlier_calls.keys()}
         self._cleanup.enter_context(environment)
         self._status.fields["env_name"] = environment._name
         agent = _settings.build_agent(config, environment._interface, start, self._device)
@@ -307,7 +308,7 @@ def _child(agent: Agent, phase: Phase, data: DataFormat) -> SupervisedAlgorithm:
 def _demonstrated(config: TrainerConfig, agent: Agent, seed: int) -> Any:
     if not config._demonstration_sources:
         return None
-    folders = _gin_session.current_configuration().module_folders
+    folders = gin_session.current_configuration().module_folders
     with isolated_streams(derive_seed(seed, "demonstrations")):
         return demonstration_steps(config._demonstration_sources, agent.interface, folders)
 
@@ -323,7 +324,7 @@ def _evaluation_environment(
     defaults = {"create_environment.num_parallel_environments": _EVAL_BATCH_SIZE}
     if is_game(trained_on.observation_spec):  # An opponent looks at the environments themselves.
         arguments["num_workers"] = 0
-    with _gin_session.scoped("eval"), using_defaults(defaults):
+    with gin_session.scoped("eval"), using_defaults(defaults):
         environment = ctor(
             seed=derive_seed(seed, "evaluation"), max_batch_size=max_batch_size, **arguments
         )

@@ -15,34 +15,35 @@ from typing import Any
 
 import torch
 
+from alf_like._capture.guard.python_state import leaving_no_trace
+from alf_like._capture.guard.resting import Resting
+from alf_like._capture.step import CaptureMode
+from alf_like._config.audit import Finding, audit
+from alf_like._distributed.group import joined
+from alf_like._process import memory
+from alf_like._process.signals import Requests, handling_signals
+from alf_like._runtime.agent import Agent
+from alf_like._runtime.supervised_learner import SupervisedLearner
+from alf_like._runtime.update_checks import NonFiniteUpdate
+from alf_like._storage.run_folder import RunFolder, RunLog, Status, read_status
 from alf_like.algorithms.base import Algorithm
 from alf_like.algorithms.supervised import SupervisedAlgorithm
-from alf_like.core import _memory, _ranks, _rules, summary
+from alf_like.core import _ranks, _rules, summary
 from alf_like.core._configurable import using_defaults
-from alf_like.core._gin_audit import Finding, audit
-from alf_like.core._signals import Requests, handling_signals
 from alf_like.core._streams import Stream, derive_seed, isolated_streams
 from alf_like.core.errors import ConfigError, _cause
 from alf_like.core.timing import record_time
-from alf_like.runtime._agent import Agent
-from alf_like.runtime._capture import CaptureMode
-from alf_like.runtime._console import Console, evaluation_line
-from alf_like.runtime._group import joined
-from alf_like.runtime._profiler import Profiler
-from alf_like.runtime._python_state import leaving_no_trace
-from alf_like.runtime._resting import Resting
-from alf_like.runtime._run_folder import RunFolder, RunLog, Status, read_status
-from alf_like.runtime._supervised_learner import SupervisedLearner
-from alf_like.runtime._update_checks import NonFiniteUpdate
 from alf_like.trainers import _debugger, _settings
 from alf_like.trainers._attendant import Attendant
 from alf_like.trainers._bindings import warn_of_bindings_never_used
 from alf_like.trainers._checkpointer import Checkpointer
+from alf_like.trainers._console import Console, evaluation_line
 from alf_like.trainers._dataset import Dataset
 from alf_like.trainers._devices import started_device
 from alf_like.trainers._launch import Launch
 from alf_like.trainers._parts import Parts
 from alf_like.trainers._phases import Stage
+from alf_like.trainers._profiler import Profiler
 from alf_like.trainers._record import RunRecord
 from alf_like.trainers._saver import Saver
 from alf_like.trainers._start import Finished, Start, budget_of, plan_start
@@ -253,7 +254,7 @@ class Trainer:
         )
 
     def _build_with_defaults(self, start: Start) -> Parts:
-        _memory.keep_freed_memory()
+        memory.keep_freed_memory()
         self._device = started_device(self.config.device)
         if start.stored is not None and start.has_checkpoint:
             self._cleanup.enter_context(_rules.following(start.stored.rules))

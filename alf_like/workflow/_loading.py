@@ -10,9 +10,13 @@ from pathlib import Path
 
 import torch
 
-from alf_like.core import _gin_session, _rules
-from alf_like.core._gin_file import parse_configuration
-from alf_like.core._gin_statements import Configuration
+from alf_like._config import gin_session
+from alf_like._config.reader import parse_configuration
+from alf_like._config.statements import Configuration
+from alf_like._runtime.agent import Agent, saved_interface
+from alf_like._runtime.schedules import Schedules
+from alf_like._storage.checkpoints import CheckpointStore
+from alf_like.core import _rules
 from alf_like.core._streams import isolated_streams
 from alf_like.core.errors import ConfigError
 from alf_like.core.nest import Nest
@@ -20,9 +24,6 @@ from alf_like.core.schedulers import Progress
 from alf_like.core.specs import is_superpixel_graph
 from alf_like.data.samples import DataFormat
 from alf_like.environments._spaces import Interface
-from alf_like.runtime._agent import Agent, saved_interface
-from alf_like.runtime._checkpoints import CheckpointStore
-from alf_like.runtime._schedules import Schedules
 from alf_like.trainers import TrainerConfig
 from alf_like.trainers._record import RunRecord
 
@@ -74,7 +75,7 @@ def loaded_run(
     record = RunRecord(**checkpoint.manifest["run"])
     configuration = _configuration(root, record, checkpoint.manifest["overlay"])
     # The user's modules may draw or seed as they are imported.
-    with isolated_streams(), _rules.following(record.rules), _gin_session.activated(configuration):
+    with isolated_streams(), _rules.following(record.rules), gin_session.activated(configuration):
         config = TrainerConfig()  # type: ignore[call-arg]
         with isolated_streams(seed=0):
             agent = config._agent(interface, torch.device("cpu"))

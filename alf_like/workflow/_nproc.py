@@ -6,10 +6,10 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
-from alf_like.core._parcel import Parcel
+from alf_like._distributed import group
+from alf_like._process.child import Child, dismiss
+from alf_like._process.pickling import Pickled
 from alf_like.core.errors import ConfigError, TrainingError
-from alf_like.environments._child import Child, dismiss
-from alf_like.runtime import _group
 
 MOST_RANKS = 256
 _CLOSE_SECONDS = 10.0
@@ -35,17 +35,17 @@ def further_ranks(count: int, root: Path) -> Iterator[None]:
     """Within the block, a trainer is the first of `count` ranks. The others get gin's bindings."""
     if not 1 <= count <= MOST_RANKS:
         raise ConfigError(f"--nproc must be from 1 to {MOST_RANKS}, not {count}.")
-    if count > 1 and _group.launched_rank() is not None:
+    if count > 1 and group.launched_rank() is not None:
         raise ConfigError("torchrun has started the ranks already. Leave out --nproc.")
     with contextlib.ExitStack() as cleanup:
         if count > 1:
             folder = cleanup.enter_context(tempfile.TemporaryDirectory(prefix="alf_like-"))
-            file, parcel = os.path.join(folder, "store"), Parcel.of(root)
+            file, pickled = os.path.join(folder, "store"), Pickled.of(root)
             children: dict[int, Child] = {}
             cleanup.callback(lambda: dismiss(children.values(), _CLOSE_SECONDS))
             for rank in range(1, count):
                 children[rank] = Child(f"rank {rank}", f"{__package__}._rank_main")
-                children[rank].send(0, (parcel, rank, count, file))
-            seat = _group.Seat(0, count, file, lambda n: _fate(children[n]) if n else None)
-            cleanup.callback(_group.seat.reset, _group.seat.set(seat))
+                children[rank].send(0, (pickled, rank, count, file))
+            seat = group.Seat(0, count, file, lambda n: _fate(children[n]) if n else None)
+            cleanup.callback(group.seat.reset, group.seat.set(seat))
         yield

@@ -2,19 +2,19 @@
 
 from typing import Any
 
-from alf_like.core._imports import loading_for_good
-from alf_like.environments._child import train_as_child
+from alf_like._process.child import train_as_child
+from alf_like._process.startup import permanent_imports
 
 
 def _train(job: Any) -> None:
-    parcel, *place = job
-    with loading_for_good():
-        from alf_like.runtime import _group
+    pickled, *place = job
+    with permanent_imports():
+        from alf_like._distributed import group
         from alf_like.workflow.training import _trainer
 
-    _group.seat.set(_group.Seat(*place))
-    with parcel.activated():
-        _trainer(parcel.content()).train()
+    group.seat.set(group.Seat(*place))
+    with pickled.activated():
+        _trainer(pickled.content()).train()
 
 
 if __name__ == "__main__":

@@ -6,8 +6,8 @@ from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
-from alf_like.runtime._checkpoints import CheckpointStore
-from alf_like.runtime._files import replace_text, to_json
+from alf_like._storage.checkpoints import CheckpointStore
+from alf_like._storage.files import replace_text, to_json
 
 # The test split is not among them, so that no choice is made by it.
 PREFERRED = {

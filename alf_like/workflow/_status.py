@@ -9,9 +9,9 @@ from typing import Any
 
 import psutil
 
+from alf_like._storage.run_folder import read_status
 from alf_like.core.errors import ConfigError
 from alf_like.core.schedulers import Progress
-from alf_like.runtime._run_folder import read_status
 from alf_like.workflow._text_table import aligned, printable
 
 _HEADER = ("run", "state", "progress", "iteration", "env steps", "score", "best", "checkpoints")

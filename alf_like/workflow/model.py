@@ -9,8 +9,11 @@ from typing import Any, cast
 import numpy as np
 import torch
 
+from alf_like._capture.guard.python_state import leaving_no_trace
+from alf_like._config import gin_session
+from alf_like._runtime.inference import predicted
 from alf_like.algorithms.supervised import SupervisedAlgorithm
-from alf_like.core import _gin_session, summary
+from alf_like.core import summary
 from alf_like.core._streams import derive_seed
 from alf_like.core.batch import Prediction
 from alf_like.core.errors import ConfigError
@@ -18,8 +21,6 @@ from alf_like.core.nest import map_structure
 from alf_like.core.specs import is_superpixel_graph
 from alf_like.data.samples import DataFormat
 from alf_like.data.sources._punctuation import made_plain
-from alf_like.runtime._inference import predicted
-from alf_like.runtime._python_state import leaving_no_trace
 from alf_like.workflow._loading import Loaded, loaded_run
 from alf_like.workflow._model_inputs import Inputs, model_inputs
 
@@ -48,10 +49,10 @@ class Model:
         self.algorithm = cast(SupervisedAlgorithm, agent.algorithm)
         self.class_names = self._format.class_names
         self.iteration = loaded.iteration
-        self._bindings = _gin_session.keeping_bindings()
+        self._bindings = gin_session.keeping_bindings()
         self._batch_size = cast(int, loaded.config.mini_batch_size)
         self._seed = derive_seed(record.seed, "evaluation", loaded.iteration)
-        values = _gin_session.plain_values(record.default_bindings() + record.configuration())
+        values = gin_session.plain_values(record.default_bindings() + record.configuration())
         self._makes_plain = bool(values.get("text_table.plain_punctuation"))
         self._table_settings: dict[str, str] = {
             key.rpartition(".")[2]: value

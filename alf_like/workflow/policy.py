@@ -7,12 +7,13 @@ from typing import Any
 
 import torch
 
-from alf_like.core import _gin_session, summary
+from alf_like._config import gin_session
+from alf_like._runtime.actor import Actor
+from alf_like.core import summary
 from alf_like.core._table import Table
 from alf_like.core.errors import TrainingError
 from alf_like.core.time_step import StepType
 from alf_like.environments._observations import Observations
-from alf_like.runtime._actor import Actor
 from alf_like.workflow._loading import Loaded, loaded_run
 
 
@@ -28,7 +29,7 @@ class Policy:
         agent = self._agent = loaded.agent
         self.algorithm = agent.algorithm
         self.iteration = loaded.iteration
-        self._bindings = _gin_session.keeping_bindings()
+        self._bindings = gin_session.keeping_bindings()
         self._table = Table(agent.interface.time_step_spec, (1,))
         self._observations = Observations(
             agent.interface, self._table.arrays.observation, self._place

@@ -16,20 +16,20 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import Literal
 
-from alf_like.core._gin_file import read_configuration
+from alf_like._config.reader import read_configuration
 from alf_like.core.errors import ConfigError, TrainingError, _suggest
-from alf_like.workflow._probe import _ladder, _mechanics
-from alf_like.workflow._probe._subject import Subject
-from alf_like.workflow._probe._verdicts import Failed, Skipped
+from alf_like.workflow._probe import ladder, mechanics
+from alf_like.workflow._probe.subject import Subject
+from alf_like.workflow._probe.verdicts import Failed, Skipped
 from alf_like.workflow.training import _as_lists
 
 __all__ = ["CHECKS", "Result", "assert_passes", "run"]
 
 _Files = str | os.PathLike[str] | Sequence[str | os.PathLike[str]] | None
 _CHECKS: dict[str, Callable[[Subject], str]] = {
-    **{task: functools.partial(_ladder.climb, task=task) for task in _ladder.RUNGS},
-    "compiled": _mechanics.compiled,
-    "resume": _mechanics.resume,
+    **{task: functools.partial(ladder.climb, task=task) for task in ladder.RUNGS},
+    "compiled": mechanics.compiled,
+    "resume": mechanics.resume,
 }
 CHECKS = tuple(_CHECKS)
 
@@ -80,7 +80,7 @@ def _results(
     for check in checks:
         start = time.monotonic()
         try:
-            if has_fallen and check in _ladder.RUNGS:
+            if has_fallen and check in ladder.RUNGS:
                 raise Skipped("mend the failure above first")
             result = Result(check, "passed", _CHECKS[check](subject))
         except Skipped as reason:

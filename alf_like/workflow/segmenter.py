@@ -10,16 +10,17 @@ import torch
 from PIL import Image
 from torch import Tensor
 
+from alf_like._capture.guard.python_state import leaving_no_trace
+from alf_like._config import gin_session
 from alf_like.algorithms.graph_sac import GraphSacAlgorithm
 from alf_like.algorithms.supervised import SupervisedAlgorithm
-from alf_like.core import _gin_session, summary
+from alf_like.core import summary
 from alf_like.core.errors import ConfigError
 from alf_like.core.nest import map_structure
 from alf_like.core.time_step import StepType, TimeStep
 from alf_like.data.intensity import IntensityScale
 from alf_like.data.superpixels import Graph, Superpixels
 from alf_like.environments.segmentation import _first_observation
-from alf_like.runtime._python_state import leaving_no_trace
 from alf_like.workflow._loading import Loaded
 
 # isort: split
@@ -46,7 +47,7 @@ class Segmenter:
         self.algorithm = loaded.agent.algorithm
         self.iteration = loaded.iteration
         self._channels = loaded.input_spec["image"].shape[0]
-        self._bindings = _gin_session.keeping_bindings()
+        self._bindings = gin_session.keeping_bindings()
         self._scale, self._superpixels = IntensityScale(), Superpixels()
 
     def predict(self, inputs: Any) -> list[_Array]:

@@ -4,10 +4,10 @@ import os
 from collections.abc import Sequence
 from pathlib import Path
 
-from alf_like.core import _gin_session
-from alf_like.core._gin_file import read_configuration
-from alf_like.core._gin_statements import Configuration
-from alf_like.core._signals import handling_signals
+from alf_like._config import gin_session
+from alf_like._config.reader import read_configuration
+from alf_like._config.statements import Configuration
+from alf_like._process.signals import handling_signals
 from alf_like.core.errors import ConfigError
 from alf_like.trainers import RLTrainer, Run, SLTrainer, Trainer, TrainerConfig
 from alf_like.trainers._record import RunRecord
@@ -37,7 +37,7 @@ def train(
     """
     with handling_signals():
         configuration, root = _resolve(gin_file, gin_params, root_dir)
-        with _gin_session.activated(configuration):
+        with gin_session.activated(configuration):
             trainer = _trainer(root)
             with further_ranks(nproc, root):
                 return trainer.train()
@@ -46,7 +46,7 @@ def train(
 def _check(gin_files: Sequence[str], gin_params: Sequence[str], root_dir: str | None) -> str:
     """The work of `train --check`."""
     configuration, root = _resolve(gin_files, gin_params, root_dir)
-    with _gin_session.activated(configuration):
+    with gin_session.activated(configuration):
         return _trainer(root).check()
 
 

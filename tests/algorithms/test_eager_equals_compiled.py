@@ -16,8 +16,9 @@ from suite import (
 )
 
 import alf_like
+from alf_like._capture import cpu, cuda
+from alf_like._runtime import replay
 from alf_like.networks import QNetwork
-from alf_like.runtime import _compiler, _cuda_graphs, _replay
 
 
 @pytest.mark.parametrize("name", ["a2c", "ppo", "dqn", "rainbow", "sac"])
@@ -69,10 +70,10 @@ def test_dropout_and_batch_norm_rest_while_the_policy_predicts():
 def test_trace_in_stretches_matches_eager_code(name, monkeypatch):
     """What a GPU runs, with plain functions in the place of CUDA graphs."""
     turns = itertools.cycle([True] * 7 + [False] * 2)
-    monkeypatch.setattr(_cuda_graphs, "_is_on_gpu", lambda call: next(turns))
+    monkeypatch.setattr(cuda, "_is_on_gpu", lambda call: next(turns))
     stand_in = types.SimpleNamespace(on_stream=contextlib.nullcontext, as_graph=lambda step: step)
-    monkeypatch.setattr(_cuda_graphs, "_capturer", lambda device: stand_in)
-    monkeypatch.setattr(_compiler, "Program", _cuda_graphs.Replayed)
+    monkeypatch.setattr(cuda, "_capturer", lambda device: stand_in)
+    monkeypatch.setattr(cpu, "Program", cuda.Replayed)
     assert_paths_agree(on_classic_control(name))
 
 
@@ -80,7 +81,7 @@ def test_trace_in_stretches_matches_eager_code(name, monkeypatch):
 @pytest.mark.parametrize("name", ALGORITHMS)
 @pytest.mark.parametrize("replay_share", [0.5, 0], ids=["replay_on_gpu", "replay_on_host"])
 def test_cuda_graphs_match_eager_code(name, replay_share, monkeypatch):
-    monkeypatch.setattr(_replay, "_SHARE_OF_GPU", replay_share)
+    monkeypatch.setattr(replay, "_SHARE_OF_GPU", replay_share)
     assert_paths_agree(f"{on_classic_control(name)}TrainerConfig.device = 'cuda'", tolerance=2e-4)
 
 

@@ -5,7 +5,7 @@ from typing import Any, Literal
 import numpy as np
 import pytest
 
-from alf_like.core._checks import BadValue, Count, Fraction, Positive, PositiveCount, checked
+from alf_like.core.checks import BadValue, Count, Fraction, Positive, PositiveCount, checked
 from alf_like.core.hyperparameter import ScheduledFraction
 from alf_like.core.schedulers import LinearScheduler, Progress, Scheduler
 

@@ -7,13 +7,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from alf_like import ConfigError, EpisodeLayout, TrainingError
+from alf_like._storage.replay_chunks import ReplayChunks
 from alf_like.core._table import Table
 from alf_like.core.nest import flatten
 from alf_like.core.specs import TensorSpec
 from alf_like.core.time_step import Experience, StepType, TimeStep, Window
-from alf_like.data._episode_buffer import EpisodeBuffer
+from alf_like.data._replay.episode_buffer import EpisodeBuffer
 from alf_like.data.replay_buffer import ReplayBuffer
-from alf_like.runtime._replay_chunks import ReplayChunks
 
 NUMBER, INDEX = TensorSpec(), TensorSpec((), "int64")
 OBSERVATION = {"image": TensorSpec((1000,)), "row": INDEX}

@@ -11,10 +11,10 @@ import toy_envs  # noqa: F401
 from gymnasium import spaces
 from minari.data_collector import EpisodeBuffer
 
+from alf_like._runtime.demonstration_steps import demonstration_steps
 from alf_like.core.errors import ConfigError
 from alf_like.data import load_demonstrations
 from alf_like.environments._spaces import Interface
-from alf_like.runtime._demonstration_steps import demonstration_steps
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:minari")
 SOURCE = "minari:toy/expert-v0"

@@ -6,8 +6,8 @@ from graphs import compiled
 from hypothesis import given
 from hypothesis import strategies as st
 
-from alf_like.data._priorities import Priorities
-from alf_like.data._sum_tree import SumTree
+from alf_like.data._replay.priorities import Priorities
+from alf_like.data._replay.sum_tree import SumTree
 
 EVERY = torch.tensor(True)
 

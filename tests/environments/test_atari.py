@@ -9,8 +9,8 @@ import pytest
 from batches import advance, as_bits
 
 from alf_like import ConfigError, create_environment
-from alf_like.core import _gin_session
-from alf_like.core._gin_file import read_configuration
+from alf_like._config import gin_session
+from alf_like._config.reader import read_configuration
 from alf_like.environments.atari import AtariPreprocessing
 
 EVERY_FRAME = {"frameskip": 1}
@@ -55,7 +55,7 @@ def test_workers_get_the_wrappers_bindings():
         "AtariPreprocessing.screen_size = 42",
     ]
     with (
-        _gin_session.activated(read_configuration([], bindings)),
+        gin_session.activated(read_configuration([], bindings)),
         create_environment() as here,
         create_environment(num_workers=1) as there,
     ):

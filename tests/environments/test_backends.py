@@ -13,14 +13,14 @@ from gymnasium import spaces
 
 import alf_like
 from alf_like import ConfigError, StepType, TrainingError, create_environment
-from alf_like.environments import _envpool
+from alf_like.environments._batches import envpool
 
 VECTOR_BACKENDS = ["native", "envpool"]
 
 
 @pytest.fixture
 def short_lived_pools(monkeypatch):
-    monkeypatch.setattr(_envpool, "_lifetime", lambda size: 10)
+    monkeypatch.setattr(envpool, "_lifetime", lambda size: 10)
 
 
 def scripted(backend, size=2, info_keys=(), **arguments):
@@ -81,8 +81,8 @@ def test_envpool_gets_continuous_actions_on_the_environments_scale():
 def test_envpools_stand_in_for_no_bounds_is_not_taken_for_bounds():
     extremes = np.finfo(np.float64)
     unbounded = spaces.Box(extremes.tiny, extremes.max, (2,), np.float64)
-    assert _envpool._with_true_bounds(unbounded) == spaces.Box(-np.inf, np.inf, (2,), np.float64)
-    assert _envpool._with_true_bounds(spaces.Box(0, 1, (2,))) == spaces.Box(0, 1, (2,))
+    assert envpool._with_true_bounds(unbounded) == spaces.Box(-np.inf, np.inf, (2,), np.float64)
+    assert envpool._with_true_bounds(spaces.Box(0, 1, (2,))) == spaces.Box(0, 1, (2,))
 
 
 def test_a_time_limit_holds_even_where_envpool_ignores_it():
@@ -127,7 +127,7 @@ def test_a_vector_environment_gives_what_its_single_ones_would():
         arguments = {"infos": infos, "observation_space": space, "action_space": actions}
         with scripted(backend, 2, ["speed"], reward=0.1, **arguments) as batch:
             seen = [(as_bits(advance(batch, 1, seed)), [*batch._finished]) for seed in range(9)]
-            env = batch._env.envs[1] if backend == "native" else batch._keepers[1].env
+            env = batch._env.envs[1] if backend == "native" else batch._snapshotters[1].env
             return seen, np.array(env.unwrapped.actions).tolist()
 
     assert history("native") == history("gymnasium")

@@ -8,7 +8,8 @@ from gymnasium import wrappers
 
 from alf_like import StepType, create_environment
 from alf_like.core._streams import GlobalStreams, isolated_streams
-from alf_like.environments import _envpool, _keeper
+from alf_like.environments._batches import envpool
+from alf_like.environments._saving import snapshot
 from alf_like.environments.atari import AtariPreprocessing
 
 
@@ -139,13 +140,13 @@ def test_native_vector_environments_continue_bit_for_bit(name):
     ],
 )
 def test_envpool_continues_bit_for_bit_while_its_pools_are_replaced(name, limit, monkeypatch):
-    monkeypatch.setattr(_envpool, "_lifetime", lambda size: 20)
+    monkeypatch.setattr(envpool, "_lifetime", lambda size: 20)
     stops = (0, 12, 1, 6, 1, *[3] * 20)
     assert_continues(name, stops, 50, size=3, backend="envpool", max_episode_steps=limit)
 
 
 def test_what_envpool_replays_does_not_grow_with_the_run(monkeypatch):
-    monkeypatch.setattr(_envpool, "_lifetime", lambda size: 20)
+    monkeypatch.setattr(envpool, "_lifetime", lambda size: 20)
     with create_environment("CartPole-v1", 3, backend="envpool", max_episode_steps=15) as batch:
         for seed in range(100):
             advance(batch, 7, seed)
@@ -186,8 +187,8 @@ def test_envpool_starts_new_episodes_if_its_replay_differs_or_is_too_long(monkey
     ours, theirs = (each[0]["pool"]["layers"]["states"][0]["own"] for each in (states, others))
     ours["seeds"] = theirs["seeds"]
     assert_starts_anew(make, states, "led to other time steps")
-    monkeypatch.setattr(_envpool, "_lifetime", lambda size: 4)
-    monkeypatch.setattr(_envpool, "MAX_REPLAYED_STEPS", 3)
+    monkeypatch.setattr(envpool, "_lifetime", lambda size: 4)
+    monkeypatch.setattr(envpool, "MAX_REPLAYED_STEPS", 3)
     with make() as batch:
         assert batch._restore(saved_after(make, 7)) == []
     assert_starts_anew(make, saved_after(make, 8), "over 3 steps")
@@ -230,7 +231,7 @@ def test_saving_changes_nothing(name):
 )
 def test_what_cannot_be_restored_says_why_and_ends_as_at_a_time_limit(name, reason, monkeypatch):
     if name == "Opaque":
-        monkeypatch.setattr(_keeper, "MAX_REPLAYED_STEPS", 3)
+        monkeypatch.setattr(snapshot, "MAX_REPLAYED_STEPS", 3)
     with create_environment(f"odd_envs:{name}-v0") as batch:
         first = batch.current_time_step()
         saved = advance(batch, 12, 0)[-1]
@@ -248,7 +249,7 @@ def test_what_cannot_be_restored_says_why_and_ends_as_at_a_time_limit(name, reas
 
 
 def test_an_episode_as_long_as_the_replay_limit_is_restored(monkeypatch):
-    monkeypatch.setattr(_keeper, "MAX_REPLAYED_STEPS", 4)
+    monkeypatch.setattr(snapshot, "MAX_REPLAYED_STEPS", 4)
     with create_environment("odd_envs:Opaque-v0") as batch:
         advance(batch, 4, 0)
         states = batch._save()
@@ -263,4 +264,4 @@ def test_a_normalizer_outlasts_an_episode_that_is_lost():
         states = through_a_file(batch._save())
     with create_environment("odd_envs:TurnsOpaque-v0", **settings) as batch:
         assert len(batch._restore(states)) == 1
-        assert batch._keepers[0].env.obs_rms.count > 100
+        assert batch._snapshotters[0].env.obs_rms.count > 100

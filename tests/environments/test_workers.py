@@ -20,13 +20,13 @@ import pytest
 import runs
 
 from alf_like import ConfigError, TrainingError, create_environment, nest
-from alf_like.core import _gin_session
-from alf_like.core._gin_file import read_configuration
-from alf_like.environments import _channel
+from alf_like._config import gin_session
+from alf_like._config.reader import read_configuration
+from alf_like._process import channel
 
 
 def configured(text="", files=()):
-    return _gin_session.activated(read_configuration(files, [*map(str.strip, text.splitlines())]))
+    return gin_session.activated(read_configuration(files, [*map(str.strip, text.splitlines())]))
 
 
 def is_gone(process):
@@ -69,7 +69,7 @@ def test_a_worker_steps_as_gymnasiums_own_vector_environment_does():
 def test_only_a_step_that_ends_an_episode_is_pickled(monkeypatch):
     with create_environment("odd_envs:Counting-v0", 4, num_workers=2) as batch:
         spy = unittest.mock.Mock(wraps=pickle)
-        monkeypatch.setattr(_channel, "pickle", spy)
+        monkeypatch.setattr(channel, "pickle", spy)
         counts = []
         for _ in range(4):
             batch.step([0] * 4)
@@ -95,7 +95,7 @@ def test_shared_memory_has_no_name_and_is_let_go(has_memfd, monkeypatch):
 
 
 def test_a_long_message_survives_signals():
-    ours, theirs = map(_channel.Channel, socket.socketpair())
+    ours, theirs = map(channel.Channel, socket.socketpair())
     content = np.random.default_rng(0).bytes(20_000_000)
     sender = threading.Thread(target=theirs.send, args=(7, content))
     previous = signal.signal(signal.SIGALRM, lambda *_: None)
@@ -129,7 +129,7 @@ def test_bindings_and_classes_passed_by_reference_reach_workers_that_load_no_tor
             step = batch.step([0, 0])
             assert step.reward.tolist() == [117, 117]
             assert step.env_info["has_torch"].tolist() == [0, 0]
-        with _gin_session.scoped("eval"), make(num_workers=1) as batch:
+        with gin_session.scoped("eval"), make(num_workers=1) as batch:
             assert batch.step([0]).reward.tolist() == [118]
         assert make().step([0]).env_info["has_torch"] == 1
 
@@ -144,7 +144,7 @@ def test_what_workers_use_is_part_of_the_operative_configuration():
         """
         with configured(text), create_environment("odd_envs:Paying-v0", num_workers=num_workers):
             used = {key: set(values) for key, values in gin.config._OPERATIVE_CONFIG.items()}
-            return used, list(map(str, _gin_session.operative_defaults()))
+            return used, list(map(str, gin_session.operative_defaults()))
 
     used, defaults = operative(1)
     assert used["used", "odd_envs.Bonus"] == {"bonus"} and "Paying.reward = 1" in defaults
@@ -174,7 +174,7 @@ def test_a_module_beside_the_gin_file_reaches_workers():
 
 def faulty(fault, size):
     """Arguments that make the last of `size` environments fail."""
-    culprit = create_environment("odd_envs:Counting-v0", size)._keepers[-1].env.np_random_seed
+    culprit = create_environment("odd_envs:Counting-v0", size)._snapshotters[-1].env.np_random_seed
     return {"fault": fault, "culprit": culprit}
 
 
@@ -205,7 +205,7 @@ def test_a_worker_that_fails_is_named_with_its_cause(fault, size, cause):
 
 
 def test_a_worker_of_the_evaluation_is_called_so():
-    with _gin_session.scoped("eval"):
+    with gin_session.scoped("eval"):
         batch = create_environment("odd_envs:Counting-v0", 3, num_workers=1)
     with batch, pytest.raises(TrainingError, match=r"evaluation worker 0 \(environments 0 to 2\)"):
         batch._workers[0].process.kill()

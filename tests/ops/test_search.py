@@ -13,7 +13,7 @@ from reference import REFERENCE, precisions
 from scipy import stats
 
 from alf_like import ops
-from alf_like.runtime._tracer import trace
+from alf_like._capture.tracer import trace
 
 SEARCHES = {
     "per_node": ops.puct_search,

@@ -6,13 +6,13 @@ import pytest
 import toy_envs  # noqa: F401
 from gymnasium import spaces
 
-from alf_like.core import _memory
+from alf_like._process import memory
+from alf_like._runtime.demonstration_steps import demonstration_steps
 from alf_like.core.errors import ConfigError
 from alf_like.core.nest import map_structure
 from alf_like.data import Episode, save_demonstrations
-from alf_like.environments._local import LocalEnvironment
+from alf_like.environments._batches.local import LocalEnvironment
 from alf_like.environments._spaces import Interface
-from alf_like.runtime._demonstration_steps import demonstration_steps
 
 NUMBER, TWO = spaces.Box(-1, 1, ()), spaces.Discrete(2)
 MASKED = spaces.Dict({"action_mask": spaces.MultiBinary(5)})
@@ -152,6 +152,6 @@ def test_what_is_no_source_is_refused(source, message):
 
 
 def test_steps_that_exceed_free_memory_are_refused(monkeypatch):
-    monkeypatch.setattr(_memory, "free_bytes", lambda: 10)
+    monkeypatch.setattr(memory, "free_bytes", lambda: 10)
     with pytest.raises(ConfigError, match=r"3 time steps of expert\(\) would take"):
         steps_of(interface_of())

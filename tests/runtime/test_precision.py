@@ -6,8 +6,8 @@ import torch
 from suite import ALGORITHMS, on_classic_control, on_toy
 
 import alf_like
+from alf_like._runtime.precision import mixed_precision
 from alf_like.networks import QNetwork
-from alf_like.runtime._precision import mixed_precision
 
 SEEN = set()
 

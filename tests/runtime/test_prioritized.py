@@ -20,9 +20,9 @@ from torch import nn
 
 import alf_like
 from alf_like import AlgStep, ConfigError, LossInfo, TrainingError
+from alf_like._runtime.losses import WindowReduction
 from alf_like.data import Episode, save_demonstrations
 from alf_like.optimizers import SGD
-from alf_like.runtime._losses import WindowReduction
 
 both_paths = pytest.mark.parametrize("compiles", [False, True], ids=["eager", "compiled"])
 

@@ -2,8 +2,8 @@
 
 import torch
 
-from alf_like.runtime._compiler import Program
-from alf_like.runtime._tracer import trace
+from alf_like._capture.cpu import Program
+from alf_like._capture.tracer import trace
 
 
 def compiled(function):

@@ -10,8 +10,8 @@ from pathlib import Path
 import psutil
 import runs
 
-from alf_like.runtime import _group
-from alf_like.runtime._fork import fork
+from alf_like._distributed import group
+from alf_like._process.fork import fork
 
 
 def on_ranks(size, function, raises=False):
@@ -20,7 +20,7 @@ def on_ranks(size, function, raises=False):
     with tempfile.TemporaryDirectory() as folder:
 
         def work(rank):
-            _group.seat.set(_group.Seat(rank, size, f"{folder}/store") if size > 1 else None)
+            group.seat.set(group.Seat(rank, size, f"{folder}/store") if size > 1 else None)
             try:
                 result = function(rank), None
             except BaseException as error:

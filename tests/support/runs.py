@@ -14,7 +14,7 @@ from tensorboard.backend.event_processing.plugin_event_accumulator import EventA
 from tensorboard.util.tensor_util import make_ndarray
 
 import alf_like
-from alf_like.runtime._checkpoints import CheckpointStore
+from alf_like._storage.checkpoints import CheckpointStore
 
 SUPPORT = str(Path(__file__).parent)
 

@@ -15,9 +15,9 @@ from torch import nn
 
 import alf_like
 from alf_like import LossInfo, Prediction
+from alf_like._runtime.learner import Learner
 from alf_like.data.sources.arrays import arrays
 from alf_like.optimizers import SGD
-from alf_like.runtime._learner import Learner
 
 NUMBERED = """import toy_supervised
     TrainerConfig.algorithm_ctor = @TwoLayers

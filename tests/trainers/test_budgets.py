@@ -10,8 +10,8 @@ from suite import on_classic_control, on_toy, train_with_hook
 from toy_envs import Constant
 
 import alf_like
+from alf_like._capture import cpu
 from alf_like.core.errors import ConfigError
-from alf_like.runtime import _compiler
 from alf_like.trainers import _attendant, _live, trainer
 from alf_like.workflow._status import describe_runs
 
@@ -124,7 +124,7 @@ def test_auto_compiles_only_for_many_episodes(num_episodes, compiles, monkeypatc
     def report(parts):
         raise Decided(parts.compiles)
 
-    monkeypatch.setattr(_compiler, "has_compiler", lambda: True)
+    monkeypatch.setattr(cpu, "has_compiler", lambda: True)
     monkeypatch.setattr(trainer.Parts, "trace", report)
     with pytest.raises(Decided, match=str(compiles)):
         runs.train("run", STEADY, num_episodes=num_episodes, compile="'auto'")

@@ -11,8 +11,8 @@ from gymnasium import spaces
 
 import alf_like
 from alf_like import ConfigError, TrainingError
-from alf_like.core._gin_file import examples_folder
-from alf_like.workflow._play import play
+from alf_like._config.reader import examples_folder
+from alf_like.workflow._play.play import play
 
 TINY = """TrainerConfig.algorithm_ctor = @MuzeroAlgorithm
     TrainerConfig.initial_collect_steps = 0

@@ -16,9 +16,9 @@ from toy_supervised import NUMBERED, TwoLayers, interrupted_at, numbered
 
 import alf_like
 from alf_like import ConfigError, TrainingError
+from alf_like._storage.checkpoints import CheckpointStore
 from alf_like.data.splits import split_data
 from alf_like.optimizers import AdamW
-from alf_like.runtime._checkpoints import CheckpointStore
 
 WHOLE = f"{NUMBERED}split_data.validation_share = 0\nsplit_data.test_share = 0\n"
 

@@ -14,8 +14,8 @@ from suite import ALGORITHMS, ONE_OF_EACH_FAMILY, on_classic_control, on_toy, tr
 
 import alf_like
 from alf_like import ConfigError, summary
+from alf_like._capture import cpu
 from alf_like.algorithms import PPOAlgorithm
-from alf_like.runtime import _compiler
 
 DQN, PPO = on_classic_control("dqn"), on_classic_control("ppo")
 
@@ -245,7 +245,7 @@ def test_auto_compiles_long_runs_and_keeps_its_choice():
 
 def test_without_a_compiler_auto_says_so_and_true_is_refused(monkeypatch):
     monkeypatch.setenv("CXX", "no-such-compiler")
-    assert not _compiler.has_compiler()
+    assert not cpu.has_compiler()
     run = runs.train("run", DQN, num_iterations=10**6, max_wall_time=0.01, compile="'auto'")
     assert not run.compiled and runs.log("run").count("no C++ compiler") == 1
     with pytest.raises(ConfigError, match="no C\\+\\+ compiler"):

@@ -7,7 +7,7 @@ from suite import on_classic_control
 
 import alf_like
 from alf_like import ConfigError
-from alf_like.core._gin_file import examples_folder
+from alf_like._config.reader import examples_folder
 from alf_like.workflow._status import describe_runs
 from alf_like.workflow.training import _check
 

@@ -17,8 +17,8 @@ import alf_like
 from alf_like import AlgStep, ConfigError, nest
 from alf_like.algorithms import ActorCriticAlgorithm
 from alf_like.data.sources.arrays import arrays
-from alf_like.workflow._export._files import export
-from alf_like.workflow._play import play
+from alf_like.workflow._export.files import export
+from alf_like.workflow._play.play import play
 
 # For each file and its episodes of inputs: the first output at each step.
 STRANGER = """

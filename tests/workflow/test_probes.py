@@ -14,12 +14,12 @@ import alf_like
 from alf_like import ConfigError, probes
 from alf_like.algorithms import ActorCriticAlgorithm
 from alf_like.bin import probe
-from alf_like.workflow._probe import _subject
+from alf_like.workflow._probe import subject
 
 
 @pytest.fixture(autouse=True)
 def with_a_small_budget(monkeypatch):
-    monkeypatch.setattr(_subject, "_MOST_UPDATES", 500)
+    monkeypatch.setattr(subject, "_MOST_UPDATES", 500)
 
 
 def bindings(name, *more):
@@ -94,7 +94,7 @@ class Enclosed(ActorCriticAlgorithm):
     ],
 )
 def test_a_fault_of_memory_resuming_or_compiling_is_named(kind, check, words, monkeypatch):
-    monkeypatch.setattr(_subject, "_MOST_UPDATES", 100)
+    monkeypatch.setattr(subject, "_MOST_UPDATES", 100)
     more = [
         f"TrainerConfig.algorithm_ctor = @{kind}",
         *[ALGORITHMS["a2c"].memory(8)] * (check == "memory"),

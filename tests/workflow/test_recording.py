@@ -8,15 +8,15 @@ import pytest
 import runs
 from suite import ALGORITHMS, on_toy
 
+from alf_like._runtime.actor import Actor
+from alf_like._runtime.demonstration_steps import demonstration_steps
 from alf_like.core._streams import derive_seed
 from alf_like.core.errors import ConfigError
 from alf_like.core.nest import map_structure
 from alf_like.data import load_demonstrations
 from alf_like.environments._spaces import Interface
-from alf_like.runtime._actor import Actor
-from alf_like.runtime._demonstration_steps import demonstration_steps
-from alf_like.workflow import _recording
-from alf_like.workflow._play import play
+from alf_like.workflow._play import recording
+from alf_like.workflow._play.play import play
 
 
 def record(num_episodes, path="demos.npz"):
@@ -125,8 +125,8 @@ def test_a_file_that_appears_while_playing_is_kept_and_so_are_the_episodes(monke
 def test_when_memory_runs_out_the_steps_so_far_are_saved(monkeypatch):
     train_on_constant()
     free = iter([2**40] * 3 + [0])
-    monkeypatch.setattr(_recording, "_CHECK_BYTES", 1)
-    monkeypatch.setattr(_recording, "free_bytes", lambda: next(free))
+    monkeypatch.setattr(recording, "_CHECK_BYTES", 1)
+    monkeypatch.setattr(recording, "free_bytes", lambda: next(free))
     with pytest.raises(ConfigError, match=r"memory is running out.*saved in demos\.npz"):
         record(1)
     assert [(len(e.actions), e.terminated) for e in load_demonstrations("demos.npz")] == [

@@ -15,13 +15,13 @@ from toy_supervised import NUMBERED
 
 import alf_like
 from alf_like import ConfigError
-from alf_like.runtime import _events
-from alf_like.workflow._report import _plots
-from alf_like.workflow._report._comparison import compare
-from alf_like.workflow._report._curves import read_curves, resampled
-from alf_like.workflow._report._page import write_report
-from alf_like.workflow._report._runs import read_runs
-from alf_like.workflow._report._statistics import chance_to_beat, estimated_iqm
+from alf_like._storage import events
+from alf_like.workflow._report import plots
+from alf_like.workflow._report.comparison import compare
+from alf_like.workflow._report.curves import read_curves, resampled
+from alf_like.workflow._report.page import write_report
+from alf_like.workflow._report.runs import read_runs
+from alf_like.workflow._report.statistics import chance_to_beat, estimated_iqm
 
 
 def rows(name):
@@ -63,9 +63,9 @@ def test_a_dense_curve_is_averaged_and_a_sparse_one_joined():
 
 def test_curves_leave_out_what_a_resume_took_back_its_break_and_a_cut_off_point():
     for first, clock, steps in ((0, 100, [1, 2, 3]), (3, 900, [3, 4, 5])):
-        with mock.patch.object(_events.time, "time", lambda: now):  # noqa: B023
+        with mock.patch.object(events.time, "time", lambda: now):  # noqa: B023
             now = clock
-            file = _events._EventFile(Path("events"), first)
+            file = events._EventFile(Path("events"), first)
             for step in steps:
                 now += 10
                 file.add_scalar(step, "loss", first + step)
@@ -173,7 +173,7 @@ def test_each_task_has_its_section_and_a_single_run_shows_all_its_panels():
     ]
     assert scores == [status[0]["Metrics/AverageReturn"], status[1]["eval/validation_acc"]]
     for run in read_runs(["all"])[0]:
-        *curves, time = _plots._single(run).axes
+        *curves, time = plots._single(run).axes
         assert all(axes.lines for axes in curves)
         labels = {label.get_text() for label in time.get_yticklabels()}
         assert labels > {"updates", "evaluation"}

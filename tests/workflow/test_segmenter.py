@@ -13,7 +13,7 @@ from alf_like import ConfigError
 from alf_like.core import _rules
 from alf_like.environments.segmentation import SegmentationEnv
 from alf_like.workflow import segmenter
-from alf_like.workflow._predict import predict
+from alf_like.workflow._predict.predict import predict
 
 
 @pytest.fixture(scope="module")

@@ -18,13 +18,14 @@ from tensorboard.plugins.hparams import metadata
 
 import alf_like
 from alf_like import ConfigError
-from alf_like.core import _gin_session
-from alf_like.core._gin_file import read_configuration
-from alf_like.core._signals import Requests
-from alf_like.runtime._fork import fork
-from alf_like.workflow._report._page import write_report
-from alf_like.workflow._sweep import _pool, _search, _sweep
-from alf_like.workflow._sweep._space import Interval, read_space
+from alf_like._config import gin_session
+from alf_like._config.reader import read_configuration
+from alf_like._process.fork import fork
+from alf_like._process.signals import Requests
+from alf_like.workflow._report.page import write_report
+from alf_like.workflow._sweep import pool, search
+from alf_like.workflow._sweep.space import Interval, read_space
+from alf_like.workflow._sweep.sweep import Sweep
 from alf_like.workflow.training import _trainer
 
 COMMAND = (sys.executable, "-m", "alf_like.bin.grid_search", "--search_config=search.json")
@@ -45,7 +46,7 @@ class InThisProcess:
         self.started.append(root)
         self._failure = ""
         try:
-            with _gin_session.activated(configuration):
+            with gin_session.activated(configuration):
                 _trainer(Path(root)).train()
         except Exception as error:
             self._failure = str(error)
@@ -59,13 +60,13 @@ class InThisProcess:
 
 @pytest.fixture
 def sweep(monkeypatch):
-    monkeypatch.setattr(_pool, "Process", InThisProcess)
-    monkeypatch.setattr(_sweep, "_POLL_SECONDS", 0)
+    monkeypatch.setattr(pool, "Process", InThisProcess)
+    monkeypatch.setattr("alf_like.workflow._sweep.sweep._POLL_SECONDS", 0)
 
     def run(text, root="sweep", settings=QUICK, **content):
         InThisProcess.started = []
         base = read_configuration([], runs.bindings(text, **settings))
-        return _sweep.Sweep(base, space(**content), Path(root), Requests()).run()
+        return Sweep(base, space(**content), Path(root), Requests()).run()
 
     return run
 
@@ -225,13 +226,13 @@ def test_optuna_closes_in_on_the_best_and_a_rerun_goes_on_with_the_same_settings
 
 def test_a_random_search_draws_distinct_settings_over_its_intervals():
     parameters = {"a.rate": {"min": 1e-5, "max": 1e-1, "log": True}, "a.n": {"min": 1, "max": 3}}
-    settings = _search.fixed_settings(
+    settings = search.fixed_settings(
         space(parameters=parameters, search="random", num_settings=400)
     )
     assert sum(float(s["a.rate"]) < 1e-3 for s in settings) == pytest.approx(200, abs=30)
     assert {s["a.n"] for s in settings} == {"1", "2", "3"}
     few = space(parameters={"a.b": [1, 2], "a.c": [1, 2]}, search="random", num_settings=9)
-    assert len({str(setting) for setting in _search.fixed_settings(few)}) == few.num_settings == 4
+    assert len({str(setting) for setting in search.fixed_settings(few)}) == few.num_settings == 4
 
 
 def test_values_are_read_as_alf_writes_them():
@@ -303,7 +304,7 @@ def test_any_json_is_read_or_refused(values, key, value):
         found = space(**{"parameters": {"a.b": values}, key: value})
     except ConfigError:
         return
-    for setting in _search.fixed_settings(found):
+    for setting in search.fixed_settings(found):
         lines = [f"{name} = {text}" for name, text in setting.items()]
         assert [str(b) for b in read_configuration([], lines).bindings] == lines
 
@@ -313,9 +314,9 @@ def test_any_json_is_read_or_refused(values, key, value):
 )
 def test_numbers_of_gpus_count_those_that_the_sweep_was_given(inherited, given, monkeypatch):
     monkeypatch.setattr(os, "environ", {"CUDA_VISIBLE_DEVICES": inherited} if inherited else {})
-    monkeypatch.setattr(_pool, "Process", lambda *job: job[-1]["CUDA_VISIBLE_DEVICES"])
-    with _pool.pool(space(parameters={}, use_gpu=True, gpus=[1, 0])) as start:
+    monkeypatch.setattr(pool, "Process", lambda *job: job[-1]["CUDA_VISIBLE_DEVICES"])
+    with pool.pool(space(parameters={}, use_gpu=True, gpus=[1, 0])) as start:
         assert [start(None, Path(), worker) for worker in range(2)] == (given or ["GPU-b", "GPU-a"])
     if inherited:
         with pytest.raises(ConfigError, match='"gpus" has 2, but CUDA_VISIBLE_DEVICES'):
-            _pool.pool(space(parameters={}, use_gpu=True, gpus=[2])).__enter__()
+            pool.pool(space(parameters={}, use_gpu=True, gpus=[2])).__enter__()

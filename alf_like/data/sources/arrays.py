@@ -10,8 +10,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from alf_like.core._checks import Count
 from alf_like.core._configurable import configurable
+from alf_like.core.checks import Count
 from alf_like.core.errors import ConfigError, _missing_extra
 from alf_like.data._digests import digest_of_arrays
 from alf_like.data.samples import Data, DataFormat, Indices, Samples

@@ -12,8 +12,8 @@ import torch
 from PIL import Image, UnidentifiedImageError
 from torch import Tensor
 
-from alf_like.core._checks import Range
 from alf_like.core._configurable import configurable
+from alf_like.core.checks import Range
 from alf_like.core.errors import ConfigError
 from alf_like.data._digests import digest_of_files
 from alf_like.data.samples import Data, DataFormat, Indices, Samples

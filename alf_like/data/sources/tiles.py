@@ -8,8 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from alf_like.core._checks import PositiveCount, Range
 from alf_like.core._configurable import configurable
+from alf_like.core.checks import PositiveCount, Range
 from alf_like.core.errors import ConfigError
 from alf_like.core.nest import Nest
 from alf_like.data._digests import digest_of_arrays, digest_of_files

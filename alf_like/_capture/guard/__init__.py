@@ -1,0 +1,1 @@
+"""Finds the Python state that a graph takes as fixed, and notices when it changes."""

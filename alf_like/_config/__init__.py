@@ -1,0 +1,1 @@
+"""Gin: reading files, applying bindings, finding those without effect, and ALF's dialect."""

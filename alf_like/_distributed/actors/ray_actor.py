@@ -1,0 +1,57 @@
+"""What runs in each of Ray's workers."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import os
+import socket
+from typing import Any, NamedTuple
+
+from alf_like._distributed import ray_setup
+from alf_like._distributed.actors.messages import Order, Plan, Weights
+from alf_like._process.lifetime import describe_error
+from alf_like._process.startup import permanent_imports
+from alf_like.core._table import Rows
+from alf_like.core.errors import ConfigError
+
+
+class Failure(NamedTuple):
+    """An error in the user's code or settings, which another actor would meet too."""
+
+    cause: str
+    is_of_configuration: bool
+
+
+class RayActor:
+    def __init__(self, plan: Plan, number: int, life: int, rows: Rows | None, store: Any) -> None:
+        ray_setup.return_home()
+        with permanent_imports():
+            from alf_like._distributed.actors.player import Player
+
+        self._new_player = functools.partial(Player, plan, number, life, rows)
+        self._store = store
+        self._player: Any = None
+
+    def collect(self, order: Order, weights: Weights) -> Any:
+        """The delivery, the rows that a successor would go on from, and where this actor runs.
+
+        `weights` serve if the store has none that are newer, as after its own restart.
+        """
+        import ray
+
+        with contextlib.suppress(ray.exceptions.RayError):
+            newest = ray.get(self._store.newest.remote()) or weights
+            weights = max(newest, weights, key=lambda each: each.version)
+        is_news = self._player is None or weights.version > self._player.version
+        data = ray.get(weights.data) if is_news else None
+        try:
+            self._player = self._player or self._new_player()
+            if is_news:
+                self._player.load(weights._replace(data=data))
+            delivery = self._player.collect(order)
+        except ConfigError as error:
+            return Failure(error.message, True)
+        except Exception as error:
+            return Failure(describe_error(error), False)
+        return delivery, self._player.newest_rows, f"pid {os.getpid()} on {socket.gethostname()}"

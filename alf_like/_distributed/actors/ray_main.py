@@ -1,0 +1,147 @@
+"""The driver of Ray's actors. It passes orders on, joins deliveries and replaces the dead.
+
+The trainer itself never loads Ray, so it keeps its signal handlers and its home folder.
+"""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import logging
+import os
+import signal
+import threading
+import time
+from typing import Any
+
+from alf_like._distributed import ray_setup
+from alf_like._distributed.actors import messages
+from alf_like._distributed.actors.messages import Delivery, Order, Plan, Weights, WeightStore
+from alf_like._distributed.actors.ray_actor import Failure, RayActor
+from alf_like._process.channel import Channel, HungUp
+from alf_like._process.child import connect, report
+from alf_like._process.lifetime import START_SECONDS, WATCH_SECONDS
+from alf_like._process.signals import HANDLED_SIGNALS
+from alf_like.core._table import Rows
+from alf_like.core.errors import ConfigError, TrainingError
+
+
+class _Post:
+    """The place of one actor, and of those that replace it."""
+
+    def __init__(self, ray: Any, plan: Plan, number: int, store: Any) -> None:
+        self._ray, self._plan, self._number, self._store = ray, plan, number, store
+        ids = plan.ids(number)
+        self.name = f"actor {number}"
+        self.rows: Rows | None = None if plan.rows is None else plan.rows[:, ids.start : ids.stop]
+        self.open: collections.deque[tuple[Order, Any]] = collections.deque()
+        self.losses, self.is_new, self._life = 0, True, -1
+        self._start()
+
+    def _start(self) -> None:
+        self._life += 1
+        kind = self._ray.remote(num_cpus=1)(RayActor)
+        self.actor = kind.remote(self._plan, self._number, self._life, self.rows, self._store)
+
+    def order(self, order: Order, weights: Weights) -> None:
+        self.open.append((order, self.actor.collect.remote(order, weights)))
+
+    def replace(self, weights: Weights) -> None:
+        self._ray.kill(self.actor)
+        self.losses, self.is_new = self.losses + 1, True
+        self._start()
+        for _ in range(len(self.open)):
+            self.order(self.open.popleft()[0], weights)
+
+
+class _Driver:
+    def __init__(self, ray: Any, channel: Channel, plan: Plan) -> None:
+        self._ray, self._channel, self._plan = ray, channel, plan
+        self._store = ray.remote(num_cpus=0, max_restarts=-1)(WeightStore).remote()
+        self._posts = [_Post(ray, plan, n, self._store) for n in range(plan.num_actors)]
+        self._lock, self._orders = threading.Lock(), threading.Semaphore(0)
+        self._ending: Exception | None = None
+
+    def _listen(self) -> None:
+        try:
+            while True:
+                code, content = self._channel.receive()
+                with self._lock:
+                    if code == messages.PUBLISH:
+                        self._weights = content._replace(data=self._ray.put(content.data))
+                        self._store.publish.remote(self._weights)
+                        continue
+                    for post in self._posts:
+                        post.order(content, self._weights)
+                self._orders.release()
+        except Exception as error:
+            self._ending = error
+            self._orders.release()
+
+    def serve(self) -> None:
+        threading.Thread(target=self._listen, daemon=True).start()
+        while self._orders.acquire():
+            parts = [self._delivery(post) for post in self._posts]
+            self._channel.send(messages.DELIVERY, Delivery.side_by_side(parts))
+
+    def _delivery(self, post: _Post) -> Delivery:
+        while isinstance(answer := self._answer(post), str):
+            if post.losses + 1 == messages.MOST_LOSSES:
+                raise TrainingError(
+                    f"{post.name} {answer}. That is {post.losses + 1} times in a row."
+                )
+            self._notify(logging.WARNING, f"Replacing {post.name}, which {answer}.")
+            with self._lock:
+                post.replace(self._weights)
+        if isinstance(answer, Failure):
+            if answer.is_of_configuration:
+                raise ConfigError(f"in {post.name}: {answer.cause}")
+            raise TrainingError(f"in {post.name}: {answer.cause}")
+        delivery, post.rows, place = answer
+        if post.is_new:
+            self._notify(logging.INFO, f"Ray {post.name} collects ({place}).")
+        post.losses, post.is_new = 0, False
+        with self._lock:
+            post.open.popleft()
+        return delivery
+
+    def _answer(self, post: _Post) -> Any:
+        """What the actor returns for its oldest order or, as text, why it never will."""
+        timeout = self._plan.timeout + START_SECONDS * post.is_new
+        deadline = time.monotonic() + timeout
+        while self._ending is None:
+            try:
+                return self._ray.get(post.open[0][1], timeout=WATCH_SECONDS)
+            except self._ray.exceptions.GetTimeoutError:
+                if time.monotonic() > deadline:
+                    return (
+                        f"did not answer within {timeout:g} s (TrainerConfig.actor_timeout)"
+                        + ", perhaps for want of a free CPU" * post.is_new
+                    )
+            except self._ray.exceptions.RayError as error:
+                return f"has died ({type(error).__name__})"
+        raise self._ending
+
+    def _notify(self, level: int, text: str) -> None:
+        self._channel.send(messages.NOTICE, (level, "%s", text))
+
+
+def _main() -> None:
+    channel, _ = connect(ends_itself=True)
+    for number in HANDLED_SIGNALS:  # Unlike SIG_IGN, a handler does not pass on to Ray's programs.
+        signal.signal(number, lambda *_: None)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, HANDLED_SIGNALS)
+    try:
+        plan: Plan = channel.receive()[1]
+        with (
+            ray_setup.started(plan.ray_address, plan.num_actors) as ray,
+            contextlib.suppress(HungUp),
+        ):
+            _Driver(ray, channel, plan).serve()
+    except Exception as error:
+        report(channel, error)
+    os._exit(0)
+
+
+if __name__ == "__main__":
+    _main()

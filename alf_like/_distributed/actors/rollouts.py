@@ -1,0 +1,214 @@
+"""The learner's side of asynchronous collection."""
+
+from __future__ import annotations
+
+import collections
+import concurrent.futures
+import contextlib
+import dataclasses
+import importlib.util
+import logging
+import math
+import os
+import pickle
+import signal
+import time
+from collections.abc import Callable
+from typing import Any
+
+from alf_like._distributed.actors import messages
+from alf_like._distributed.actors.messages import Order, Plan, Weights
+from alf_like._distributed.actors.player import Recipe, packed
+from alf_like._distributed.actors.sources import user_sources
+from alf_like._process.child import Child, Lost, dismiss
+from alf_like._process.lifetime import START_SECONDS
+from alf_like._process.pickling import Pickled
+from alf_like._runtime.agent import Agent
+from alf_like._runtime.rollout import Collected, attribute_values, rollout_actor
+from alf_like.core import _ranks, summary
+from alf_like.core._streams import derive_seed
+from alf_like.core.errors import ConfigError, TrainingError, _missing_extra
+from alf_like.core.schedulers import Progress
+from alf_like.environments import BatchedEnvironment
+
+_log = logging.getLogger(__name__)
+
+_RAY_CLOSE_SECONDS = 15.0
+
+
+@dataclasses.dataclass(frozen=True)
+class RemoteSettings:
+    """With no Ray actors, one local process collects."""
+
+    num_actors: int
+    ray_address: str | None
+    publish_interval: int
+    queue_size: int
+    timeout: float
+
+
+class RemoteRollouts:
+    """Stands in for a `Rollout`. Each `fill` takes one unroll of every environment from a queue.
+
+    So the learner sees what it would in one process, from weights that are a little older. It
+    orders `publish_interval` unrolls at a time, and no more than `queue_size` orders are open.
+
+    Args:
+        sample: Some environments like the actors', to try the algorithm on.
+        while_waiting: Called while the queue is empty. It may save, or raise to stop.
+    """
+
+    captured = ()
+
+    def __init__(
+        self,
+        agent: Agent,
+        sample: BatchedEnvironment,
+        recipe: Recipe,
+        settings: RemoteSettings,
+        progress: Progress,
+        seed: int,
+        while_waiting: Callable[[], None],
+    ) -> None:
+        self._agent, self._settings, self._progress = agent, settings, progress
+        self._seed, self._while_waiting = seed, while_waiting
+        self._ranks, self._updates = _ranks.current(), 0.0
+        self._size = sample._whole_size
+        _check(settings, self._size)
+        if attributes := attribute_values(agent):
+            sample._set_attributes(attributes)
+        # It never acts. Its table holds the newest steps that the learner has taken.
+        self._newest, self.latest = rollout_actor(agent, sample, self._size, recipe.settings)
+        self._has_rows = False
+        try:
+            pickled = Pickled.of(recipe, sample._modules).for_acting()
+        except (TypeError, pickle.PicklingError) as error:
+            raise ConfigError(
+                f"the algorithm or the environment cannot be sent to an actor ({error}). Define "
+                "them in a module that can be imported.",
+                "TrainerConfig.async_unroll",
+            ) from None
+        self._pickled = pickle.dumps(pickled)
+        folders = pickled.configuration.module_folders
+        self._sources = user_sources(folders) if settings.ray_address else {}
+        self._child: Child | None = None
+        self._unrolls: collections.deque[tuple[Any, ...]] = collections.deque()
+        self._num_open = self._version = self._num_starts = 0
+        self.inexact: list[str] = []
+
+    def fill(self, random_steps: int, is_initial: bool) -> Collected:
+        if not self._unrolls:
+            self._losses, self._deadline = 0, time.monotonic() + self._settings.timeout
+            # Ranks wait together, so that they can answer signals and none takes another for hung.
+            while not self._ranks.all(bool(self._unrolls) or self._poll(random_steps)):
+                self._while_waiting()
+        rows, num_steps, episodes = self._unrolls.popleft()
+        self.latest._table.bytes[...] = rows
+        self._has_rows = True
+        summary.scalar("async/policy_lag", self._progress.updates - self._updates)
+        return Collected(num_steps, episodes)
+
+    def _poll(self, random_steps: int) -> bool:
+        """Wait a moment for a delivery, and replace a process that is lost."""
+        try:
+            return self._receive(random_steps)
+        except Lost as loss:
+            self.close()
+            self._losses += 1
+            if self._losses == messages.MOST_LOSSES:
+                raise TrainingError(f"{loss} That is {self._losses} times in a row.") from None
+            _log.warning("Replacing a process: %s", loss)
+            return False
+
+    def _receive(self, random_steps: int) -> bool:
+        timeout = self._settings.timeout
+        if self._child is None:
+            self._child = self._start()
+            self._deadline = time.monotonic() + timeout + START_SECONDS
+            self._order(random_steps, 0)
+        # Ray's driver keeps the time of each actor.
+        is_late = not self._settings.num_actors and time.monotonic() > self._deadline
+        if not is_late and not self._child.has_news():
+            return False
+        code, content = self._child.receive(0, timeout)
+        if code == messages.NOTICE:
+            _log.log(*content)
+            return False
+        rows, num_steps, episodes, self._updates = content
+        self._unrolls.extend(zip(rows, num_steps, episodes))
+        self._num_open -= 1
+        self._order(random_steps, 1)
+        return True
+
+    def _start(self) -> Child:
+        settings, uses_ray = self._settings, self._settings.num_actors > 0
+        name, module = ("Ray's driver", "ray") if uses_ray else ("the collector", "local")
+        child = Child(
+            name,
+            f"{__package__}.{module}_main",
+            "TrainerConfig.actor_timeout",
+            has_own_session=uses_ray,
+        )
+        self._num_starts += 1
+        plan = Plan(
+            self._pickled,
+            self._sources,
+            self._size,
+            settings.num_actors,
+            derive_seed(self._seed, self._progress.env_steps, self._num_starts),
+            self.latest._newest_rows.copy() if self._has_rows else None,
+            settings.ray_address,
+            settings.timeout,
+        )
+        # An actor reads nothing while it collects, and the learner must not wait for that.
+        self._sender = concurrent.futures.ThreadPoolExecutor(1, "sender")
+        self._sender.submit(child.send, messages.START, plan)
+        if not uses_ray:
+            _log.info("Collecting in a process of its own (pid %d).", child.process.pid)
+        return child
+
+    def _order(self, random_steps: int, num_in_hand: int) -> None:
+        """Publish the weights, and fill up the queue."""
+        assert self._child is not None
+        send, count = self._child.send, self._settings.publish_interval
+        self._version += 1
+        weights = Weights(self._version, self._progress.updates, packed(self._agent))
+        self._sender.submit(send, messages.PUBLISH, weights)
+        num_random = math.ceil(random_steps / (self.latest.length * self._size))
+        while self._num_open < self._settings.queue_size:
+            order = Order(count, num_random - count * (self._num_open + num_in_hand))
+            self._sender.submit(send, messages.COLLECT, order)
+            self._num_open += 1
+
+    def close(self) -> None:
+        child, self._child, self._num_open = self._child, None, 0
+        if child is None:
+            return
+        self._sender.shutdown(wait=False, cancel_futures=True)
+        if not self._settings.num_actors:
+            dismiss([child])
+            return
+        dismiss([child], _RAY_CLOSE_SECONDS)
+        with contextlib.suppress(ProcessLookupError):  # What a killed driver has left of Ray.
+            os.killpg(child.process.pid, signal.SIGKILL)
+
+    def state_dict(self) -> dict[str, Any]:
+        self._newest.table.bytes[...] = self.latest._newest_rows
+        return {"actor": self._newest.state_dict(), "has_rows": self._has_rows}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.latest._newest_rows[...] = state["actor"]["rows"].numpy()
+        self._has_rows = state.get("has_rows", True)
+        self.inexact = ["it collects asynchronously, so new episodes start"]
+
+
+def _check(settings: RemoteSettings, num_environments: int) -> None:
+    if settings.num_actors > num_environments:
+        raise ConfigError(
+            f"{settings.num_actors} actors cannot share {num_environments} environment(s). Raise "
+            "create_environment.num_parallel_environments, which counts those of all actors.",
+            "TrainerConfig.num_actors",
+        )
+    if settings.num_actors and importlib.util.find_spec("ray") is None:
+        name = "TrainerConfig.num_actors"
+        raise _missing_extra(name, "ray", name, "on one machine, async_unroll = True does not")

@@ -1,0 +1,1 @@
+"""Processes: starting and talking to children, signals, memory. Nothing here loads torch."""

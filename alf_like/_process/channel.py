@@ -1,0 +1,88 @@
+"""Short messages between a process and its child.
+
+A step is a bare header each way, which wakes the other side. Only finished episodes and the rarer
+commands are pickled.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import pickle
+import select
+import socket
+import struct
+import sys
+import tempfile
+from typing import IO, Any
+
+_HEADER = struct.Struct("qq")  # A code, and the size of the pickle that follows.
+
+
+class Command:
+    """The codes of the trainer's messages."""
+
+    START, SHARE, STEP, RESET, SAVE, RESTORE, RENDER, SET = range(8)
+
+
+class Outcome:
+    """The codes of a worker's messages. The code after a step is the number of real steps."""
+
+    DONE, REFUSED, FAILED = -1, -2, -3
+
+
+class HungUp(Exception):
+    """The other process has closed its end, or has died."""
+
+
+class Channel:
+    """One end of a pair of sockets."""
+
+    def __init__(self, end: socket.socket) -> None:
+        end.setblocking(True)  # An environment's module may have set a default timeout.
+        self._socket = end
+        self._poll = select.poll()
+        self._poll.register(end, select.POLLIN)
+
+    def send(self, code: int, content: Any = None) -> None:
+        data = b"" if content is None else pickle.dumps(content)
+        try:
+            self._socket.sendall(_HEADER.pack(code, len(data)) + data)
+        except OSError:
+            raise HungUp from None
+
+    def wait(self, seconds: float) -> bool:
+        """Whether there is something to receive within that time."""
+        return bool(self._poll.poll(1000 * seconds))
+
+    def receive(self) -> tuple[int, Any]:
+        code, size = _HEADER.unpack(self._read(_HEADER.size))
+        return code, pickle.loads(self._read(size)) if size else None
+
+    def _read(self, size: int) -> bytes:
+        pieces = []
+        while size:  # A signal ends the wait early.
+            try:
+                pieces.append(piece := self._socket.recv(size, socket.MSG_WAITALL))
+            except OSError:
+                raise HungUp from None
+            if not piece:
+                raise HungUp
+            size -= len(piece)
+        return b"".join(pieces)
+
+    def hang_up(self) -> None:
+        """Unlike `close`, this reaches the copies in forks too, and wakes a thread that sends."""
+        with contextlib.suppress(OSError):
+            self._socket.shutdown(socket.SHUT_RDWR)
+        self.close()
+
+    def close(self) -> None:
+        self._socket.close()
+
+
+def nameless_file() -> IO[bytes]:
+    """A file that the system frees with the last process that holds it, however that ends."""
+    if sys.platform == "linux" and hasattr(os, "memfd_create"):
+        return open(os.memfd_create("alf_like"), "r+b")
+    return tempfile.TemporaryFile()

@@ -1,0 +1,159 @@
+"""A process that the trainer starts and talks to: a worker, a rank or a collector."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import signal
+import socket
+import subprocess
+import sys
+import threading
+import time
+import traceback
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+from alf_like._process.channel import Channel, HungUp, Outcome
+from alf_like._process.lifetime import (
+    WATCH_SECONDS,
+    describe_error,
+    describe_exit,
+    live_as_long_as,
+)
+from alf_like._process.signals import handling_signals, hidden_from_children
+from alf_like.core.errors import ConfigError, TrainingError
+
+_CLOSE_SECONDS = 2.0
+
+
+class Lost(TrainingError):
+    """A child has died, or was killed for not answering."""
+
+
+class Child:
+    """The trainer's end.
+
+    Args:
+        module: Runs with `python -m`, and calls `connect`.
+        timeout_setting: The gin parameter that gives the child more time.
+        files: Descriptors that it inherits.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        module: str,
+        timeout_setting: str = "",
+        files: Sequence[int] = (),
+        has_own_session: bool = False,
+    ) -> None:
+        self.name, self._timeout_setting = name, timeout_setting
+        ours, theirs = socket.socketpair()
+        self._channel = Channel(ours)
+        files = [theirs.fileno(), *files]
+        from_main_thread = threading.current_thread() is threading.main_thread()
+        # A new interpreter, since multiprocessing would run the user's main script again.
+        # With -P it searches for modules in the order of this process.
+        numbers = (os.getpid(), int(from_main_thread), *files)
+        command = [sys.executable, "-P", "-m", module, *map(str, numbers)]
+        variables = {"OMP_NUM_THREADS": "1"} | os.environ
+        variables["PYTHONPATH"] = os.pathsep.join(entry or os.getcwd() for entry in sys.path)
+        with theirs, hidden_from_children():
+            self.process = subprocess.Popen(
+                command,
+                pass_fds=files,
+                env=variables,
+                stdin=subprocess.DEVNULL,
+                start_new_session=has_own_session,
+            )
+
+    def send(self, command: int, argument: Any = None) -> None:
+        try:
+            self._channel.send(command, argument)
+        except HungUp:
+            return  # `receive` reports a dead child.
+
+    def receive(self, deadline: float, timeout: float) -> tuple[int, Any]:
+        try:
+            if not self._wait(deadline):
+                self.process.kill()
+                raise Lost(
+                    f"{self.name} did not answer within {timeout:g} s. If the environment is "
+                    f"that slow, raise {self._timeout_setting}."
+                )
+            outcome, content = self._channel.receive()
+        except HungUp:
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                self.process.wait(_CLOSE_SECONDS)
+            raise Lost(f"{self.name} {describe_exit(self.process.returncode)}.") from None
+        if outcome == Outcome.REFUSED:
+            raise ConfigError(*content)
+        if outcome == Outcome.FAILED:
+            raise TrainingError(f"{self.name} failed: {content}")
+        return outcome, content
+
+    def has_news(self) -> bool:
+        """Whether, within a moment, there is a message or a death for `receive` to report."""
+        return self._channel.wait(WATCH_SECONDS) or self.process.poll() is not None
+
+    def _wait(self, deadline: float) -> bool:
+        # A process that the child has forked keeps the pipe open after the child's death.
+        while not self._channel.wait(WATCH_SECONDS):
+            if self.process.poll() is not None and not self._channel.wait(0):
+                raise HungUp
+            if time.monotonic() >= deadline:
+                return self._channel.wait(0)
+        return True
+
+
+def dismiss(children: Iterable[Child], seconds: float = _CLOSE_SECONDS) -> None:
+    """Hang up, and kill those that have not ended by themselves in time."""
+    children = list(children)
+    for child in children:
+        child._channel.hang_up()
+    deadline = time.monotonic() + seconds
+    for child in children:
+        try:
+            child.process.wait(max(0.0, deadline - time.monotonic()))
+        except subprocess.TimeoutExpired:
+            child.process.kill()
+            child.process.wait()
+
+
+def connect(ends_itself: bool = False, takes_signals: bool = False) -> tuple[Channel, list[int]]:
+    """In the child: its end, and the further files.
+
+    Args:
+        ends_itself: Whether it tidies up when the trainer hangs up. Otherwise it dies with that.
+        takes_signals: Whether it has set handlers, which get what has come since its start.
+    """
+    parent, from_main_thread, *files = map(int, sys.argv[1:])
+    if not ends_itself:
+        live_as_long_as(parent, bool(from_main_thread), takes_signals)
+    for file in files:
+        os.set_inheritable(file, False)
+    return Channel(socket.socket(fileno=files[0])), files[1:]
+
+
+def report(channel: Channel, error: Exception) -> None:
+    with contextlib.suppress(HungUp):
+        if isinstance(error, ConfigError):
+            channel.send(Outcome.REFUSED, (error.message, error.parameter))
+        elif not isinstance(error, HungUp):
+            channel.send(Outcome.FAILED, describe_error(error))
+
+
+def train_as_child(train: Callable[[Any], None]) -> None:
+    """The whole life of a child that is a trainer itself, and is sent what to `train`."""
+    with handling_signals():
+        channel, _ = connect(takes_signals=True)
+        try:
+            train(channel.receive()[1])
+        except KeyboardInterrupt:
+            sys.exit(128 + signal.SIGINT)
+        except Exception as error:
+            if not isinstance(error, ConfigError | TrainingError):
+                traceback.print_exc()
+            report(channel, error)
+            sys.exit(1)

@@ -1,0 +1,1 @@
+"""The work of one iteration: acting, collecting, replaying and updating."""

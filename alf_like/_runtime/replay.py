@@ -1,0 +1,225 @@
+"""Connects an algorithm to its replay buffer: what goes in, and the batches that come out."""
+
+from __future__ import annotations
+
+import dataclasses
+import logging
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import torch
+
+from alf_like._capture.guard.python_state import leaving_no_trace
+from alf_like._capture.step import Captured, CaptureMode
+from alf_like._process.memory import describe_bytes, free_bytes
+from alf_like._runtime.agent import Agent
+from alf_like._runtime.demonstrations import Demonstrations
+from alf_like._runtime.prioritized import PrioritizedBatches, PrioritySettings
+from alf_like.core import _ranks
+from alf_like.core._streams import Stream
+from alf_like.core._table import Table, row_bytes
+from alf_like.core.errors import ConfigError
+from alf_like.core.nest import flatten, map_structure
+from alf_like.core.specs import TensorSpec
+from alf_like.core.time_step import Experience, TimeStep, Window
+from alf_like.data._replay.episode_buffer import EpisodeBuffer, bytes_a_step
+from alf_like.data.replay_buffer import ReplayBuffer
+from alf_like.data.unroll import Unroll
+
+_log = logging.getLogger(__name__)
+
+_SHARE_OF_GPU = 0.5  # Of its free memory. The rest is for the update.
+
+
+@dataclasses.dataclass(frozen=True)
+class ReplaySettings:
+    length: int  # With 0 nothing is stored, and every batch is of demonstrations.
+    window: Window
+    mini_batch_size: int
+    num_updates_per_train_iter: int
+    whole_buffer: bool
+    clear: bool
+    priority: PrioritySettings
+
+
+class Replay:
+    """Stores unrolls raw, with the `rollout_info` that `preprocess_experience` gives them.
+
+    Attributes:
+        preprocessing: The step that runs `preprocess_experience`, if the algorithm has one.
+        prioritized: What draws the batches, with priorities or demonstrations.
+    """
+
+    def __init__(
+        self,
+        agent: Agent,
+        unroll: Unroll,
+        settings: ReplaySettings,
+        stream: Stream,
+        mode: CaptureMode,
+        demonstrated: tuple[TimeStep, np.ndarray[Any, Any]] | None = None,
+    ) -> None:
+        self._agent = agent
+        self._settings = settings
+        self._stream = stream
+        self._ranks = _ranks.current()
+        self._all_can_sample = False
+        self._history = agent.transformers.history
+        self._unroll = unroll
+        self._rows: Any = unroll._table.bytes[self._history :]
+        steps = unroll._raw.steps(self._history)
+        self.preprocessing: Captured | None = None
+        spec: Experience = unroll._table.spec
+        if agent.algorithm._overrides("preprocess_experience"):
+            with leaving_no_trace(agent):
+                info = self._preprocessed(unroll).rollout_info
+            spec = spec._replace(
+                rollout_info=map_structure(lambda x: TensorSpec.from_tensor(x, 2), info)
+            )
+            self._prepared = Table(spec, self._rows.shape[:2])
+            self._rows, steps = self._prepared.bytes, self._prepared.tensors
+            self._prepared_leaves = flatten(self._prepared.tensors)
+            self.preprocessing = Captured(
+                "preprocess_experience", self._prepare, agent, stream, CaptureMode(mode.enabled)
+            )
+        num_environments = unroll._table.shape[1]
+        layout = agent.algorithm.episode_layout
+        step_bytes = row_bytes(spec) if layout is None else bytes_a_step(spec, layout)
+        needed, free = step_bytes * settings.length * num_environments, free_bytes()
+        if needed > free:
+            raise ConfigError(
+                f"the replay buffer needs {describe_bytes(needed)}, and {describe_bytes(free)} is "
+                f"free. TrainerConfig.replay_buffer_length is {settings.length:,} for each of "
+                f"{num_environments} environments: make it less than "
+                f"{settings.length * free // needed:,}.",
+                "TrainerConfig.replay_buffer_length",
+            )
+        sizes = (num_environments, settings.length, settings.window, self._history)
+        if layout is None:
+            self.buffer = ReplayBuffer(spec, *sizes)
+        else:
+            self.buffer, self._rows = EpisodeBuffer(spec, *sizes, layout), steps
+        if agent.device.type == "cuda" and layout is None:
+            self._place_on_gpu(needed)
+        self._batch_size = settings.mini_batch_size
+        if settings.whole_buffer:
+            rows = unroll.length if settings.clear else settings.length
+            num_windows = -(-rows // settings.window.num_trained) * num_environments
+            self._batch_size = min(self._batch_size, num_windows)
+        self._starts = torch.zeros(self._batch_size, dtype=torch.int64)
+        self._starts_array = self._starts.numpy()
+        self.demonstrations: Demonstrations | None = None
+        self.prioritized: PrioritizedBatches | None = None
+        if demonstrated is not None:
+            self.demonstrations = Demonstrations(agent, demonstrated, spec, settings.window)
+        if self.demonstrations or settings.priority.for_replay:
+            shown = self.demonstrations.buffer if self.demonstrations else None
+            self.prioritized = PrioritizedBatches(
+                agent, self.buffer, shown, self._batch_size, settings.priority, stream.generator
+            )
+
+    @property
+    def has_many_updates(self) -> bool:
+        """In an iteration."""
+        return self._settings.whole_buffer or self._settings.num_updates_per_train_iter > 1
+
+    def optional_parts(self) -> dict[str, Any]:
+        """Those of its parts with a state that it has. A resumed run may have others."""
+        parts = {"preprocessing": self.preprocessing, "demonstrations": self.demonstrations}
+        return {name: part for name, part in parts.items() if part is not None}
+
+    def _place_on_gpu(self, needed: int) -> None:
+        device = self._agent.device
+        if needed <= _SHARE_OF_GPU * torch.cuda.mem_get_info(device)[0]:
+            self.buffer._read_from(device)
+        else:
+            size = describe_bytes(needed)
+            _log.info(
+                "Replay needs %s, so it stays off the GPU, and batches are copied over.", size
+            )
+
+    def _prepare(self, *_: object) -> None:
+        with _ranks.pooling():
+            leaves = flatten(self._preprocessed(self._unroll))
+        for slot, leaf in zip(self._prepared_leaves, leaves, strict=True):
+            slot.copy_(leaf)
+
+    def _preprocessed(self, unroll: Unroll) -> Experience:
+        algorithm, given = self._agent.algorithm, self._agent.with_state(unroll.experience())
+        with torch.no_grad():
+            result = algorithm.preprocess_experience(given)
+        name = f"{type(algorithm).__name__}.preprocess_experience"
+        kept = (flatten(e._replace(rollout_info=())) for e in (given, result))
+        if any(a is not b for a, b in zip(*kept, strict=True)):
+            raise ConfigError(
+                f"{name} may replace only `rollout_info`, since replay stores steps raw. To change "
+                "rewards or observations, use a DataTransformer, or do it in train_step."
+            )
+        if any(leaf.shape[:2] != given.valid.shape for leaf in flatten(result.rollout_info)):
+            raise ConfigError(
+                f"{name} must give `rollout_info` for every step of the unroll, the last one "
+                f"included: each leaf has to start with the shape {tuple(given.valid.shape)}."
+            )
+        return unroll._raw.steps(self._history)._replace(rollout_info=result.rollout_info)
+
+    def add(self, unroll: Unroll) -> None:
+        assert unroll is self._unroll
+        if not self._settings.length:
+            return
+        if self.preprocessing is not None:
+            self.preprocessing()
+        self.buffer.add(self._rows)
+
+    def batches(self) -> Iterator[int]:
+        """Step through an iteration's batches, each for `batch` to read. Yields its samples."""
+        settings, size = self._settings, self._batch_size
+        steps = settings.window.num_trained
+        self.buffer._catch_up()
+        if settings.whole_buffer:
+            starts = self.buffer.window_starts().numpy()
+            most = max(self._ranks.gather(len(starts)))  # A rank that joined late has fewer.
+            padding = np.full(most - len(starts) + -most % size, -1)
+            for _ in range(settings.num_updates_per_train_iter if most else 0):
+                order = torch.randperm(len(starts), generator=self._stream.generator)
+                parts = np.concatenate([starts[order.numpy()], padding]).reshape(-1, size)
+                for number, part in enumerate(parts):
+                    self._starts_array[:] = part
+                    yield max(0, min(size, len(starts) - number * size)) * steps
+        elif not self._can_sample():
+            return
+        elif self.prioritized is not None:
+            for _ in range(settings.num_updates_per_train_iter):
+                self.prioritized.prepare()
+                yield size * steps
+                self.prioritized.finish()
+        else:
+            for _ in range(settings.num_updates_per_train_iter):
+                yield size * steps
+        if settings.clear:
+            self.buffer.clear()
+            self._all_can_sample = False
+
+    def _can_sample(self) -> bool:
+        can_sample = self.buffer.can_sample or self.demonstrations is not None
+        if self._ranks.size == 1:
+            return can_sample
+        self._all_can_sample = self._all_can_sample or self._ranks.all(can_sample)
+        return self._all_can_sample
+
+    def batch(self, again: bool = False) -> Experience:
+        """The current batch, transformed. This is tensor maths, captured with the update.
+
+        To read it `again`, put the random stream back to where it was.
+        """
+        if self._settings.whole_buffer:
+            raw = self.buffer.gather(self._starts)
+        elif self.prioritized is not None:
+            if not again:  # The update has changed the priorities.
+                self.prioritized.draw()
+            raw = self.prioritized.read()
+        else:
+            raw = self.buffer.sample(self._batch_size)
+        if (device := self._agent.device).type != "cpu":
+            raw = map_structure(lambda leaf: leaf.to(device), raw)
+        return self._agent.with_state(self._agent.transformers.transform_experience(raw))

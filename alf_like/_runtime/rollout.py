@@ -1,0 +1,206 @@
+"""Steps a batch of environments in this process with the algorithm's rollout policy."""
+
+from __future__ import annotations
+
+import dataclasses
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+
+from alf_like._capture.guard.python_state import leaving_no_trace
+from alf_like._capture.step import Captured, CaptureMode
+from alf_like._runtime.actor import Actor
+from alf_like._runtime.agent import Agent
+from alf_like.algorithms.base import Algorithm
+from alf_like.core._streams import Stream
+from alf_like.core._table import Rows
+from alf_like.core.nest import Nest, map_structure
+from alf_like.core.time_step import AlgStep, StepType, TimeStep
+from alf_like.data.unroll import Unroll
+from alf_like.environments.batched import BatchedEnvironment, _Episode
+
+
+@dataclasses.dataclass(frozen=True)
+class RolloutSettings:
+    unroll_length: int
+    use_rollout_state: bool
+    unroll_with_grad: bool
+
+
+class Collected(NamedTuple):
+    """What an unroll adds to the counters."""
+
+    num_steps: int
+    episodes: list[_Episode]
+
+
+def rollout_actor(
+    agent: Agent, environment: BatchedEnvironment, size: int, settings: RolloutSettings
+) -> tuple[Actor, Unroll]:
+    """An actor and an unroll for `size` environments like these, once acting has been tried."""
+    with leaving_no_trace(agent):
+        trial = Actor(agent, environment.batch_size)
+        trial.observe(environment._table)
+        info_spec = trial.info_spec("rollout_step")
+        trial.info_spec("predict_step")
+    actor = Actor(agent, size, info_spec, settings.use_rollout_state)
+    length = settings.unroll_length
+    return actor, Unroll(actor.table.spec, length, size, agent.transformers, agent.device)
+
+
+def attribute_values(agent: Agent) -> dict[str, float]:
+    return {name: float(h.value) for name, h in agent.env_attributes.named_children()}
+
+
+class Rollout:
+    """Fills `latest` again and again.
+
+    Args:
+        first_id: The `env_id` of the first environment, where the run has more than these.
+
+    Attributes:
+        inexact: After loading a state, why some environments could not go on where they were.
+    """
+
+    def __init__(
+        self,
+        agent: Agent,
+        environment: BatchedEnvironment,
+        settings: RolloutSettings,
+        stream: Stream,
+        mode: CaptureMode,
+        first_id: int = 0,
+    ) -> None:
+        self._agent, self._environment, self._settings = agent, environment, settings
+        self._stream, self._first_id = stream, first_id
+        self._algorithm = algorithm = agent.algorithm
+        self._history = agent.transformers.history
+        self._has_attributes = bool(attribute_values(agent))
+        self._sent: dict[str, float] = {}
+        self._send_attributes()  # One that the environment lacks is refused before the run starts.
+        actor, self.latest = rollout_actor(agent, environment, environment.batch_size, settings)
+        self._actor = actor
+        self._observe()
+        # Acting may fall back to eager code even where the update must not.
+        mode = CaptureMode(mode.enabled and not settings.unroll_with_grad)
+        self._acting = Captured(
+            "acting", lambda *_: actor.act(algorithm.rollout_step), agent, stream, mode
+        )
+        self.captured = [self._acting]
+        self.inexact: list[str] = []
+        self._is_cut_off = False
+
+    def _send_attributes(self) -> None:
+        if (values := attribute_values(self._agent)) != self._sent:
+            self._environment._set_attributes(values)
+            self._sent = values
+
+    def _observe(self) -> None:
+        self._actor.observe(self._environment._table)
+        if self._first_id:
+            self._actor.table.arrays.time_step.env_id[-1] += self._first_id
+
+    def take_over(self, rows: Rows) -> None:
+        """Go on from the last `rows` of other environments, whose episodes end as at a time limit.
+
+        So no transition leads from one of those to one of ours, which must just have been reset.
+        """
+        self._actor.table.bytes[...] = rows
+        self._actor.table.arrays.time_step.step_type[-1] = StepType.LAST
+        self._is_cut_off = True
+
+    def fill(self, random_steps: int, is_initial: bool = False) -> Collected:
+        """With `random_steps` still to come, the actions of this unroll are random."""
+        if self._has_attributes:
+            self._send_attributes()
+        actor, environment, unroll = self._actor, self._environment, self.latest
+        history, rows, num_steps = self._history, unroll._table.bytes, 0
+        if history:
+            rows[:history] = actor.table.bytes[:-1]
+        with_grad = self._settings.unroll_with_grad and not is_initial
+        act: Any = (
+            _GradientActing(self._algorithm, actor, self._stream) if with_grad else self._acting
+        )
+        for row in range(history, history + unroll.length):
+            act()
+            if random_steps > 0:
+                with self._stream:
+                    actor.randomize_action()
+            rows[row] = actor.row
+            if self._is_cut_off:
+                self._is_cut_off = False
+            else:
+                num_steps += environment._step(actor.action)
+            self._observe()
+        if with_grad:
+            unroll.rollout_info = act.finish()
+        actor.note_upcoming_state()
+        rows[-1] = actor.row
+        finished = environment._finished.copy()
+        environment._finished.clear()
+        return Collected(num_steps, finished)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {
+            "actor": self._actor.state_dict(),
+            "acting": self._acting.state_dict(),
+            "stream": self._stream.state_dict(),
+            "environments": self._environment._save(),
+            "is_cut_off": self._is_cut_off,
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        if "environments" not in state:
+            self.inexact = ["it was collected asynchronously, so new episodes start"]
+            if state["has_rows"]:
+                self.take_over(state["actor"]["rows"].numpy())
+            return
+        self._actor.load_state_dict(state["actor"])
+        self._acting.load_state_dict(state["acting"])
+        self._stream.load_state_dict(state["stream"])
+        self.inexact = self._environment._restore(state["environments"])
+        self._sent, self._is_cut_off = {}, state.get("is_cut_off", False)
+        if not self._is_cut_off:
+            self._actor.replace_time_step(self._environment._table)
+
+
+class _RolloutStep(nn.Module):
+    """`rollout_step` as a `forward`, which is what `functional_call` calls."""
+
+    def __init__(self, algorithm: Algorithm) -> None:
+        super().__init__()
+        self.algorithm = algorithm
+
+    def forward(self, time_step: TimeStep, state: Nest) -> AlgStep:
+        return self.algorithm.rollout_step(time_step, state)
+
+
+class _GradientActing:
+    """Acts for one unroll with autograd on, through copies of the weights.
+
+    Updates overwrite the weights in place before `after_train_iter` differentiates the unroll. The
+    copies keep the values that the graph needs, and pass gradients on to the weights.
+    """
+
+    def __init__(self, algorithm: Algorithm, actor: Actor, stream: Stream) -> None:
+        self._step = _RolloutStep(algorithm)
+        self._actor = actor
+        self._stream = stream
+        self._infos: list[Nest] = []
+        self._state: Nest = None
+        with torch.enable_grad():
+            self._weights = {name: p.clone() for name, p in self._step.named_parameters()}
+
+    def __call__(self) -> None:
+        with self._stream, torch.enable_grad():
+            time_step, state = self._actor.inputs(copy=True, carried=self._state)
+            step = torch.func.functional_call(self._step, self._weights, (time_step, state))
+        with torch.no_grad():
+            self._actor.commit(state, step)
+        self._state = step.state
+        self._infos.append(step.info)
+
+    def finish(self) -> Nest:
+        with torch.enable_grad():
+            return map_structure(lambda *leaves: torch.stack(leaves), *self._infos)

@@ -1,0 +1,1 @@
+"""The formats that demonstrations come in."""

@@ -1,0 +1,154 @@
+"""One demonstrated episode, and the checks that need no environment."""
+
+import dataclasses
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+import optree
+
+from alf_like._process import memory
+from alf_like.core.errors import ConfigError
+from alf_like.core.nest import Nest
+
+Array = np.ndarray[Any, Any]
+FieldPath = tuple[str, ...]
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Episode:
+    """T steps, with values as Gymnasium gives and takes them.
+
+    Attributes:
+        observations: `[T + 1, ...]`, from that of `reset` to the final one: an array, a dictionary
+            or tuple of arrays, or the list of what the environment returned.
+        actions: `[T, ...]`, on the environment's own scale and with its own numbering.
+        rewards: `[T]`, or `[T, ...]` where a reward is a vector.
+        terminated: True for a true ending, False for a time limit.
+    """
+
+    observations: Nest
+    actions: Any
+    rewards: Any
+    terminated: bool
+
+
+def observation_leaves(observations: Nest) -> dict[FieldPath, Any]:
+    """The leaves by their paths, such as `('observations', 'goal')`."""
+    paths, leaves, _ = optree.tree_flatten_with_path(observations)
+    return {("observations", *map(str, path)): leaf for path, leaf in zip(paths, leaves)}
+
+
+def fields(episode: Episode) -> dict[FieldPath, Array]:
+    """The arrays of a checked episode, by their paths."""
+    others = {("actions",): episode.actions, ("rewards",): episode.rewards}
+    return observation_leaves(episode.observations) | others
+
+
+def field_name(path: FieldPath) -> str:
+    return repr("/".join(path))
+
+
+def check_fits_memory(size: int, what: str) -> None:
+    if size > (free := memory.free_bytes()):
+        raise ConfigError(
+            f"{what} would take {size / 1e6:,.0f} MB of memory, and {free / 1e6:,.0f} MB are free. "
+            "Use fewer episodes."
+        )
+
+
+def checked_episodes(episodes: Iterable[Episode], source: str) -> list[Episode]:
+    """The episodes with NumPy arrays for their values, or a `ConfigError` that names `source`."""
+    if not isinstance(episodes, Iterable):
+        raise ConfigError(f"{source}: expected a list of Episodes, not {type(episodes).__name__}.")
+    checked = [_checked(episode, f"{source}, episode {i}") for i, episode in enumerate(episodes)]
+    if not checked:
+        raise ConfigError(f"{source}: there are no episodes. At least one is needed.")
+    first = _step_shapes(checked[0])
+    for index, episode in enumerate(checked):
+        shapes = _step_shapes(episode)
+        for path in sorted(first | shapes):
+            if shapes.get(path) != first.get(path):
+                raise ConfigError(
+                    f"{source}, episode {index}: {field_name(path)} {shapes.get(path, 'is absent')}"
+                    f", but in episode 0 it {first.get(path, 'is absent')}. All episodes must come "
+                    "from one environment."
+                )
+    return checked
+
+
+def _step_shapes(episode: Episode) -> dict[FieldPath, str]:
+    return {path: f"has steps of shape {a.shape[1:]}" for path, a in fields(episode).items()}
+
+
+def _checked(episode: Episode, place: str) -> Episode:
+    if not isinstance(episode, Episode):
+        raise ConfigError(
+            f"{place}: expected an alf_like.data.Episode, not {type(episode).__name__}."
+        )
+    actions = _numbers(episode.actions, place, ("actions",))
+    rewards = _numbers(episode.rewards, place, ("rewards",))
+    if not len(actions):
+        raise ConfigError(f"{place}: 'actions' is empty. An episode has at least one step.")
+    if len(rewards) != len(actions):
+        raise ConfigError(
+            f"{place}: 'rewards' has {len(rewards)} entries and 'actions' has {len(actions)}. "
+            "Give one reward for each action."
+        )
+    observations = optree.tree_map_with_path(
+        lambda path, leaf: _numbers(leaf, place, ("observations", *map(str, path))),
+        _steps_innermost(episode.observations, place),
+        is_leaf=lambda node: not (isinstance(node, dict | tuple) and node),
+    )
+    for path, leaf in observation_leaves(observations).items():
+        if len(leaf) != len(actions) + 1:
+            raise ConfigError(
+                f"{place}: {field_name(path)} has {len(leaf)} entries, and {len(actions)} actions "
+                f"need {len(actions) + 1}: the observation of reset, then one after each action."
+            )
+    terminated = np.asarray(episode.terminated)
+    if terminated.shape or terminated.item() not in (0, 1):
+        found = f"of shape {terminated.shape}" if terminated.shape else repr(terminated.item())
+        raise ConfigError(
+            f"{place}: 'terminated' is {found}. Give one value for the episode: True for a true "
+            "ending, False for a time limit."
+        )
+    return Episode(observations, actions, rewards, bool(terminated))
+
+
+def _steps_innermost(observations: Nest, place: str) -> Nest:
+    """Turns a list of dictionaries or tuples into a dictionary or tuple of lists."""
+    first = observations[0] if isinstance(observations, list) and observations else None
+    if not isinstance(first, dict | tuple):
+        return observations
+    try:
+        return optree.tree_map(
+            lambda *steps: list(steps), *observations, is_leaf=lambda node: isinstance(node, list)
+        )
+    except ValueError:
+        raise ConfigError(
+            f"{place}: the steps of 'observations' differ in their keys. Give the same in each."
+        ) from None
+
+
+def _numbers(value: Any, place: str, path: FieldPath) -> Array:
+    field = f"{place}: {field_name(path)}"
+    try:
+        array = np.asarray(value)
+    except (ValueError, TypeError, RuntimeError) as error:
+        raise ConfigError(
+            f"{field} is no array ({str(error).rstrip('.')}). Give numbers of one shape for every "
+            "step."
+        ) from None
+    if array.dtype.kind not in "biuf" or not array.ndim:
+        found = f"an array of {array.dtype}" if array.ndim else f"a {type(value).__name__}"
+        raise ConfigError(
+            f"{field} is {found}. Give an array of numbers, with a row for each step."
+        )
+    if array.dtype.kind == "f" and not (is_finite := np.isfinite(array)).all():
+        where = np.unravel_index(is_finite.argmin(), array.shape)
+        raise ConfigError(
+            f"{field} is {array[where]} at step {where[0]}. Numbers must be finite: mend the "
+            "episode or leave it out."
+        )
+    return array

@@ -1,0 +1,1 @@
+"""Reads batches of supervised samples, epoch by epoch, here or in workers."""

@@ -1,0 +1,1 @@
+"""The parts behind `ReplayBuffer`: priorities, episodes, and its copy on a GPU."""

@@ -1,0 +1,1 @@
+"""The ways to step a batch of environments: here, in workers, or as one vector environment."""

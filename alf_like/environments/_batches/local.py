@@ -1,0 +1,183 @@
+"""Gymnasium environments that step one after another in this process."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from alf_like.core._streams import derive_seed
+from alf_like.core._table import Table
+from alf_like.core.errors import ConfigError, TrainingError, _suggest
+from alf_like.core.nest import flatten
+from alf_like.core.time_step import StepType
+from alf_like.environments._api import name_wrong_api
+from alf_like.environments._batches.in_process import LARGEST_REWARD, InProcessEnvironment
+from alf_like.environments._observations import Observations, as_array
+from alf_like.environments._saving.snapshot import CannotRestore, Replayed, Snapshotter
+from alf_like.environments._spaces import Interface
+
+_USUAL_REWARDS = frozenset([int, np.int64, np.float32, np.float64])
+
+
+class LocalEnvironment(InProcessEnvironment):
+    """Environments `ids` of a run. Each is seeded by its id, so where it runs changes nothing."""
+
+    def __init__(
+        self, make: Callable[[], Any], ids: range, seed: int, info_keys: tuple[str, ...]
+    ) -> None:
+        with contextlib.ExitStack() as if_refused:
+            self._snapshotters: list[Snapshotter] = []
+            for env_id in ids:
+                if_refused.callback((env := make()).close)
+                if not self._snapshotters:  # An unsuitable space is refused before anything is run.
+                    Interface.of(env, info_keys)
+                self._snapshotters.append(
+                    Snapshotter(env, derive_seed(seed, "environment", env_id))
+                )
+            self._start(Interface.of(self._snapshotters[0].env, info_keys), ids)
+            if_refused.pop_all()
+
+    def _start(self, interface: Interface, ids: range) -> None:
+        super().__init__(interface, ids)
+        arrays = self._arrays
+        self._convert_actions = interface.action_converter()
+        self._has_vector_reward = bool(interface.reward_shape)
+        # A memoryview stores one number in half the time that an array takes.
+        self._step_types, self._discounts = arrays.step_type.data, arrays.discount.data
+        self._rewards = arrays.reward if self._has_vector_reward else arrays.reward.data
+        self._reset([None] * len(ids))
+
+    def _reset(self, seeds: Sequence[int | None]) -> None:
+        for row, seed in enumerate(seeds):
+            self._reset_row(row, seed)
+        self._check_observations()
+
+    def _reset_row(self, row: int, seed: int | None = None) -> None:
+        observation, info = self._snapshotters[row].reset(seed)
+        self._start_episode(row)
+        self._write_observation(row, observation)
+        self._step_types[row] = StepType.FIRST
+        self._rewards[row] = self._arrays.prev_action[row] = 0
+        self._discounts[row] = 1
+        self._note_first_info(row, info)
+
+    def _step(self, actions: np.ndarray[Any, Any]) -> int:
+        snapshotters, has_ended, lengths = self._snapshotters, self._has_ended, self._lengths
+        has_info_keys = self._interface.info_keys
+        self._arrays.prev_action[...] = actions
+        num_steps = 0
+        for row, action in enumerate(self._convert_actions(actions)):
+            if has_ended[row]:
+                self._reset_row(row)
+                continue
+            try:
+                observation, reward, terminated, truncated, info = snapshotters[row].step(action)
+            except Exception as error:
+                name_wrong_api(error, "step")
+                raise
+            num_steps += 1
+            lengths[row] = length = lengths[row] + 1
+            if self._has_vector_reward:
+                reward = self._checked_reward(row, reward)
+                if not np.abs(reward).max() < LARGEST_REWARD:
+                    raise self._non_finite_reward(row, reward)
+                self._returns[row] += float(reward.sum())
+            else:
+                if (kind := type(reward)) is not float:
+                    is_usual = kind in _USUAL_REWARDS
+                    reward = float(reward) if is_usual else self._checked_reward(row, reward)
+                if not abs(reward) < LARGEST_REWARD:
+                    raise self._non_finite_reward(row, reward)
+                self._returns[row] += reward
+            self._rewards[row] = reward
+            self._write_observation(row, observation)
+            if info or has_info_keys:
+                self._note_info(row, info)
+            # The step type and the discount are written only when they change.
+            if terminated or truncated:
+                self._step_types[row] = StepType.LAST
+                self._discounts[row] = not terminated
+                self._end_episode(row)
+            elif length == 1:
+                self._step_types[row] = StepType.MID
+        self._check_observations()
+        return num_steps
+
+    def _checked_reward(self, row: int, reward: Any) -> Any:
+        """A float, or an array of the shape of the `reward_space`."""
+        shape = self._interface.reward_shape
+        with contextlib.suppress(TypeError, ValueError):
+            if not shape:
+                return float(reward.item() if isinstance(reward, np.ndarray) else reward)
+        with contextlib.suppress(TypeError, ValueError):
+            array = as_array(reward)
+            if array.dtype.kind in "biuf" and (array.shape == shape or not shape):
+                return array.astype(float) if shape else float(array.item())
+        if shape:
+            raise TrainingError(
+                f"{self._place(row)} gave the reward {reward!r}, but its `reward_space` has the "
+                f"shape {shape}."
+            )
+        raise TrainingError(
+            f"{self._place(row)} gave the reward {reward!r}. A reward is a number, or a vector if "
+            "the environment has a `reward_space`."
+        )
+
+    def _save(self) -> list[dict[str, Any]]:
+        return [
+            self._save_row(row) | {"environment": snapshotter.save()}
+            for row, snapshotter in enumerate(self._snapshotters)
+        ]
+
+    def _restore(self, states: Sequence[dict[str, Any]]) -> list[str]:
+        problems = []
+        for row, (snapshotter, state) in enumerate(zip(self._snapshotters, states)):
+            self._restore_row(row, state)
+            try:
+                if "environment" not in state:
+                    raise CannotRestore("it was saved by another backend")
+                if replayed := snapshotter.restore(state["environment"]):
+                    self._verify(row, replayed)
+            except CannotRestore as problem:
+                problems.append(f"environment {self._ids[row]} starts a new episode: {problem}")
+                self._cut_off(row)
+        return problems
+
+    def _verify(self, row: int, replayed: Replayed) -> None:
+        if not self._shows(row, replayed.observation):
+            raise CannotRestore("replaying its episode led to another observation")
+        total = 0.0
+        for reward in replayed.rewards:
+            total += float(np.sum(self._checked_reward(row, reward)))
+        if total != self._returns[row]:
+            raise CannotRestore("replaying its episode led to other rewards")
+
+    def _shows(self, row: int, observation: Any) -> bool:
+        other = Table(self._interface.observation_spec, (1,)).arrays
+        Observations(self._interface, other, lambda _: self._place(row)).write(0, observation)
+        pairs = zip(flatten(other), flatten(self._arrays.observation))
+        return all(np.array_equal(theirs[0], ours[row]) for theirs, ours in pairs)
+
+    def _set_attributes(self, values: Mapping[str, float]) -> None:
+        for env in (snapshotter.env for snapshotter in self._snapshotters):
+            for name, value in values.items():
+                if not env.set_wrapper_attr(name, value, force=False):
+                    raise ConfigError(
+                        f"TrainerConfig.env_attributes has '{name}', which is no attribute of the "
+                        "environment or of its wrappers."
+                        + (_suggest(name, vars(env.unwrapped)) or " Set it in the constructor."),
+                        "TrainerConfig.env_attributes",
+                    )
+
+    def _unwrapped(self, row: int) -> Any:
+        return self._snapshotters[row].env.unwrapped
+
+    def _render(self) -> Any:
+        return self._snapshotters[0].env.render()
+
+    def close(self) -> None:
+        for snapshotter in self._snapshotters:
+            snapshotter.env.close()

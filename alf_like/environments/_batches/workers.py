@@ -1,0 +1,112 @@
+"""A batch of environments that are spread over worker processes."""
+
+from __future__ import annotations
+
+import pickle
+import time
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from alf_like._config import gin_session
+from alf_like._process.channel import Command, nameless_file
+from alf_like._process.child import Child, dismiss
+from alf_like._process.lifetime import START_SECONDS
+from alf_like._process.pickling import Pickled
+from alf_like.core.errors import ConfigError
+from alf_like.environments._batches.shared_rows import SharedRows
+from alf_like.environments.batched import BatchedEnvironment
+
+_MAIN_MODULE = "alf_like.environments._batches.worker_main"
+
+
+class _Worker(Child):
+    def __init__(self, number: int, ids: range, memory: int) -> None:
+        self.rows = slice(ids.start, ids.stop)
+        span = f"environment {ids[0]}" if len(ids) == 1 else f"environments {ids[0]} to {ids[-1]}"
+        role = "evaluation worker" if "eval" in gin_session.scope() else "worker"
+        name = f"{role} {number} ({span})"
+        super().__init__(name, _MAIN_MODULE, "create_environment.step_timeout", [memory])
+
+
+class WorkerEnvironment(BatchedEnvironment):
+    """Spreads environments evenly over workers, each of which runs a `LocalEnvironment`."""
+
+    def __init__(
+        self,
+        make: Callable[[], Any],
+        batch_size: int,
+        seed: int,
+        info_keys: tuple[str, ...],
+        num_workers: int,
+        step_timeout: float,
+    ) -> None:
+        self._timeout = step_timeout
+        self._workers: list[_Worker] = []
+        try:
+            setup = (Pickled.of(make, getattr(make, "modules", ())), seed, info_keys)
+        except (TypeError, pickle.PicklingError) as error:
+            raise ConfigError(
+                f"the environment cannot be sent to a worker ({error}). Define it and its "
+                "wrappers in a module that can be imported, or set num_workers to 0.",
+                "create_environment.num_workers",
+            ) from None
+        try:
+            with nameless_file() as memory:
+                for number in range(num_workers):
+                    ids = range(*(batch_size * n // num_workers for n in (number, number + 1)))
+                    self._workers.append(_Worker(number, ids, memory.fileno()))
+                    self._workers[-1].send(Command.START, (*setup, batch_size, ids))
+                interface, used = self._gather()[0]
+                shared = SharedRows(memory.fileno(), interface, batch_size, is_new=True)
+            gin_session.import_calls(used)
+            super().__init__(interface, batch_size, shared.time_steps)
+            self._actions = shared.actions
+            self._call(Command.SHARE)
+        except BaseException:
+            self.close()
+            raise
+
+    def _gather(self) -> list[Any]:
+        timeout = max(self._timeout, START_SECONDS)
+        deadline = time.monotonic() + timeout
+        return [worker.receive(deadline, timeout)[1] for worker in self._workers]
+
+    def _call(self, command: int, per_environment: Any = None) -> list[Any]:
+        """Run a command in every worker, which then brings its time steps up to date."""
+        for worker in self._workers:
+            worker.send(command, None if per_environment is None else per_environment[worker.rows])
+        return self._gather()
+
+    def _reset(self, seeds: Sequence[int | None]) -> None:
+        self._call(Command.RESET, seeds)
+
+    def _step(self, actions: np.ndarray[Any, Any]) -> int:
+        self._actions[...] = actions
+        for worker in self._workers:
+            worker.send(Command.STEP)
+        deadline, total = time.monotonic() + self._timeout, 0
+        for worker in self._workers:
+            num_steps, finished = worker.receive(deadline, self._timeout)
+            total += num_steps
+            if finished:
+                self._finished += finished
+        return total
+
+    def _save(self) -> list[dict[str, Any]]:
+        return [state for states in self._call(Command.SAVE) for state in states]
+
+    def _restore(self, states: Sequence[dict[str, Any]]) -> list[str]:
+        return [problem for problems in self._call(Command.RESTORE, states) for problem in problems]
+
+    def _set_attributes(self, values: Mapping[str, float]) -> None:
+        for worker in self._workers:
+            worker.send(Command.SET, values)
+        self._gather()
+
+    def _render(self) -> Any:
+        return self._call(Command.RENDER)[0]
+
+    def close(self) -> None:
+        dismiss(self._workers)

@@ -1,0 +1,1 @@
+"""Saves and restores environments in mid-episode, without pickles."""

@@ -1,1 +1,0 @@
-"""The machinery under a trainer: collecting, learning, graph capture, checkpoints, events."""

@@ -1,0 +1,1 @@
+"""Measures a policy or a model without changing the run."""

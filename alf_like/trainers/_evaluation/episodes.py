@@ -1,0 +1,147 @@
+"""Runs a policy for whole episodes, without changing anything about it."""
+
+from __future__ import annotations
+
+import copy
+import statistics
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import numpy as np
+import torch
+
+from alf_like._capture.guard.python_state import leaving_no_trace
+from alf_like._runtime.actor import Actor, Decide, where_rows
+from alf_like._runtime.agent import Agent
+from alf_like._runtime.collector import episode_metrics
+from alf_like.core import summary
+from alf_like.core._streams import derive_seed
+from alf_like.core.nest import Nest
+from alf_like.core.time_step import AlgStep, TimeStep
+from alf_like.environments.batched import BatchedEnvironment, _Episode
+from alf_like.trainers._evaluation.match import Match
+
+DEFAULT_EPISODE_CAP = 10_000
+
+_Played = tuple[_Episode, float | None]
+
+
+def evaluation_policy(agent: Agent, epsilon_greedy: float) -> Decide:
+    """Greedy, but with chance `epsilon_greedy` each action is sampled as in training."""
+    algorithm = agent.algorithm
+
+    def decide(time_step: TimeStep, state: Nest) -> AlgStep:
+        step = algorithm.predict_step(time_step, state)
+        samples = torch.rand(len(step.output), device=step.output.device) < epsilon_greedy
+        sampled = algorithm.rollout_step(time_step, state).output
+        return step._replace(output=where_rows(samples, sampled, step.output))
+
+    return decide if epsilon_greedy else algorithm.predict_step
+
+
+class Evaluator:
+    """Plays episodes in rounds, one on each environment, so short ones are not favoured.
+
+    Args:
+        max_episode_steps: Where to cut an episode off. Unset, that is `DEFAULT_EPISODE_CAP` for an
+            environment without a time limit.
+        after_step: Called after each step. It may raise to give up.
+        on_time_step: Called with an environment's row for each time step of an episode that counts.
+        match: In a game, who plays the other side. Returns are then the policy's own.
+
+    Attributes:
+        pictures: The first image of each name that the environments have given to `summary`.
+    """
+
+    def __init__(
+        self,
+        agent: Agent,
+        environment: BatchedEnvironment,
+        epsilon_greedy: float,
+        max_episode_steps: int | None,
+        after_step: Callable[[], None] = lambda: None,
+        on_time_step: Callable[[int], None] | None = None,
+        match: Match | None = None,
+    ) -> None:
+        self._match = match
+        self._agent = agent
+        self._environment = environment
+        self.epsilon_greedy = epsilon_greedy
+        has_limit = environment._interface.max_episode_steps is not None
+        self._cap = max_episode_steps or (None if has_limit else DEFAULT_EPISODE_CAP)
+        self._after_step = after_step
+        self._on_time_step = on_time_step
+        self.num_cut_off = 0
+        self.pictures: dict[str, Any] = {}
+
+    def episodes(self, count: int, seed: int, start: int = 0) -> Iterator[_Played]:
+        """Episodes `start` to `count - 1`, each with the value of its first state.
+
+        Each has a seed of its own.
+        """
+        size = self._environment.batch_size
+        self.num_cut_off, self.pictures = 0, {}
+        with leaving_no_trace(self._agent, seed + start), summary._recording_to(None):
+            for first in range(start, count, size):
+                seeds = [derive_seed(seed, "episode", first + row) for row in range(size)]
+                self._environment._reset(seeds)
+                if self._match is not None:
+                    self._match.begin(self._environment, first, seeds)
+                yield from self._play_round(min(size, count - first))
+
+    def _play_round(self, count: int) -> Iterator[_Played]:
+        environment, match = self._environment, self._match
+        actor = Actor(self._agent, environment.batch_size)
+        decide = evaluation_policy(self._agent, self.epsilon_greedy)
+        environment._finished.clear()
+        actor.observe(environment._table)
+        with torch.no_grad():
+            value = self._agent.algorithm.predict_value(*actor.inputs())
+        values = [None] * count if value is None else value.tolist()
+        totals = np.zeros(environment.batch_size)
+        done: dict[int, _Episode] = {}
+        length = 0
+        self._show(count, done)
+        while len(done) < count and length != self._cap:
+            actor.act(decide)
+            playing = [row for row in range(count) if row not in done]
+            signs = np.ones(len(totals)) if match is None else match.answer(actor.action, playing)
+            with summary._recording_to(self._keep_picture):
+                environment._step(actor.action)
+            actor.observe(environment._table)
+            self._show(count, done)
+            length += 1
+            rewards = environment._table.arrays.reward.reshape(len(totals), -1).sum(1)
+            totals[playing] += (signs * rewards)[playing]
+            for episode in environment._finished:
+                if episode.env_id < count:
+                    done.setdefault(episode.env_id, episode)
+            environment._finished.clear()
+            self._after_step()
+        self.num_cut_off += count - len(done)
+        has_success = any("SuccessRate" in episode.extras for episode in done.values())
+        extras = {"SuccessRate": 0.0} if has_success else {}
+        for row in range(count):
+            total = float(totals[row])
+            episode = done.get(row) or _Episode(row, total, length, extras)
+            if match is not None:
+                results = episode.extras | match.results(row, total)
+                episode = episode._replace(total_reward=total, extras=results)
+            yield episode, values[row]
+
+    def _keep_picture(self, item: summary._Item) -> None:
+        if item.kind == "image" and item.name not in self.pictures:
+            self.pictures[item.name] = copy.deepcopy(item.value)
+
+    def _show(self, count: int, done: dict[int, _Episode]) -> None:
+        if self._on_time_step is not None:
+            for row in range(count):
+                if row not in done:
+                    self._on_time_step(row)
+
+
+def evaluation_metrics(played: Iterable[_Played]) -> dict[str, float]:
+    episodes, values = zip(*played)
+    has_values = values[0] is not None
+    initial_value = {"Metrics/InitialValue": statistics.fmean(values)} if has_values else {}
+    return episode_metrics(episodes) | initial_value

@@ -1,0 +1,141 @@
+"""Groups the runs of one task by their bindings, and works out what may be said of each group."""
+
+from __future__ import annotations
+
+import collections
+import dataclasses
+import functools
+import itertools
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from alf_like.workflow._report.curves import Array, resampled
+from alf_like.workflow._report.runs import Run
+from alf_like.workflow._report.statistics import Estimate, chance_to_beat, estimated_iqm
+from alf_like.workflow._scores import default_metric, sign_of
+from alf_like.workflow._text_table import shortened
+
+ENOUGH_SEEDS = 5
+MOST_COMPARED = 10
+_GRID_POINTS = 200
+
+_Band = tuple[Array, Estimate]
+
+
+@dataclasses.dataclass
+class Group:
+    """
+    Attributes:
+        bindings: Those in which the groups differ.
+        counted: The finished runs with a score, one for each seed. Only they enter statistics.
+    """
+
+    bindings: dict[str, str]
+    runs: list[Run]
+    counted: list[Run]
+    scores: Array
+    name: str = ""
+    _bands: dict[tuple[str, str], _Band | None] = dataclasses.field(default_factory=dict)
+
+    @functools.cached_property
+    def iqm(self) -> Estimate:
+        return (
+            estimated_iqm(self.scores) if self.counted else Estimate(math.nan, math.nan, math.nan)
+        )
+
+    @property
+    def marks(self) -> list[str]:
+        unfinished = sum(not run.is_finished for run in self.runs)
+        repeated = len(self.runs) - unfinished - len(self.counted)
+        return [
+            *["too few seeds"] * (len(self.counted) < ENOUGH_SEEDS),
+            *[f"{unfinished} unfinished"] * bool(unfinished),
+            *[f"{repeated} without a score or a seed of its own"] * bool(repeated),
+        ]
+
+    def label(self, length: int) -> str:
+        """The bindings in few words, with the algorithm first."""
+        parts = []
+        for key, text in self.bindings.items():
+            scope, slash, rest = key.rpartition("/")
+            parts += [f"{scope}{slash}{rest.rpartition('.')[2]} = {text}"] * (text != "unset")
+        parts.sort(key=lambda part: not part.startswith("algorithm_ctor"))
+        return shortened(", ".join(parts), length)
+
+    def band(self, tag: str, axis: str) -> _Band | None:
+        """Over the stretch that all its runs cover, so that every point rests on the same ones."""
+        if (tag, axis) not in self._bands:
+            self._bands[tag, axis] = self._new_band(tag, axis)
+        return self._bands[tag, axis]
+
+    def _new_band(self, tag: str, axis: str) -> _Band | None:
+        curves = [run.curves[tag] for run in self.counted if tag in run.curves]
+        if not curves:
+            return None
+        xs = [getattr(curve, axis) for curve in curves]
+        end = min(x[-1] for x in xs)
+        grid = np.linspace(min(end, max(x[0] for x in xs)), end, _GRID_POINTS)
+        return grid, estimated_iqm(
+            np.stack([resampled(x, c.values, grid) for x, c in zip(xs, curves)])
+        )
+
+
+class Comparison:
+    """`groups` has the best first."""
+
+    def __init__(self, runs: Sequence[Run], first_number: int = 0) -> None:
+        self.runs, self.task = runs, runs[0].task
+        judged = [run for run in runs if run.is_finished] or runs
+        usual = default_metric({tag for run in judged for tag in (*run.curves, *run.finals)})
+        goals = {run.goal for run in runs}
+        self.metric, self.sign = (len(goals) == 1 and goals.pop()) or (usual, sign_of(usual))
+        bound = sorted({key for run in runs for key in run.bound})
+        self.keys = [key for key in bound if len({run.value(key) for run in runs}) > 1]
+        self.common = {key: runs[0].value(key) for key in bound if key not in self.keys}
+        alike = collections.defaultdict(list)
+        for run in runs:
+            alike[tuple(map(run.value, self.keys))].append(run)
+        groups = [self._group(values, members) for values, members in alike.items()]
+        self.groups = sorted(
+            groups, key=lambda g: -self.sign * g.iqm.value if g.counted else math.inf
+        )
+        for number, group in enumerate(self.groups, first_number):
+            group.name = _letters(number)
+
+    def _group(self, values: Sequence[str], runs: list[Run]) -> Group:
+        scored = (run for run in runs if run.is_finished and math.isfinite(run.score(self.metric)))
+        by_seed = {run.seed: run for run in scored}
+        counted = [by_seed[seed] for seed in sorted(by_seed)]
+        scores = np.array([run.score(self.metric) for run in counted])
+        return Group(dict(zip(self.keys, values)), runs, counted, scores)
+
+    @property
+    def shown(self) -> list[Group]:
+        return self.groups[:MOST_COMPARED]
+
+    @functools.cached_property
+    def chances(self) -> dict[tuple[str, str], Estimate]:
+        """For each pair of the shown groups, that a run of the first beats one of the second."""
+        found = {}
+        for ours, theirs in itertools.combinations([g for g in self.shown if g.counted], 2):
+            value, low, high = chance_to_beat(self.sign * ours.scores, self.sign * theirs.scores)
+            found[ours.name, theirs.name] = Estimate(value, low, high)
+            found[theirs.name, ours.name] = Estimate(1 - value, 1 - high, 1 - low)
+        return found
+
+
+def _letters(number: int) -> str:
+    more, letter = divmod(number, 26)
+    return (_letters(more - 1) if more else "") + chr(ord("A") + letter)
+
+
+def compare(runs: Sequence[Run]) -> list[Comparison]:
+    by_task = collections.defaultdict(list)
+    for run in runs:
+        by_task[run.task].append(run)
+    comparisons: list[Comparison] = []
+    for task in sorted(by_task):
+        comparisons.append(Comparison(by_task[task], sum(len(c.groups) for c in comparisons)))
+    return comparisons

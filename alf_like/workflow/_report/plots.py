@@ -1,0 +1,189 @@
+"""The report's picture: a row of panels after another."""
+
+from __future__ import annotations
+
+import io
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+import matplotlib
+import numpy as np
+from matplotlib import ticker
+from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
+from PIL import Image
+
+from alf_like.workflow._report.comparison import Comparison, Group
+from alf_like.workflow._report.curves import Curve, read_curves, thinned
+from alf_like.workflow._report.runs import Run
+from alf_like.workflow._scores import PREFERRED, name_of
+from alf_like.workflow._text_table import shortened
+
+_STYLE: Any = {
+    "text.parse_math": False,  # A user's text may have dollar signs.
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "axes.grid": True,
+    "axes.axisbelow": True,
+    "grid.alpha": 0.25,
+    "font.size": 10,
+}
+_WIDTH, _ROW_HEIGHT, _DPI = 11, 3.1, 120
+_LONGEST_LABEL = 60
+_MOST_UNFINISHED = 20
+_POINTS = 500
+
+
+def picture(comparison: Comparison) -> bytes:
+    with matplotlib.rc_context(_STYLE), warnings.catch_warnings(action="ignore"):
+        is_single = len(comparison.runs) == 1
+        figure = _single(comparison.runs[0]) if is_single else _several(comparison)
+        figure.suptitle(_short(comparison.task), fontweight="bold")
+        figure.savefig(content := io.BytesIO(), format="png", dpi=_DPI)
+    return content.getvalue()
+
+
+def one_above_another(pictures: Sequence[bytes]) -> bytes:
+    pixels = np.concatenate(
+        [Image.open(io.BytesIO(content)).convert("RGB") for content in pictures]
+    )
+    Image.fromarray(pixels).save(whole := io.BytesIO(), "PNG")
+    return whole.getvalue()
+
+
+def _short(text: str) -> str:
+    return shortened(text, _LONGEST_LABEL)
+
+
+def _label(group: Group) -> str:
+    return f"{group.name}: {group.label(_LONGEST_LABEL)}".removesuffix(": ")
+
+
+def _axes(axes: Any, x: str, y: str) -> None:
+    axes.set(xlabel=x, ylabel=y)
+    axes.xaxis.set_major_formatter(ticker.FuncFormatter(_tick))
+
+
+def _tick(value: float, _: Any) -> str:
+    if abs(value) >= 1e6:
+        return f"{value / 1e6:g}M"
+    return f"{value / 1e3:g}k" if abs(value) >= 1e3 else f"{value:g}"
+
+
+def _several(comparison: Comparison) -> Figure:
+    groups, runs = comparison.shown, comparison.runs
+    tags = [tag for tag in PREFERRED if any(tag in run.curves for run in runs)]
+    heights = [*[_ROW_HEIGHT] * len(tags), 1.1 + 0.3 * len(groups)]
+    figure = Figure((_WIDTH, sum(heights) + 0.4), layout="constrained")
+    *rows, bottom = figure.subfigures(len(heights), height_ratios=heights, squeeze=False).flat
+    for row, tag in zip(rows, tags):
+        units = {"steps": runs[0].step_name, "seconds": "wall time, seconds"}
+        for axes, (axis, unit) in zip(row.subplots(1, 2, sharey=True), units.items()):
+            _axes(axes, unit, name_of(tag) if axis == "steps" else "")
+            for number, group in enumerate(groups):
+                _draw_group(axes, group, tag, axis, f"C{number}")
+    keys = [Line2D([], [], color=f"C{number}") for number in range(len(groups))]
+    for row in rows[:1]:
+        row.legend(
+            keys,
+            [g.name for g in groups],
+            loc="outside upper right",
+            ncols=len(keys),
+            frameon=False,
+        )
+    axes = bottom.subplots()
+    for number, group in enumerate(groups):
+        value, low, high = group.iqm
+        axes.barh(number, high - low, 0.6, low, color=f"C{number}", alpha=0.3)
+        axes.plot([value] * 2, [number - 0.3, number + 0.3], color=f"C{number}", linewidth=3)
+        axes.plot(group.scores, [number] * len(group.scores), ".", color="0.25", markersize=5)
+    axes.set_yticks(range(len(groups)), list(map(_label, groups)))
+    axes.set_ylim(len(groups) - 0.5, -0.5)
+    axes.use_sticky_edges = False
+    axes.set_xlabel(f"final {name_of(comparison.metric)}: interquartile mean, interval and runs")
+    for number, label in enumerate(axes.get_yticklabels()):
+        label.set_color(f"C{number}")
+    return figure
+
+
+def _draw_group(axes: Any, group: Group, tag: str, axis: str, colour: str) -> None:
+    if (band := group.band(tag, axis)) is not None:
+        grid, (value, low, high) = band
+        axes.fill_between(grid, low, high, color=colour, alpha=0.2, linewidth=0)
+        axes.plot(grid, value, color=colour, marker="o" if grid[0] == grid[-1] else "")
+    unfinished = [
+        run.curves[tag] for run in group.runs if not run.is_finished and tag in run.curves
+    ]
+    for curve in unfinished[:_MOST_UNFINISHED]:
+        axes.plot(getattr(curve, axis), curve.values, "--", color=colour, linewidth=0.8)
+
+
+def _single(run: Run) -> Figure:
+    train = read_curves(run.folder / "train", ["loss", "grad_norm/", "time/"])
+    evaluated = read_curves(run.folder / "eval", ["Metrics/InitialValue", "time/test"])
+    scores = {name_of(tag): curve for tag, curve in run.curves.items()}
+    is_rl = bool(run.status.get("env_steps"))
+    unit = "updates" if run.counts_updates else "iterations" if is_rl else "epochs"
+    figure = Figure((_WIDTH, 3 * _ROW_HEIGHT), layout="constrained")
+    panels = figure.subplots(3, 2).ravel()
+    first = {k: c for k, c in scores.items() if "loss" not in k} or scores
+    what = "return" if len(first) != 1 and is_rl else next(iter(first), "score")
+    _lines(panels[0], first, run.step_name, what)
+    _lines(panels[1], first, "wall time, seconds", what, "seconds")
+    _lines(panels[2], _named(train, "loss/") or _named(train, "loss"), unit, "loss")
+    if is_rl:
+        _lines(panels[3], _named(evaluated, "Metrics/"), unit, "value of the first state")
+    else:
+        _lines(
+            panels[3], {k: c for k, c in scores.items() if "loss" in k}, unit, "loss of an epoch"
+        )
+    _lines(panels[4], norms := _named(train, "grad_norm/"), unit, "gradient norm")
+    if norms and all((curve.values > 0).any() for curve in norms.values()):
+        panels[4].set_yscale("log")
+        panels[4].yaxis.set_major_formatter(ticker.FuncFormatter(_tick))
+        panels[4].yaxis.set_minor_formatter(ticker.NullFormatter())
+    spent = where_the_time_went(run, train, evaluated)
+    bars = panels[5].barh(list(spent)[::-1], list(spent.values())[::-1], color="C0")
+    panels[5].bar_label(bars, [f" {s / sum(spent.values()):.0%}" for s in spent.values()][::-1])
+    panels[5].set_xlabel("where the time went, seconds")
+    panels[5].margins(x=0.12)
+    return figure
+
+
+def _named(curves: dict[str, Curve], start: str) -> dict[str, Curve]:
+    return {t.removeprefix(start) or t: curve for t, curve in curves.items() if t.startswith(start)}
+
+
+def _lines(axes: Any, curves: dict[str, Curve], x: str, y: str, axis: str = "steps") -> None:
+    _axes(axes, x, y)
+    lines = []
+    for curve in (thinned(curve, _POINTS) for curve in curves.values()):
+        lines += axes.plot(getattr(curve, axis), curve.values, marker="." * (len(curve.steps) < 40))
+    if len(lines) > 1:
+        axes.legend(lines, list(map(_short, curves)), fontsize=8)
+    elif not lines:
+        axes.text(0.5, 0.5, "not logged", transform=axes.transAxes, ha="center", color="0.5")
+
+
+def where_the_time_went(
+    run: Run, train: dict[str, Curve], evaluated: dict[str, Curve]
+) -> dict[str, float]:
+    """Seconds. Each summary holds the mean time of a call since the one before."""
+
+    def total(tag: str, calls: str) -> float:
+        if tag not in train or not train[tag].steps[-1]:
+            return 0.0
+        steps, _, means = train[tag]
+        return float(np.average(means, weights=np.diff(steps, prepend=0))) * run.status.get(
+            calls, 0
+        )
+
+    calls = "iteration" if run.status.get("env_steps") else "updates"
+    names = {"unroll": "collecting", "load": "reading data", "train": "updates"}
+    spent = {name: total(f"time/{tag}", calls) for tag, name in names.items()}
+    spent["after_train_iter"] = total("time/after_train_iter", calls)
+    spent["evaluation"] = evaluated["time/test"].values.sum() if "time/test" in evaluated else 0
+    whole = max((curve.seconds[-1] for curve in (*train.values(), *evaluated.values())), default=0)
+    spent["compiling, saving, the rest"] = whole - sum(spent.values())
+    return {name: seconds for name, seconds in spent.items() if seconds > 0}

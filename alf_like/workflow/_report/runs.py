@@ -1,0 +1,148 @@
+"""What a report needs of each run. It only reads."""
+
+from __future__ import annotations
+
+import dataclasses
+import itertools
+import math
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from alf_like._config import gin_session
+from alf_like._config.statements import map_leaves, to_text
+from alf_like._storage.run_folder import read_status
+from alf_like.core.errors import ConfigError
+from alf_like.trainers._journal import Journal
+from alf_like.trainers._record import RunRecord
+from alf_like.workflow import _status
+from alf_like.workflow._report.curves import Curve, read_curves, thinned
+from alf_like.workflow._scores import INCIDENTAL, PREFERRED, final_metrics, read_sweep
+
+MOST_RUNS = 10_000
+_KEPT_POINTS = 1000
+_RETURN = "Metrics_vs_EnvironmentSteps/AverageReturn"
+
+
+@dataclasses.dataclass
+class Run:
+    """
+    Attributes:
+        bound: What the user has set, as gin text by key, and what else makes a run differ.
+        defaults: The values of the other parameters.
+        curves: By the tags of `stop_metric`, against environment steps or else epochs.
+    """
+
+    folder: Path
+    name: str
+    state: str
+    status: dict[str, Any]
+    seed: int
+    bound: dict[str, str]
+    defaults: dict[str, str]
+    finals: dict[str, float]
+    curves: dict[str, Curve]
+
+    @property
+    def is_finished(self) -> bool:
+        return self.state == "finished"
+
+    @property
+    def step_name(self) -> str:
+        if self.status.get("env_steps"):
+            return "environment steps"
+        return "updates" if self.counts_updates else "epochs"
+
+    @property
+    def counts_updates(self) -> bool:
+        return self.value("TrainerConfig.update_counter_every_mini_batch") == "True"
+
+    @property
+    def goal(self) -> tuple[str, int] | None:
+        """The metric that its sweep ranks by, and 1 if more of that is better or else -1."""
+        sweep = read_sweep(self.folder.resolve().parent.parent)
+        return (sweep["metric"], sweep["sign"]) if "metric" in sweep else None
+
+    def value(self, key: str) -> str:
+        return self.bound.get(key) or self.defaults.get(key, "unset")
+
+    @property
+    def task(self) -> str:
+        """Scores are compared within one."""
+        name = self.bound.get("create_environment.env_name") or self.status.get("env_name")
+        name = name or self.bound.get("TrainerConfig.data_ctor", f"the task of {self.name}")
+        sources = ("image_folder.root", "segmentation_folder.root", "text_table.path")
+        return " ".join(t.strip("'@") for t in (name, *filter(None, map(self.bound.get, sources))))
+
+    def score(self, metric: str) -> float:
+        """At its end or, for one that has not finished, so far."""
+        if self.is_finished and metric in self.finals:
+            return self.finals[metric]
+        return float(self.curves[metric].values[-1]) if metric in self.curves else math.nan
+
+
+def read_runs(roots: Sequence[str]) -> tuple[list[Run], list[str]]:
+    """Those in and under the folders, and a note on each that cannot be read."""
+    folders: dict[Path, Path] = {}
+    for root in (Path(os.path.expanduser(root)) for root in roots):
+        if not (found := list(itertools.islice(_status.runs_under(root), MOST_RUNS + 1))):
+            raise ConfigError(f"there is no run in or under {root}. Give another --root_dir.")
+        folders |= {folder.resolve(): folder for folder in found}
+        if len(folders) > MOST_RUNS:
+            raise ConfigError(f"a report takes {MOST_RUNS:,} runs at most. Give fewer folders.")
+    common = Path(os.path.commonpath([folder.parent for folder in folders]))
+    runs, notes = [], []
+    for resolved, folder in folders.items():
+        name = str(resolved.relative_to(common))
+        try:
+            runs.append(_read(folder, name))
+        except (ConfigError, OSError) as error:
+            notes.append(f"{name} is left out: {error}")
+    if not runs:
+        raise ConfigError(f"no run can be read. {notes[0]}")
+    return runs, notes
+
+
+def _text(value: Any) -> str:
+    """0.0 is no other setting than 0."""
+    return to_text(map_leaves(lambda x: int(x) if type(x) is float and x % 1 == 0 else x, value))
+
+
+def _read(folder: Path, name: str) -> Run:
+    status, record = read_status(folder), RunRecord.read(folder)
+    if record is None:
+        raise ConfigError(status.get("error") or "its run.json is damaged.")
+    bound, defaults = (
+        {key: _text(value) for key, value in gin_session.plain_values(configuration).items()}
+        for configuration in (record.configuration(), record.default_bindings())
+    )
+    bound = {k: text for k, text in bound.items() if k not in INCIDENTAL and k not in record.idle}
+    changes = [
+        f"{change} at iteration {entry.iteration}"
+        for entry in Journal(folder).entries
+        for change in entry.changes
+        if change.partition(":")[0] not in INCIDENTAL and ": " in change
+        if not change.startswith(("TrainerConfig.num_env_steps", "TrainerConfig.num_iterations"))
+        or entry.bindings
+    ]
+    bound |= {"changed": "; ".join(changes)} if changes else {}
+    bound |= {"ranks": str(count)} if (count := status.get("num_ranks", 1)) > 1 else {}
+    defaults |= {"changed": "nothing", "ranks": "1"}
+    curves = {tag: thinned(c, _KEPT_POINTS) for tag, c in _score_curves(folder, status).items()}
+    state = _status.state_of(status).partition(" ")[0]
+    return Run(
+        folder, name, state, status, record.seed, bound, defaults, final_metrics(folder), curves
+    )
+
+
+def _score_curves(folder: Path, status: dict[str, Any]) -> dict[str, Curve]:
+    curves: dict[str, Curve] = {}
+    for part in ("eval", "train"):
+        if status.get("env_steps"):
+            found = read_curves(folder / part / "env_steps", [_RETURN])
+            curves |= {f"{part}/Metrics/AverageReturn": curve for curve in found.values()}
+        else:
+            found = read_curves(folder / part, ["eval/validation_", "Metrics/Loss"])
+            curves |= {f"{part}/{tag.removeprefix('eval/')}": c for tag, c in found.items()}
+    return {tag: curves[tag] for tag in PREFERRED if tag in curves}

@@ -1,0 +1,75 @@
+"""The matrix product is right for every shape, layout and vector width."""
+
+import ctypes
+import functools
+import math
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from alf_like._capture.cpu import library, program
+
+
+@functools.cache
+def kernel(lanes):
+    source = f"#define LANES {lanes}\n{program._bundled('matmul.cpp')}"
+    return library.load(source, fuses_multiply_add=True).matmul
+
+
+def multiply(lanes, a, b, start, out):
+    start_strides = (0, 0) if start is None else start.stride()
+    strides = (ctypes.c_long * 8)(*a.stride(), *b.stride(), *start_strides, *out.stride())
+    sizes = map(ctypes.c_long, (*out.shape, len(b)))
+    pointers = (ctypes.c_void_p(0 if x is None else x.data_ptr()) for x in (a, b, start, out))
+    kernel(lanes)(*sizes, *pointers, strides)
+    return out
+
+
+LAYOUTS = [
+    lambda make, rows, columns: make(rows, columns),
+    lambda make, rows, columns: make(columns, rows).T,
+    lambda make, rows, columns: make(rows, 2 * columns + 1)[:, 1::2],
+    lambda make, rows, columns: make(rows + 1, columns + 3)[1:, 3:],
+    lambda make, rows, columns: make(1, columns).expand(rows, columns),
+    lambda make, rows, columns: make(rows, 1).expand(rows, columns),
+]
+sizes = st.integers(1, 40) | st.sampled_from([1, 2, 4, 64, 100, 128, 200, 256, 259, 520])
+layouts = st.sampled_from(LAYOUTS)
+
+
+@pytest.mark.parametrize("lanes", [4, 8, 16])
+@settings(max_examples=300)
+@given(
+    st.tuples(sizes, sizes, sizes) | st.tuples(*[st.sampled_from([128, 136, 139, 264])] * 3),
+    st.tuples(layouts, layouts, st.none() | layouts, st.sampled_from(LAYOUTS[:4])),
+    st.booleans(),
+)
+def test_product_of_whole_numbers_is_exact(lanes, shape, chosen, after_relu):
+    (m, n, k), generator = shape, torch.Generator().manual_seed(0)
+    made = []
+
+    def make(*size):
+        made.append(torch.randint(-4, 5, size, generator=generator).float())
+        return made[-1].relu_() if after_relu else made[-1]
+
+    a, b = chosen[0](make, m, k), chosen[1](make, k, n)
+    start, out = chosen[2] and chosen[2](make, m, n), chosen[3](make, m, n)
+    around = made[-1].sum() - out.sum()
+    assert torch.equal(multiply(lanes, a, b, start, out), a @ b + (0 if start is None else start))
+    assert made[-1].double().sum() - out.double().sum() == around
+
+
+def test_skipping_zeros_changes_no_number_and_hides_no_nan():
+    generator = torch.Generator().manual_seed(0)
+    a, b = (
+        torch.randn(64, 256, generator=generator).relu(),
+        torch.randn(256, 128, generator=generator),
+    )
+    a[:, 5], a[3, 9], b[5, 70] = 0, math.nan, math.inf
+    whole = multiply(8, a, b, None, torch.empty(64, 128))
+    # So few rows at a time are never searched for zeros.
+    strips = torch.cat([multiply(8, part, b, None, torch.empty(16, 128)) for part in a.split(16)])
+    torch.testing.assert_close(whole, strips, rtol=0, atol=0, equal_nan=True)
+    assert torch.equal(whole.isnan(), (a @ b).isnan()) and whole[:, 70].isnan().all()
