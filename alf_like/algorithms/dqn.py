@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from alf_like import ops
-from alf_like.algorithms.base import OffPolicyAlgorithm
+from alf_like.algorithms.base import Algorithm, OffPolicyAlgorithm
 from alf_like.algorithms.td_loss import NStepTDLoss, OneStepTDLoss, Value
 from alf_like.core._configurable import configurable
 from alf_like.core.checks import NonNegative, PositiveCount
@@ -85,6 +85,12 @@ class DqnAlgorithm(OffPolicyAlgorithm):
         self._double_q = double_q
         self._epsilon_spread = epsilon_spread
         self.add_optimizer(q_optimizer or Adam(), name="q")
+
+    @staticmethod
+    def why_unused(parameter: str, algorithm: Algorithm) -> str | None:
+        if parameter == "epsilon_spread" and algorithm.num_environments == 1:
+            return "there is only one environment"
+        return None
 
     def initial_state(self, batch_size: int) -> Nest:
         return self.q_network.initial_state(batch_size)

@@ -93,7 +93,7 @@ class SacAlgorithm(OffPolicyAlgorithm):
         self.actor = actor_network_cls(observation_spec, action_spec)
         critic_cls = q_network_cls if self._is_discrete else critic_network_cls
         self.critics = Ensemble(critic_cls(observation_spec, action_spec) for _ in range(2))
-        if any(getattr(critic, "_needs_dqn", False) for critic in self.critics):
+        if not all(getattr(critic, "gives_plain_values", True) for critic in self.critics):
             raise ConfigError(
                 "SacAlgorithm's critics give plain values. Unset QNetwork's head_ctor, latent_ctor "
                 "and noisy_std, or use DqnAlgorithm."

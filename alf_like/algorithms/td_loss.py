@@ -7,11 +7,13 @@ import torch
 from torch import Tensor, nn
 
 from alf_like import ops
+from alf_like.algorithms.base import Algorithm
 from alf_like.algorithms.transitions import Transitions
 from alf_like.core._configurable import configurable
 from alf_like.core.checks import NonNegative, Range
 from alf_like.core.errors import ConfigError
 from alf_like.core.hyperparameter import Hyperparameter, ScheduledFraction
+from alf_like.core.nest import flatten
 from alf_like.core.time_step import Experience, Window
 from alf_like.networks import CategoricalReturns, QuantileReturns
 
@@ -51,6 +53,12 @@ class NStepTDLoss(nn.Module):
         self.register_buffer("is_rescaled", torch.ones(()) if rescale_values else None)
         self._rescales = rescale_values
         self._kappa = huber_kappa
+
+    @staticmethod
+    def why_unused(parameter: str, algorithm: Algorithm) -> str | None:
+        if parameter == "burn_in_steps" and not flatten(algorithm.initial_state(1)):
+            return "no network has a memory"
+        return None
 
     def transitions(self, batch: Experience) -> Transitions:
         window = self.window

@@ -1,6 +1,7 @@
 """Heads that turn features into an action distribution."""
 
 from collections.abc import Callable
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -13,9 +14,21 @@ from alf_like.ops.masking import _ILLEGAL, mask_illegal
 
 # A small last layer makes the first policy nearly the same in every state.
 _HEAD_GAIN = 0.01
+_T = TypeVar("_T")
+
+
+def _for_continuous_actions(target: _T) -> _T:
+    """Gives a class or a function its `why_unused`."""
+
+    def why_unused(parameter: str, algorithm: Any) -> str | None:
+        return "the actions are discrete" if algorithm.action_spec.is_discrete else None
+
+    target.why_unused = staticmethod(why_unused)  # type: ignore[attr-defined]
+    return target
 
 
 @configurable(denylist=["value"])
+@_for_continuous_actions
 def clipped_exp(value: Tensor, clip_value_min: float = -20, clip_value_max: float = 2) -> Tensor:
     """The exponential of `value`, clipped first."""
     return value.clamp(clip_value_min, clip_value_max).exp()
@@ -53,6 +66,7 @@ class CategoricalProjectionNetwork(nn.Module):
 
 
 @configurable(denylist=["input_size", "action_spec"])
+@_for_continuous_actions
 class NormalProjectionNetwork(nn.Module):
     """A normal distribution over continuous actions.
 

@@ -51,6 +51,9 @@ class QNetwork(_Encoded):
         head_ctor: A head that gives distributions of returns, such as `QuantileQHead`. Illegal
             actions are then left for the algorithm to mask.
         latent_ctor: A bottleneck with losses of its own before the head: `VariationalLatent`.
+
+    Attributes:
+        gives_plain_values: Whether a value is one number, with no noise and no loss of its own.
     """
 
     def __init__(
@@ -102,7 +105,7 @@ class QNetwork(_Encoded):
                 f"with a latent, training calls with_losses and not {kind.__name__}.forward. "
                 "Override both."
             )
-        self._needs_dqn = bool(head_ctor or latent_ctor or noisy_std is not None)
+        self.gives_plain_values = not (head_ctor or latent_ctor) and noisy_std is None
 
     def forward(
         self, observation: Nest, state: Nest = (), step_type: Tensor | None = None
