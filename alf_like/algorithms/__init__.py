@@ -1,6 +1,6 @@
 """The `Algorithm` base classes, and one file for each algorithm."""
 
-from alf_like.algorithms.actor_critic import ActorCriticAlgorithm, ActorCriticLoss
+from alf_like.algorithms.actor_critic import ActorCriticAlgorithm, ActorCriticBase, ActorCriticLoss
 from alf_like.algorithms.base import Algorithm, OffPolicyAlgorithm, OnPolicyAlgorithm
 from alf_like.algorithms.classifier import Classifier
 from alf_like.algorithms.ddpg import DdpgAlgorithm, Td3Algorithm
@@ -20,6 +20,7 @@ from alf_like.algorithms.transitions import Transitions
 __all__ = [
     "MCTS",
     "ActorCriticAlgorithm",
+    "ActorCriticBase",
     "ActorCriticLoss",
     "Algorithm",
     "Classifier",

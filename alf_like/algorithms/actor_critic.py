@@ -6,9 +6,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from alf_like import ops
+from alf_like import configurable, ops
 from alf_like.algorithms.base import Algorithm, OnPolicyAlgorithm
-from alf_like.core._configurable import configurable
 from alf_like.core.hyperparameter import Hyperparameter, ScheduledFraction, ScheduledWeight
 from alf_like.core.nest import Nest
 from alf_like.core.specs import TensorSpec
@@ -94,9 +93,16 @@ class ActorCriticLoss(nn.Module):
         return LossInfo(losses, extra={"entropy": entropy, "value": value})
 
 
-class _ActorCritic(Algorithm):
-    """A policy and a value function. A2C and PPO differ in their loss and their use of data."""
+class ActorCriticBase(Algorithm):
+    """A policy and a value function. A2C and PPO differ in their loss and their use of data.
 
+    Derive from it and from `OnPolicyAlgorithm` or `OffPolicyAlgorithm`.
+
+    Attributes:
+        default_loss_class: What `loss_class` is when it is unset.
+    """
+
+    default_loss_class: Callable[..., ActorCriticLoss] = ActorCriticLoss
     defaults = {"Adam.gradient_clipping": 0.5, "Adam.clip_by_global_norm": True, "Adam.eps": 1e-5}
 
     def __init__(
@@ -111,11 +117,9 @@ class _ActorCritic(Algorithm):
         super().__init__(observation_spec, action_spec)
         self.actor = actor_network_ctor(observation_spec, action_spec)
         self.critic = value_network_ctor(observation_spec)
-        self.loss = (loss_class or self._default_loss)()
+        self.loss = (loss_class or self.default_loss_class)()
         self.use_window(self.window)
         self.add_optimizer(optimizer or Adam())
-
-    _default_loss: Callable[..., ActorCriticLoss] = ActorCriticLoss
 
     def initial_state(self, batch_size: int) -> Nest:
         return self.actor.initial_state(batch_size), self.critic.initial_state(batch_size)
@@ -157,7 +161,7 @@ class _ActorCritic(Algorithm):
 
 
 @configurable(denylist=["observation_spec", "action_spec"])
-class ActorCriticAlgorithm(_ActorCritic, OnPolicyAlgorithm):
+class ActorCriticAlgorithm(ActorCriticBase, OnPolicyAlgorithm):
     """One policy-gradient step on each unroll. `loss_class` is `ActorCriticLoss` by default."""
 
     defaults = {"TrainerConfig.unroll_length": 16, "Adam.lr": 7e-4}

@@ -7,16 +7,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from alf_like import configurable, ops
 from alf_like.algorithms.regularizers import (
     ConditionalDecoder,
     CutMix,
     VirtualAdversarialLoss,
-    _cross_entropy,
-    _one_hot,
-    _shifted,
+    shift_randomly,
 )
 from alf_like.algorithms.supervised import SupervisedAlgorithm
-from alf_like.core._configurable import configurable
 from alf_like.core.batch import Batch, Prediction
 from alf_like.core.checks import Count
 from alf_like.core.errors import ConfigError
@@ -83,7 +81,7 @@ class Classifier(SupervisedAlgorithm):
 
     def train_step(self, batch: Batch) -> LossInfo:  # type: ignore[override]
         inputs = unmixed = self._augmented(batch.inputs)
-        labels = _one_hot(batch.targets, self._num_classes)
+        labels = nn.functional.one_hot(batch.targets, self._num_classes).float()
         if self.cutmix is not None:
             inputs, labels = self.cutmix(inputs, labels)
         if self.decoder is None:
@@ -93,7 +91,7 @@ class Classifier(SupervisedAlgorithm):
             logits = self._checked(self.model.head(features))
             losses = self.decoder(self.model, inputs, features, labels)
         smoothed = labels - self.label_smoothing.value * (labels - 1 / self._num_classes)
-        losses["cross_entropy"] = _cross_entropy(logits, smoothed)
+        losses["cross_entropy"] = ops.cross_entropy(logits, smoothed)
         if self.vat is not None:
             if batch.unlabeled is not None:
                 unmixed = torch.cat([unmixed, self._augmented(batch.unlabeled)])
@@ -103,7 +101,7 @@ class Classifier(SupervisedAlgorithm):
 
     def _augmented(self, inputs: Nest) -> Nest:
         inputs = map_structure(_scaled, inputs)
-        return _shifted(inputs, self._random_shift) if self._random_shift else inputs
+        return shift_randomly(inputs, self._random_shift) if self._random_shift else inputs
 
     def _checked(self, logits: Any) -> Tensor:
         if isinstance(logits, Tensor) and logits.shape[1:] == (self._num_classes,):

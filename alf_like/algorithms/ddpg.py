@@ -7,9 +7,9 @@ from typing import Annotated
 import torch
 from torch import Tensor
 
+from alf_like import configurable
 from alf_like.algorithms.base import OffPolicyAlgorithm
 from alf_like.algorithms.td_loss import NStepTDLoss, OneStepTDLoss
-from alf_like.core._configurable import configurable
 from alf_like.core.checks import PositiveCount, Range
 from alf_like.core.errors import ConfigError
 from alf_like.core.hyperparameter import Hyperparameter, ScheduledFraction, ScheduledWeight

@@ -8,10 +8,9 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from alf_like import ops
+from alf_like import configurable, ops
 from alf_like.algorithms.base import Algorithm, OffPolicyAlgorithm
 from alf_like.algorithms.td_loss import NStepTDLoss, OneStepTDLoss, Value
-from alf_like.core._configurable import configurable
 from alf_like.core.checks import NonNegative, PositiveCount
 from alf_like.core.errors import ConfigError
 from alf_like.core.hyperparameter import Hyperparameter, ScheduledFraction

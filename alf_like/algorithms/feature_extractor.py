@@ -8,9 +8,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from alf_like import ops
+from alf_like import configurable, ops
 from alf_like.algorithms.supervised import SupervisedAlgorithm
-from alf_like.core._configurable import configurable
 from alf_like.core.batch import Batch, Prediction
 from alf_like.core.checks import Positive, Range
 from alf_like.core.errors import ConfigError

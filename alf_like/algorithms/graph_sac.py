@@ -8,12 +8,11 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
-from alf_like import ops
+from alf_like import configurable, ops
 from alf_like.algorithms.feature_extractor import FeatureExtractor
 from alf_like.algorithms.sac import SacAlgorithm
 from alf_like.algorithms.td_loss import NStepTDLoss
 from alf_like.core import summary
-from alf_like.core._configurable import configurable
 from alf_like.core.checks import PositiveCount
 from alf_like.core.errors import ConfigError
 from alf_like.core.hyperparameter import ScheduledFraction, ScheduledWeight
@@ -102,14 +101,21 @@ class GraphSacAlgorithm(SacAlgorithm):
         if is_episodic:
             self.window = dataclasses.replace(self.window, length=num_rounds + 1)
 
-    def _act(self, time_step: TimeStep, state: Nest, is_greedy: bool) -> AlgStep:
-        graph = time_step.observation
-        nodes = graph["nodes"] if "nodes" in graph else self.extractor.features(graph)
-        return super()._act(_seen(time_step, nodes), state, is_greedy)._replace(info=nodes)
+    def node_features(self, graph: Nest) -> Tensor:
+        """`[B, N, F]`. `Segmenter` asks once for each image, and passes them back as `nodes`."""
+        return graph["nodes"] if "nodes" in graph else self.extractor.features(graph)
+
+    def rollout_step(self, time_step: TimeStep, state: Nest) -> AlgStep:
+        nodes = self.node_features(time_step.observation)
+        return super().rollout_step(_seen(time_step, nodes), state)._replace(info=nodes)
+
+    def predict_step(self, time_step: TimeStep, state: Nest) -> AlgStep:
+        nodes = self.node_features(time_step.observation)
+        return super().predict_step(_seen(time_step, nodes), state)._replace(info=nodes)
 
     def predict_value(self, time_step: TimeStep, state: Nest) -> Tensor:
         step = self.predict_step(time_step, state)
-        values, _ = self._q(step.output, _seen(time_step, step.info).observation, state[1])
+        values, _ = self.critics((_seen(time_step, step.info).observation, step.output), state[1])
         return torch.minimum(*values).sum(-1)
 
     def train_step(self, batch: Experience) -> LossInfo:

@@ -12,9 +12,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from alf_like import ops
+from alf_like import configurable, ops
 from alf_like.algorithms.supervised import SupervisedAlgorithm
-from alf_like.core._configurable import configurable
 from alf_like.core.batch import Batch, Prediction
 from alf_like.core.checks import BadValue, Positive, PositiveCount, Range, checked
 from alf_like.core.errors import ConfigError
@@ -22,8 +21,8 @@ from alf_like.core.hyperparameter import Hyperparameter, ScheduledWeight
 from alf_like.core.nest import Nest
 from alf_like.core.specs import TensorSpec
 from alf_like.core.time_step import LossInfo
-from alf_like.networks._layers import Activation, head
 from alf_like.networks.encoder import ConvLayers, FcLayers, LayerSize
+from alf_like.networks.layers import Activation, linear_head
 from alf_like.networks.particle_network import ParticleNetwork
 from alf_like.optimizers import Adam, Optimizer
 
@@ -35,7 +34,7 @@ def _generator(sizes: list[int], num_weights: int, use_fc_bn: bool) -> nn.Module
     for before, after in itertools.pairwise(sizes):
         norm = [nn.BatchNorm1d(after)] if use_fc_bn else []
         layers += [nn.Linear(before, after, bias=not use_fc_bn), *norm, nn.ReLU()]
-    last = head(sizes[-1], num_weights)
+    last = linear_head(sizes[-1], num_weights)
     nn.init.uniform_(last.bias, -1, 1)  # Times `scale`, this is a plain network's initialisation.
     return nn.Sequential(*layers, last)
 

@@ -4,8 +4,7 @@ from typing import Annotated, Literal
 
 from torch import nn
 
-from alf_like import ops
-from alf_like.core._configurable import configurable
+from alf_like import configurable, ops
 from alf_like.core.checks import NonNegative, Positive, PositiveCount, Range
 from alf_like.core.errors import ConfigError
 from alf_like.core.hyperparameter import Hyperparameter, ScheduledFraction, ScheduledWeight

@@ -6,10 +6,9 @@ from typing import Annotated, Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from alf_like import ops
+from alf_like import configurable, ops
 from alf_like.algorithms.base import OffPolicyAlgorithm
 from alf_like.algorithms.mcts import MCTS, Search
-from alf_like.core._configurable import configurable
 from alf_like.core.checks import Fraction, PositiveCount, Range
 from alf_like.core.errors import ConfigError
 from alf_like.core.hyperparameter import Hyperparameter, ScheduledFraction, ScheduledWeight
@@ -216,7 +215,7 @@ class MuzeroAlgorithm(OffPolicyAlgorithm):
             return torch.stack(outputs).unflatten(1, shape)
 
         logits, value = stacked([s.logits for s in steps]), stacked([s.value for s in steps])
-        policy_loss = -(targets.policy * logits.float().log_softmax(-1)).sum(-1)
+        policy_loss = ops.cross_entropy(logits, targets.policy)
         value_loss = self.value_support.loss(value, targets.value) * targets.known
         reward = stacked([s.reward for s in steps[1:]])
         reward_loss = self.reward_support.loss(reward, targets.reward[1:]) * targets.known[1:]

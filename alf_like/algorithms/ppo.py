@@ -4,10 +4,9 @@ from collections.abc import Callable
 
 from torch import Tensor
 
-from alf_like import ops
-from alf_like.algorithms.actor_critic import ActorCriticInfo, ActorCriticLoss, _ActorCritic
+from alf_like import configurable, ops
+from alf_like.algorithms.actor_critic import ActorCriticBase, ActorCriticInfo, ActorCriticLoss
 from alf_like.algorithms.base import OffPolicyAlgorithm
-from alf_like.core._configurable import configurable
 from alf_like.core.hyperparameter import Hyperparameter, ScheduledFraction, ScheduledWeight
 from alf_like.core.time_step import Window
 
@@ -47,7 +46,7 @@ class PPOLoss(ActorCriticLoss):
 
 
 @configurable(denylist=["observation_spec", "action_spec"])
-class PPOAlgorithm(_ActorCritic, OffPolicyAlgorithm):
+class PPOAlgorithm(ActorCriticBase, OffPolicyAlgorithm):
     """Several epochs of minibatch steps on each unroll. `loss_class` is `PPOLoss` by default."""
 
     is_on_policy = True
@@ -60,4 +59,4 @@ class PPOAlgorithm(_ActorCritic, OffPolicyAlgorithm):
         "TrainerConfig.whole_replay_buffer_training": True,
         "Adam.lr": 5e-4,
     }
-    _default_loss = PPOLoss
+    default_loss_class = PPOLoss

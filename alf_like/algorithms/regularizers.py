@@ -9,20 +9,19 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from alf_like.core._configurable import configurable
+from alf_like import configurable, ops
 from alf_like.core.checks import Positive, PositiveCount, Range
 from alf_like.core.hyperparameter import Hyperparameter, ScheduledFraction, ScheduledWeight
 from alf_like.core.specs import TensorSpec
-from alf_like.networks._inputs import _has_channels_last
-from alf_like.networks._layers import output_layers
 from alf_like.networks.encoder import LayerSize
-from alf_like.ops._precision import convolving_in
+from alf_like.networks.inputs import has_channels_last
+from alf_like.networks.layers import mlp_head
 
-__all__ = ["ConditionalDecoder", "CutMix", "VirtualAdversarialLoss"]
+__all__ = ["ConditionalDecoder", "CutMix", "VirtualAdversarialLoss", "shift_randomly"]
 
 
 def _side_axes(images: Tensor) -> tuple[int, int]:
-    return (-3, -2) if _has_channels_last(images.shape[1:]) else (-2, -1)
+    return (-3, -2) if has_channels_last(images.shape[1:]) else (-2, -1)
 
 
 def _along(axis: int, lines: Tensor, images: Tensor) -> Tensor:
@@ -32,7 +31,7 @@ def _along(axis: int, lines: Tensor, images: Tensor) -> Tensor:
     return lines.reshape(shape)
 
 
-def _shifted(images: Tensor, most: int) -> Tensor:
+def shift_randomly(images: Tensor, most: int) -> Tensor:
     """Moves each image by up to `most` pixels along each side, and repeats its edges."""
     for axis in _side_axes(images):
         side = images.shape[axis]
@@ -90,7 +89,7 @@ def _extra_pass(model: nn.Module) -> Iterator[None]:
     """Turns dropout off. Norm layers work as they did, but move copies of their statistics."""
     changes: list[tuple[nn.Module, str, Any]] = []
     for module in model.modules():
-        if isinstance(module, nn.modules.batchnorm._NormBase):
+        if hasattr(module, "track_running_stats"):  # Batch norm and instance norm.
             buffers = module.named_buffers(recurse=False)
             changes += [(module, name, buffer.clone()) for name, buffer in buffers]
         elif isinstance(module, nn.RNNBase):  # cuDNN differentiates it only in training mode.
@@ -147,7 +146,7 @@ class VirtualAdversarialLoss(nn.Module):
         """The weighted mean over `inputs`."""
         with _extra_pass(model):
             # Dropout, bfloat16 or TF32 would each move the logits by more than the probe does.
-            with torch.autocast(inputs.device.type, enabled=False), convolving_in("ieee"):
+            with ops.full_precision(inputs.device):
                 with torch.no_grad():
                     log_p = model(inputs).log_softmax(-1)
                 direction = _unit(torch.randn(inputs.shape, device=inputs.device))
@@ -164,12 +163,12 @@ class _ImageDecoder(nn.Module):
 
     def __init__(self, sizes: Sequence[int], shape: Sequence[int], width: int = 16) -> None:
         super().__init__()
-        self._channel_axis = -1 if _has_channels_last(shape) else -3
+        self._channel_axis = -1 if has_channels_last(shape) else -3
         self._sides = list(shape)
         channels = self._sides.pop(self._channel_axis)
         doublings = max(0, math.ceil(math.log2(max(self._sides) / 8)))
         plane = (width, *(math.ceil(side / 2**doublings) for side in self._sides))
-        layers = [output_layers([*sizes, math.prod(plane)], torch.relu), nn.Unflatten(1, plane)]
+        layers = [mlp_head([*sizes, math.prod(plane)], torch.relu), nn.Unflatten(1, plane)]
         for _ in range(doublings):
             layers += [nn.ReLU(), nn.ConvTranspose2d(width, width, 4, 2, 1)]
         self.layers = nn.Sequential(*layers, nn.ReLU(), nn.Conv2d(width, channels, 3, 1, 1))
@@ -216,7 +215,7 @@ class ConditionalDecoder(nn.Module):
         self.network = (
             _ImageDecoder(sizes, self._shape)
             if len(self._shape) == 3
-            else output_layers([*sizes, input_spec.numel], torch.relu)
+            else mlp_head([*sizes, input_spec.numel], torch.relu)
         )
 
     def decode(self, latent: Tensor, labels: Tensor) -> Tensor:
@@ -231,21 +230,13 @@ class ConditionalDecoder(nn.Module):
         error = (self.decode(latent, labels) - inputs).abs().reshape(len(inputs), -1).mean(1)
         size, num_classes = labels.shape
         others = torch.randint(num_classes, (size,), device=labels.device)
-        other_labels, latent = _one_hot(others, num_classes), latent.detach()
+        other_labels, latent = functional.one_hot(others, num_classes).float(), latent.detach()
         with _extra_pass(model):
             seen = model.features(self.decode(latent, other_labels))
-            mismatch = _cross_entropy(model.head(seen), other_labels)
+            mismatch = ops.cross_entropy(model.head(seen), other_labels)
         drift = (self.to_latent(seen) - latent).abs().mean(1)
         return {
             "reconstruction": self.reconstruction_weight.value * error,
             "decoded_class": self.class_weight.value * mismatch,
             "decoded_latent": self.latent_weight.value * drift,
         }
-
-
-def _one_hot(classes: Tensor, num_classes: int) -> Tensor:
-    return (classes.unsqueeze(-1) == torch.arange(num_classes, device=classes.device)).float()
-
-
-def _cross_entropy(logits: Tensor, labels: Tensor) -> Tensor:
-    return -(labels * logits.float().log_softmax(-1)).sum(-1)

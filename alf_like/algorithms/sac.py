@@ -10,10 +10,9 @@ from collections.abc import Callable
 import torch
 from torch import Tensor, nn
 
-from alf_like import ops
+from alf_like import configurable, ops
 from alf_like.algorithms.base import OffPolicyAlgorithm
 from alf_like.algorithms.td_loss import NStepTDLoss, OneStepTDLoss
-from alf_like.core._configurable import configurable
 from alf_like.core.checks import PositiveCount
 from alf_like.core.errors import ConfigError
 from alf_like.core.hyperparameter import Hyperparameter, ScheduledFraction, ScheduledWeight

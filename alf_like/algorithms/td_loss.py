@@ -6,10 +6,9 @@ from typing import Annotated, Any, TypeAlias
 import torch
 from torch import Tensor, nn
 
-from alf_like import ops
+from alf_like import configurable, ops
 from alf_like.algorithms.base import Algorithm
 from alf_like.algorithms.transitions import Transitions
-from alf_like.core._configurable import configurable
 from alf_like.core.checks import NonNegative, Range
 from alf_like.core.errors import ConfigError
 from alf_like.core.hyperparameter import Hyperparameter, ScheduledFraction

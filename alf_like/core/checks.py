@@ -119,6 +119,15 @@ def _is_ours(kind: Any) -> bool:
     )
 
 
+def _derives_from(kind: type, ours: type) -> bool:
+    """A user's copy of our class will do too. It has the same name and public attributes."""
+    public = [name for name in vars(ours) if not name.startswith("_")]
+    return issubclass(kind, ours) or any(
+        base.__name__ == ours.__name__ and all(hasattr(base, name) for name in public)
+        for base in kind.__mro__
+    )
+
+
 def _accepts(value: Any, origin: Any, arguments: tuple[Any, ...]) -> bool:
     if origin is Literal:
         return any(type(value) is type(choice) and value == choice for choice in arguments)
@@ -127,7 +136,7 @@ def _accepts(value: Any, origin: Any, arguments: tuple[Any, ...]) -> bool:
         if not _is_ours(product):
             return callable(value)
         if inspect.isclass(value):
-            return issubclass(value, typing.cast(type, product))
+            return _derives_from(value, typing.cast(type, product))
         return callable(value) and not _is_ours(type(value))
     if origin is float:
         is_array = not isinstance(value, _LITERALS) and hasattr(value, "dtype")
@@ -139,9 +148,9 @@ def _accepts(value: Any, origin: Any, arguments: tuple[Any, ...]) -> bool:
         return isinstance(value, collections.abc.Mapping)
     if origin is types.NoneType:
         return value is None
-    if origin in (bool, str) or _is_ours(origin):
+    if origin in (bool, str):
         return isinstance(value, origin)
-    return True
+    return not _is_ours(origin) or _derives_from(type(value), origin)
 
 
 def _describe(annotation: Any) -> str:

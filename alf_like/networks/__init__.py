@@ -2,17 +2,25 @@
 
 A network is called as `network(observation, state, step_type)` and returns `(output, state)`. The
 observation is `[B, ...]` or `[T, B, ...]`; the other two matter only to a recurrent network.
+The parts to build one from are in `encoder`, `inputs` and `layers`.
 """
 
 from alf_like.networks import _activations  # noqa: F401  (registers gin names)
-from alf_like.networks._layers import NoisyLinear, draws_noise, with_noise
 from alf_like.networks.actors import ActorDistributionNetwork, ActorNetwork
 from alf_like.networks.classifiers import MLP, ResNet
 from alf_like.networks.critics import CriticNetwork, Ensemble, ValueNetwork
-from alf_like.networks.distributions import Categorical, Distribution, Normal, SquashedNormal
+from alf_like.networks.distributions import (
+    Categorical,
+    CategoricalReturns,
+    Distribution,
+    Normal,
+    QuantileReturns,
+    SquashedNormal,
+)
 from alf_like.networks.encoder import EncodingNetwork, Network
 from alf_like.networks.graph import EdgeNetwork, GraphActorNetwork, GraphCriticNetwork
 from alf_like.networks.latent import VariationalLatent
+from alf_like.networks.layers import NoisyLinear, draws_noise, with_noise
 from alf_like.networks.muzero_models import Inference, MlpModel, OutputSizes, ResidualModel
 from alf_like.networks.particle_network import ParticleNetwork
 from alf_like.networks.projections import (
@@ -20,13 +28,7 @@ from alf_like.networks.projections import (
     NormalProjectionNetwork,
     clipped_exp,
 )
-from alf_like.networks.q_heads import (
-    CategoricalQHead,
-    CategoricalReturns,
-    ImplicitQuantileQHead,
-    QuantileQHead,
-    QuantileReturns,
-)
+from alf_like.networks.q_heads import CategoricalQHead, ImplicitQuantileQHead, QuantileQHead
 from alf_like.networks.q_network import QNetwork
 from alf_like.networks.supports import CategoricalSupport, ScalarSupport, Support
 from alf_like.networks.target import TargetNetwork

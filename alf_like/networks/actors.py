@@ -5,23 +5,17 @@ from collections.abc import Callable
 import torch
 from torch import Tensor, nn
 
-from alf_like.core._configurable import configurable
+from alf_like import configurable
 from alf_like.core.nest import Nest
 from alf_like.core.specs import TensorSpec, action_mask
-from alf_like.networks._layers import Activation, head
 from alf_like.networks.distributions import Distribution
-from alf_like.networks.encoder import (
-    ConvLayers,
-    EncodingNetwork,
-    FcLayers,
-    LayerSize,
-    _Encoded,
-)
+from alf_like.networks.encoder import ConvLayers, FcLayers, LayerSize, Network, build_encoder
+from alf_like.networks.layers import Activation, linear_head
 from alf_like.networks.projections import CategoricalProjectionNetwork, NormalProjectionNetwork
 
 
 @configurable(denylist=["observation_spec", "action_spec"])
-class ActorDistributionNetwork(_Encoded):
+class ActorDistributionNetwork(Network):
     """A distribution over actions. An observation's `action_mask` rules illegal ones out."""
 
     def __init__(
@@ -37,20 +31,15 @@ class ActorDistributionNetwork(_Encoded):
         gru_hidden_size: LayerSize | None = None,
     ) -> None:
         super().__init__()
-        self.encoder = EncodingNetwork(
-            observation_spec,
-            fc_layer_params,
-            conv_layer_params,
-            lstm_hidden_size,
-            activation,
-            orthogonal_init,
-            gru_hidden_size,
-        )
+        self.encoder = build_encoder(observation_spec, locals())
         self._is_discrete = action_spec.is_discrete
         project = (
             CategoricalProjectionNetwork if self._is_discrete else continuous_projection_net_ctor
         )
         self.projection = project(self.encoder.output_size, action_spec)
+
+    def initial_state(self, batch_size: int) -> Nest:
+        return self.encoder.initial_state(batch_size)
 
     def forward(
         self, observation: Nest, state: Nest = (), step_type: Tensor | None = None
@@ -62,7 +51,7 @@ class ActorDistributionNetwork(_Encoded):
 
 
 @configurable(denylist=["observation_spec", "action_spec"])
-class ActorNetwork(_Encoded):
+class ActorNetwork(Network):
     """A deterministic continuous action in [-1, 1]."""
 
     def __init__(
@@ -76,16 +65,12 @@ class ActorNetwork(_Encoded):
         gru_hidden_size: LayerSize | None = None,
     ) -> None:
         super().__init__()
-        self.encoder = EncodingNetwork(
-            observation_spec,
-            fc_layer_params,
-            conv_layer_params,
-            lstm_hidden_size,
-            activation,
-            gru_hidden_size=gru_hidden_size,
-        )
-        self.head = head(self.encoder.output_size, action_spec.numel)
+        self.encoder = build_encoder(observation_spec, locals())
+        self.head = linear_head(self.encoder.output_size, action_spec.numel)
         self._shape = action_spec.shape
+
+    def initial_state(self, batch_size: int) -> Nest:
+        return self.encoder.initial_state(batch_size)
 
     def forward(
         self, observation: Nest, state: Nest = (), step_type: Tensor | None = None

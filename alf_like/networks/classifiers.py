@@ -7,15 +7,14 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
-from alf_like.core._configurable import configurable
+from alf_like import configurable
 from alf_like.core.checks import Fraction, PositiveCount
 from alf_like.core.errors import ConfigError
 from alf_like.core.nest import Nest, flatten
 from alf_like.core.specs import TensorSpec
-from alf_like.networks._inputs import FlatInput, _has_channels_last
-from alf_like.networks._layers import Activation, head
-from alf_like.networks._residual import Block, normalized_convolution
 from alf_like.networks.encoder import LayerSize
+from alf_like.networks.inputs import FlatInput, has_channels_last
+from alf_like.networks.layers import Activation, ResidualBlock, linear_head, normalized_convolution
 
 __all__ = ["MLP", "ResNet"]
 
@@ -49,7 +48,7 @@ class MLP(nn.Module):
         self.dropout = nn.Dropout(dropout)
         self._activation = activation
         self.feature_size = sizes[-1]
-        self.head = head(self.feature_size, num_classes)
+        self.head = linear_head(self.feature_size, num_classes)
 
     def features(self, inputs: Nest) -> Tensor:
         """`[B, feature_size]`."""
@@ -91,7 +90,7 @@ class ResNet(nn.Module):
             )
         if not channels:
             raise ConfigError("ResNet.channels is empty. Give a stage's width.", "ResNet.channels")
-        self._channel_axis = -1 if _has_channels_last(input_spec.shape) else -3
+        self._channel_axis = -1 if has_channels_last(input_spec.shape) else -3
         sides = list(input_spec.shape)
         width = sides.pop(self._channel_axis)
         stride = stem_stride or min(4, math.ceil(min(sides) / 32))
@@ -101,10 +100,10 @@ class ResNet(nn.Module):
         for stage, block in itertools.product(range(len(channels)), range(blocks_per_stage)):
             # Batch norm needs more than one number, also from a last batch of one image.
             stride = 2 if stage and not block and side > 2 else 1
-            self.blocks.append(Block(width, channels[stage], stride))
+            self.blocks.append(ResidualBlock(width, channels[stage], stride))
             width, side = channels[stage], math.ceil(side / stride)
         self.feature_size = width
-        self.head = head(width, num_classes)
+        self.head = linear_head(width, num_classes)
 
     def features(self, images: Tensor) -> Tensor:
         """`[B, feature_size]`: the mean of each of the last channels."""

@@ -5,22 +5,22 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor, nn
 
-from alf_like.core._configurable import configurable
+from alf_like import configurable
 from alf_like.core.nest import Nest
 from alf_like.core.specs import TensorSpec
-from alf_like.networks._layers import Activation, head
 from alf_like.networks.encoder import (
     ConvLayers,
     EncodingNetwork,
     FcLayers,
     LayerSize,
     Network,
-    _Encoded,
+    build_encoder,
 )
+from alf_like.networks.layers import Activation, linear_head
 
 
 @configurable(denylist=["observation_spec"])
-class ValueNetwork(_Encoded):
+class ValueNetwork(Network):
     """V(s)."""
 
     def __init__(
@@ -34,16 +34,11 @@ class ValueNetwork(_Encoded):
         gru_hidden_size: LayerSize | None = None,
     ) -> None:
         super().__init__()
-        self.encoder = EncodingNetwork(
-            observation_spec,
-            fc_layer_params,
-            conv_layer_params,
-            lstm_hidden_size,
-            activation,
-            orthogonal_init,
-            gru_hidden_size,
-        )
-        self.head = head(self.encoder.output_size, 1, 1.0 if orthogonal_init else None)
+        self.encoder = build_encoder(observation_spec, locals())
+        self.head = linear_head(self.encoder.output_size, 1, 1.0 if orthogonal_init else None)
+
+    def initial_state(self, batch_size: int) -> Nest:
+        return self.encoder.initial_state(batch_size)
 
     def forward(
         self, observation: Nest, state: Nest = (), step_type: Tensor | None = None
@@ -72,19 +67,13 @@ class CriticNetwork(Network):
         gru_hidden_size: LayerSize | None = None,
     ) -> None:
         super().__init__()
-        self.observation_encoder = EncodingNetwork(
-            observation_spec,
-            observation_fc_layer_params,
-            conv_layer_params,
-            lstm_hidden_size,
-            activation,
-            gru_hidden_size=gru_hidden_size,
-        )
+        arguments = locals() | {"fc_layer_params": observation_fc_layer_params}
+        self.observation_encoder = build_encoder(observation_spec, arguments)
         features = TensorSpec((self.observation_encoder.output_size,))
         self.encoder = EncodingNetwork(
             (features, action_spec), joint_fc_layer_params, (), activation=activation
         )
-        self.head = head(self.encoder.output_size, 1)
+        self.head = linear_head(self.encoder.output_size, 1)
 
     def initial_state(self, batch_size: int) -> Nest:
         return self.observation_encoder.initial_state(batch_size)

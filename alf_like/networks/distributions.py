@@ -1,6 +1,7 @@
-"""Action distributions in plain tensor maths, which cost far less than `torch.distributions`."""
+"""Distributions of actions and of returns, which cost far less than `torch.distributions`."""
 
 import math
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -118,3 +119,17 @@ class SquashedNormal(Normal):
 
     def entropy(self) -> Tensor:
         return Distribution.entropy(self)
+
+
+class CategoricalReturns(NamedTuple):
+    """`logits`, `[..., A, K]`, of the returns in `support`, `[..., K]`."""
+
+    logits: Tensor
+    support: Tensor
+
+
+class QuantileReturns(NamedTuple):
+    """`quantiles`, `[..., A, N]`, of the return at the cumulative chances `levels`, `[..., N]`."""
+
+    quantiles: Tensor
+    levels: Tensor

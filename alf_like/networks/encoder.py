@@ -1,8 +1,9 @@
 """Turns any nest of observations into one feature vector."""
 
+import inspect
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Annotated, Any
 
 import torch
@@ -12,8 +13,8 @@ from alf_like.core.checks import Count, Range
 from alf_like.core.errors import ConfigError
 from alf_like.core.nest import Nest, flatten
 from alf_like.core.time_step import StepType
-from alf_like.networks._inputs import inputs_for
-from alf_like.networks._layers import Activation, linear
+from alf_like.networks.inputs import input_modules
+from alf_like.networks.layers import Activation, linear
 
 LayerSize = Annotated[int, Range(1, 1_000_000)]
 FcLayers = Sequence[LayerSize] | None
@@ -63,7 +64,7 @@ class EncodingNetwork(Network):
         super().__init__()
         if lstm_hidden_size and gru_hidden_size:
             raise ConfigError("lstm_hidden_size and gru_hidden_size are both set. Unset one.")
-        inputs = inputs_for(flatten(input_spec), conv_layer_params, activation)
+        inputs = input_modules(flatten(input_spec), conv_layer_params, activation)
         self.inputs = nn.ModuleList(inputs)
         sizes = [sum(module.size for module in inputs), *(fc_layer_params or ())]
         gain = math.sqrt(2) if orthogonal_init else None
@@ -112,10 +113,11 @@ class EncodingNetwork(Network):
         return self.lstm(features, state)
 
 
-class _Encoded(Network):
-    """A head on an encoder."""
+def build_encoder(input_spec: Nest, arguments: Mapping[str, Any]) -> EncodingNetwork:
+    """The encoder of a network, from those of the network's `arguments` that are an encoder's.
 
-    encoder: EncodingNetwork
-
-    def initial_state(self, batch_size: int) -> Nest:
-        return self.encoder.initial_state(batch_size)
+    A constructor passes its `locals()`, so each of its parameters that is named like one of
+    `EncodingNetwork` reaches the encoder.
+    """
+    _, *names = inspect.signature(EncodingNetwork).parameters
+    return EncodingNetwork(input_spec, **{n: arguments[n] for n in names if n in arguments})

@@ -11,14 +11,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from alf_like import ops
-from alf_like.core._configurable import configurable
+from alf_like import configurable, ops
 from alf_like.core.checks import Count
 from alf_like.core.nest import Nest
 from alf_like.core.specs import TensorSpec
-from alf_like.networks._layers import head
 from alf_like.networks.distributions import SquashedNormal
 from alf_like.networks.encoder import LayerSize, Network
+from alf_like.networks.layers import linear_head
 
 _EDGES_AT_A_TIME = 2**15
 
@@ -48,7 +47,7 @@ class EdgeNetwork(Network):
             nn.ModuleList(nn.Linear(hidden_size, hidden_size) for _ in range(num_layers))
             for _ in range(2)
         )
-        self.head = head(hidden_size, output_size, 0.1)
+        self.head = linear_head(hidden_size, output_size, 0.1)
 
     def forward(self, graph: dict[str, Tensor], *inputs: Tensor) -> Tensor:
         """`[..., E, output_size]`, with zeros for padding. Each of `inputs` is `[..., E]`."""

@@ -3,13 +3,12 @@
 import torch
 from torch import Tensor, nn
 
-from alf_like import ops
-from alf_like.core._configurable import configurable
+from alf_like import configurable, ops
 from alf_like.core.hyperparameter import Hyperparameter, ScheduledWeight
 from alf_like.core.nest import Nest, flatten
-from alf_like.networks._inputs import FlatInput
-from alf_like.networks._layers import Activation, draws_noise, head, output_layers
 from alf_like.networks.encoder import FcLayers, LayerSize
+from alf_like.networks.inputs import FlatInput
+from alf_like.networks.layers import Activation, draws_noise, linear_head, mlp_head
 
 
 @configurable(denylist=["input_size", "observation_spec"])
@@ -34,12 +33,12 @@ class VariationalLatent(nn.Module):
     ) -> None:
         super().__init__()
         self.output_size = latent_size
-        self.mean = head(input_size, latent_size)
-        self.log_std = head(input_size, latent_size)
+        self.mean = linear_head(input_size, latent_size)
+        self.log_std = linear_head(input_size, latent_size)
         targets = list(map(FlatInput, flatten(observation_spec)))
         self.targets = nn.ModuleList(targets)
         sizes = [latent_size, *(decoder_fc_layer_params or ()), sum(t.size for t in targets)]
-        self.decoder = output_layers(sizes, activation)
+        self.decoder = mlp_head(sizes, activation)
         self.reconstruction_weight = Hyperparameter(reconstruction_weight)
         self.kl_weight = Hyperparameter(kl_weight)
 

@@ -8,15 +8,14 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from alf_like.core._configurable import configurable
+from alf_like import configurable
 from alf_like.core.checks import Count
 from alf_like.core.errors import ConfigError
 from alf_like.core.nest import Nest, flatten
 from alf_like.core.specs import TensorSpec
-from alf_like.networks._inputs import FlatInput, _has_channels_last, _sides
-from alf_like.networks._layers import Activation, head
-from alf_like.networks._residual import Block, normalized_convolution
 from alf_like.networks.encoder import ConvLayers, EncodingNetwork, LayerSize
+from alf_like.networks.inputs import FlatInput, has_channels_last, image_sides
+from alf_like.networks.layers import Activation, ResidualBlock, linear_head, normalized_convolution
 
 _GIVEN = ["observation_spec", "sizes"]
 _LARGEST_SIDE = 20  # Of a hidden state. A Go board fits.
@@ -52,7 +51,7 @@ class _Model(nn.Module):
     def _add_heads(self, feature_size: int, sizes: OutputSizes) -> None:
         self._num_actions = sizes.num_actions
         self.policy_head, self.value_head, self.reward_head = (
-            head(feature_size, size, gain=0.1) for size in sizes
+            linear_head(feature_size, size, gain=0.1) for size in sizes
         )
 
     def _dynamics(self, state: Tensor, action: Tensor) -> Tensor:
@@ -131,7 +130,7 @@ class _Planes(nn.Module):
     def __init__(self, spec: Nest) -> None:
         super().__init__()
         self._specs = flatten(spec)
-        found = {tuple(_sides(leaf.shape)) for leaf in self._specs if len(leaf.shape) > 1}
+        found = {tuple(image_sides(leaf.shape)) for leaf in self._specs if len(leaf.shape) > 1}
         if len(found) != 1:
             shapes = ", ".join(str(leaf.shape) for leaf in self._specs)
             raise ConfigError(
@@ -163,7 +162,7 @@ class _Planes(nn.Module):
                 planes.append(numbers[..., None, None].expand(-1, -1, *self.sides))
                 continue
             # A last axis holds the channels, if they come last, and the categories of each.
-            last = module.size // spec.numel * (spec.shape[-1] ** _has_channels_last(spec.shape))
+            last = module.size // spec.numel * (spec.shape[-1] ** has_channels_last(spec.shape))
             images = numbers.reshape(len(numbers), -1, *self.sides, last)
             planes.append(images.movedim(-1, 1).flatten(1, 2))
         return torch.cat(planes, 1)
@@ -198,10 +197,10 @@ class ResidualModel(_Model):
             stride = 2 if max(sides) > _LARGEST_SIDE else 1
             layers.extend([normalized_convolution(width, channels, 3, stride), nn.ReLU()])
             sides, width = tuple(math.ceil(side / stride) for side in sides), channels
-        layers.extend(Block(channels, channels, 1) for _ in range(num_blocks))
+        layers.extend(ResidualBlock(channels, channels, 1) for _ in range(num_blocks))
         self.action_planes = nn.Parameter(torch.randn(sizes.num_actions, 2 * math.prod(sides)))
         self.dynamics = nn.Sequential(normalized_convolution(channels + 2, channels, 3, 1))
-        self.dynamics.extend(Block(channels, channels, 1) for _ in range(num_blocks))
+        self.dynamics.extend(ResidualBlock(channels, channels, 1) for _ in range(num_blocks))
         self.prediction = nn.Sequential(
             nn.Flatten(), nn.Linear(channels * math.prod(sides), head_size), nn.ReLU()
         )

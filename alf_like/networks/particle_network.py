@@ -9,9 +9,9 @@ from torch.nn import functional
 
 from alf_like.core.errors import ConfigError
 from alf_like.core.nest import Nest, flatten
-from alf_like.networks._inputs import FlatInput, ImageInput, _has_channels_last
-from alf_like.networks._layers import Activation
 from alf_like.networks.encoder import ConvLayers, FcLayers
+from alf_like.networks.inputs import FlatInput, ImageInput, has_channels_last
+from alf_like.networks.layers import Activation
 
 
 class ParticleNetwork(nn.Module):
@@ -82,7 +82,7 @@ class ParticleNetwork(nn.Module):
     def _convolved(self, pixels: Tensor, layers: list[tuple[Tensor, Tensor]]) -> Tensor:
         """The particles lie side by side in the channels, each a group of the convolution."""
         images = pixels.unflatten(1, self._image_shape)
-        images = images.movedim(-1, -3) if _has_channels_last(self._image_shape) else images
+        images = images.movedim(-1, -3) if has_channels_last(self._image_shape) else images
         images, groups = images.reshape(len(images), -1, *images.shape[-2:]), 1
         for (weight, bias), (stride, padding) in zip(layers, self._convolutions):
             images = functional.conv2d(

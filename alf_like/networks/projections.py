@@ -6,11 +6,12 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
-from alf_like.core._configurable import configurable
+from alf_like import configurable
 from alf_like.core.specs import TensorSpec
-from alf_like.networks._layers import head
 from alf_like.networks.distributions import Categorical, Normal, SquashedNormal
-from alf_like.ops.masking import _ILLEGAL, mask_illegal
+from alf_like.networks.encoder import Network
+from alf_like.networks.layers import linear_head
+from alf_like.ops.masking import ILLEGAL_SCORE, mask_illegal
 
 # A small last layer makes the first policy nearly the same in every state.
 _HEAD_GAIN = 0.01
@@ -48,7 +49,7 @@ class CategoricalProjectionNetwork(nn.Module):
         super().__init__()
         self._shape = action_spec.shape
         self._counts = action_spec.num_categories
-        self.logits = head(input_size, sum(self._counts), _HEAD_GAIN)
+        self.logits = linear_head(input_size, sum(self._counts), _HEAD_GAIN)
 
     def forward(self, features: Tensor, action_mask: Tensor | None = None) -> Categorical:
         logits = self.logits(features)
@@ -58,16 +59,16 @@ class CategoricalProjectionNetwork(nn.Module):
         parts = logits.split(counts, -1)
         if action_mask is not None:
             parts = tuple(map(mask_illegal, parts, action_mask.split(counts, -1)))
-        widest = max(counts)
         padded = [
-            nn.functional.pad(part, (0, widest - part.shape[-1]), value=_ILLEGAL) for part in parts
+            nn.functional.pad(part, (0, max(counts) - count), value=ILLEGAL_SCORE)
+            for part, count in zip(parts, counts)
         ]
         return Categorical(torch.stack(padded, -2).unflatten(-2, self._shape), len(self._shape))
 
 
 @configurable(denylist=["input_size", "action_spec"])
 @_for_continuous_actions
-class NormalProjectionNetwork(nn.Module):
+class NormalProjectionNetwork(Network):
     """A normal distribution over continuous actions.
 
     Args:
@@ -92,10 +93,10 @@ class NormalProjectionNetwork(nn.Module):
         self._shape = action_spec.shape
         self._family = SquashedNormal if scale_distribution else Normal
         self._std_transform = std_transform or _default_std_transform
-        self.mean = head(input_size, action_spec.numel, _HEAD_GAIN)
+        self.mean = linear_head(input_size, action_spec.numel, _HEAD_GAIN)
         self.std: nn.Linear | nn.Parameter
         if state_dependent_std:
-            self.std = head(input_size, action_spec.numel, _HEAD_GAIN)
+            self.std = linear_head(input_size, action_spec.numel, _HEAD_GAIN)
             nn.init.constant_(self.std.bias, std_bias_initializer_value)
         else:
             self.std = nn.Parameter(

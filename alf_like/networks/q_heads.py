@@ -6,34 +6,21 @@ features to `[..., A, K]`, dueling or noisy as the network is.
 
 import math
 from collections.abc import Callable
-from typing import Annotated, NamedTuple
+from typing import Annotated
 
 import torch
 from torch import Tensor, nn
 
-from alf_like.core._configurable import configurable
+from alf_like import configurable
 from alf_like.core.checks import Range
 from alf_like.core.errors import ConfigError
-from alf_like.networks._layers import draws_noise, linear
+from alf_like.networks.distributions import CategoricalReturns, QuantileReturns
 from alf_like.networks.encoder import LayerSize, Network
+from alf_like.networks.layers import draws_noise, linear
 
 _Layers = Callable[[int], nn.Module]
 _NumPoints = Annotated[int, Range(1, 10_000)]
 _GIVEN = ["input_size", "layers"]
-
-
-class CategoricalReturns(NamedTuple):
-    """`logits`, `[..., A, K]`, of the returns in `support`, `[..., K]`."""
-
-    logits: Tensor
-    support: Tensor
-
-
-class QuantileReturns(NamedTuple):
-    """`quantiles`, `[..., A, N]`, of the return at the cumulative chances `levels`, `[..., N]`."""
-
-    quantiles: Tensor
-    levels: Tensor
 
 
 def _midpoints(count: int) -> Tensor:

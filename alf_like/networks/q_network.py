@@ -6,20 +6,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from alf_like.core._configurable import configurable
+from alf_like import configurable
 from alf_like.core.checks import NonNegative
 from alf_like.core.errors import ConfigError
 from alf_like.core.nest import Nest
 from alf_like.core.specs import TensorSpec, action_mask
-from alf_like.networks._layers import Activation, output_layers
-from alf_like.networks.encoder import (
-    ConvLayers,
-    EncodingNetwork,
-    FcLayers,
-    LayerSize,
-    Network,
-    _Encoded,
-)
+from alf_like.networks.encoder import ConvLayers, FcLayers, LayerSize, Network, build_encoder
+from alf_like.networks.layers import Activation, mlp_head
 from alf_like.ops.masking import mask_illegal
 
 
@@ -41,7 +34,7 @@ class _PerAction(nn.Module):
 
 
 @configurable(denylist=["observation_spec", "action_spec"])
-class QNetwork(_Encoded):
+class QNetwork(Network):
     """Q(s, a) for every discrete action, `[..., A]`. An illegal action's value is -1e30.
 
     Args:
@@ -72,21 +65,14 @@ class QNetwork(_Encoded):
         latent_ctor: Callable[..., nn.Module] | None = None,
     ) -> None:
         super().__init__()
-        self.encoder = EncodingNetwork(
-            observation_spec,
-            fc_layer_params,
-            conv_layer_params,
-            lstm_hidden_size,
-            activation,
-            gru_hidden_size=gru_hidden_size,
-        )
+        self.encoder = build_encoder(observation_spec, locals())
         self.latent: Any = latent_ctor and latent_ctor(self.encoder.output_size, observation_spec)
         last: Any = self.latent or self.encoder
         size, num_actions = last.output_size, action_spec.num_categories[0]
 
         def stream(width: int) -> nn.Module:
             sizes = [size, *(head_fc_layer_params or ()), width]
-            return output_layers(sizes, activation, noisy_std)
+            return mlp_head(sizes, activation, noisy_std)
 
         def layers(width: int | None = None) -> nn.Module:
             advantage = stream(num_actions * (width or 1))
@@ -106,6 +92,9 @@ class QNetwork(_Encoded):
                 "Override both."
             )
         self.gives_plain_values = not (head_ctor or latent_ctor) and noisy_std is None
+
+    def initial_state(self, batch_size: int) -> Nest:
+        return self.encoder.initial_state(batch_size)
 
     def forward(
         self, observation: Nest, state: Nest = (), step_type: Tensor | None = None

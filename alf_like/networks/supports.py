@@ -6,8 +6,7 @@ from typing import Annotated
 import torch
 from torch import Tensor, nn
 
-from alf_like import ops
-from alf_like.core._configurable import configurable
+from alf_like import configurable, ops
 from alf_like.core.checks import Range
 from alf_like.core.errors import ConfigError
 
@@ -84,4 +83,4 @@ class CategoricalSupport(Support):
         return (output.softmax(-1) * self.bins).sum(-1)
 
     def _loss(self, output: Tensor, target: Tensor) -> Tensor:
-        return -(ops.two_hot(target, self.bins) * output.log_softmax(-1)).sum(-1)
+        return ops.cross_entropy(output, ops.two_hot(target, self.bins))

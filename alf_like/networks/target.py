@@ -6,7 +6,6 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
-from alf_like.core._tracing import is_traced
 from alf_like.core.hyperparameter import Hyperparameter
 from alf_like.core.schedulers import Scheduler
 
@@ -48,10 +47,7 @@ class TargetNetwork(nn.Module):
 
     @torch.no_grad()
     def update(self) -> None:
-        count = self.num_updates.add_(1)
-        if not is_traced() and count.item() % self._period:
-            return
-        is_due = count % self._period == 0
+        is_due = self.num_updates.add_(1) % self._period == 0
         share = self.target_update_tau.value * is_due
         for mine, theirs in self._parameter_pairs:
             mine.lerp_(theirs, share)

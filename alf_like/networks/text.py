@@ -11,9 +11,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from alf_like.core._configurable import configurable
+from alf_like import configurable
 from alf_like.core.checks import Fraction, PositiveCount
-from alf_like.core.errors import ConfigError, _missing_extra
+from alf_like.core.errors import ConfigError
 from alf_like.core.nest import Nest
 from alf_like.networks.encoder import Network
 
@@ -86,7 +86,10 @@ def _load(name: str) -> tuple[Any, Any]:
     try:
         import transformers
     except ImportError:
-        raise _missing_extra("TransformerClassifier", "text") from None
+        raise ConfigError(
+            "TransformerClassifier needs the 'text' extra. In alf_like's folder, run: "
+            'pip install -c constraints.txt ".[text]"'
+        ) from None
     if os.path.isdir(name):
         if not os.path.isfile(os.path.join(name, "config.json")):
             raise _unusable(name, "the folder has no config.json")

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from alf_like.core._configurable import configurable
+from alf_like import configurable
 from alf_like.core.errors import ConfigError
 from alf_like.networks.encoder import LayerSize, Network
 

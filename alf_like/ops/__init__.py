@@ -1,5 +1,6 @@
 """Stateless maths. Time is the first axis."""
 
+from alf_like.ops._precision import full_precision
 from alf_like.ops.distributional import categorical_projection, quantile_huber_loss, two_hot
 from alf_like.ops.graphs import (
     dice_loss,
@@ -13,12 +14,14 @@ from alf_like.ops.graphs import (
 )
 from alf_like.ops.losses import (
     clipped_surrogate_loss,
+    cross_entropy,
     element_wise_huber_loss,
     element_wise_squared_loss,
     scale_gradient,
     standard_normal_divergence,
 )
 from alf_like.ops.masking import (
+    ILLEGAL_SCORE,
     align,
     mask_illegal,
     masked_mean,
@@ -41,6 +44,7 @@ from alf_like.ops.returns import (
 from alf_like.ops.search import Leaf, Plan, Root, gumbel_search, puct_search
 
 __all__ = [
+    "ILLEGAL_SCORE",
     "Flow",
     "Leaf",
     "Plan",
@@ -48,12 +52,14 @@ __all__ = [
     "align",
     "categorical_projection",
     "clipped_surrogate_loss",
+    "cross_entropy",
     "dice_loss",
     "dirichlet_noise",
     "discounted_sum",
     "discriminative_loss",
     "element_wise_huber_loss",
     "element_wise_squared_loss",
+    "full_precision",
     "generalized_advantage",
     "gfsf_flow",
     "greedy_value",

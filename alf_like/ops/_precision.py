@@ -21,3 +21,10 @@ def convolving_in(precision: str) -> Iterator[None]:
         yield
     finally:
         _CONVOLUTIONS.fp32_precision = previous
+
+
+@contextlib.contextmanager
+def full_precision(device: torch.device) -> Iterator[None]:
+    """Inside the block, `enable_amp` is off and convolutions keep all the bits of float32."""
+    with torch.autocast(device.type, enabled=False), convolving_in("ieee"):
+        yield

@@ -1,4 +1,4 @@
-"""Unreduced losses: each result has the shape of its arguments."""
+"""Unreduced losses: one number for each element of a batch."""
 
 import torch
 from torch import Tensor
@@ -17,6 +17,11 @@ def element_wise_squared_loss(target: Tensor, prediction: Tensor) -> Tensor:
 def element_wise_huber_loss(target: Tensor, prediction: Tensor) -> Tensor:
     """Half the squared error up to an error of 1, and linear beyond."""
     return functional.huber_loss(prediction, target, reduction="none")
+
+
+def cross_entropy(logits: Tensor, labels: Tensor) -> Tensor:
+    """For `labels` that are probabilities, in float32: `[..., C]` twice gives `[...]`."""
+    return -(labels * logits.float().log_softmax(-1)).sum(-1)
 
 
 def clipped_surrogate_loss(ratio: Tensor, advantage: Tensor, epsilon: Tensor | float) -> Tensor:

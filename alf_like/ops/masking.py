@@ -5,14 +5,13 @@ from torch import Tensor
 
 from alf_like.core import _ranks
 
-# Finite, so that a probability of 0 times its logarithm is 0 and not NaN.
-_ILLEGAL = -1e30
+# What `mask_illegal` gives. Finite, so that a probability of 0 times its logarithm is not NaN.
+ILLEGAL_SCORE = -1e30
 
 
 def align(leading: Tensor, like: Tensor) -> Tensor:
     """`leading`, which has the first axes of `like`, with axes of size 1 for the others."""
-    missing = like.ndim - leading.ndim
-    return leading.reshape(*leading.shape, *[1] * missing) if missing else leading
+    return leading.reshape(leading.shape + (1,) * (like.ndim - leading.ndim))
 
 
 def masked_mean(values: Tensor, mask: Tensor) -> Tensor:
@@ -45,7 +44,7 @@ def mask_illegal(scores: Tensor, action_mask: Tensor | None) -> Tensor:
     if action_mask is None:
         return scores
     legal = action_mask != 0
-    return torch.where(legal | ~legal.any(-1, keepdim=True), scores, _ILLEGAL)
+    return torch.where(legal | ~legal.any(-1, keepdim=True), scores, ILLEGAL_SCORE)
 
 
 def random_legal_action(like: Tensor, action_mask: Tensor | None) -> Tensor:

@@ -12,7 +12,6 @@ from torch import Tensor
 
 from alf_like._capture.guard.python_state import leaving_no_trace
 from alf_like._config import gin_session
-from alf_like.algorithms.graph_sac import GraphSacAlgorithm
 from alf_like.algorithms.supervised import SupervisedAlgorithm
 from alf_like.core import summary
 from alf_like.core.errors import ConfigError
@@ -87,8 +86,8 @@ class Segmenter:
 
     def _refined(self, observation: dict[str, Tensor]) -> Tensor:
         """The weights after a whole episode, as the environment would lead it without rewards."""
-        if isinstance(self.algorithm, GraphSacAlgorithm):  # Once is enough for all the rounds.
-            observation = observation | {"nodes": self.algorithm.extractor.features(observation)}
+        if node_features := getattr(self.algorithm, "node_features", None):
+            observation = observation | {"nodes": node_features(observation)}  # For all the rounds.
         state, action = self.algorithm.initial_state(1), torch.zeros_like(observation["weights"])
         for number in range(int(self._agent.interface.observation_spec["round"].maximum)):
             kind, zero = torch.tensor([StepType.MID if number else StepType.FIRST]), torch.zeros(1)

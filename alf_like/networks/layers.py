@@ -1,4 +1,4 @@
-"""Fully connected layers, and the switch for the noise that some networks draw."""
+"""The layers that networks are made of, and the switch for the noise that some of them draw."""
 
 import contextlib
 import contextvars
@@ -29,6 +29,7 @@ def with_noise() -> Iterator[None]:
 
 
 def draws_noise() -> bool:
+    """Whether this is inside `with_noise`."""
     return _is_noisy.get()
 
 
@@ -53,7 +54,7 @@ def linear(in_size: int, out_size: int, gain: float | None = None) -> nn.Linear:
     return _initialized(nn.Linear(in_size, out_size), gain)
 
 
-def head(in_size: int, out_size: int, gain: float | None = None) -> nn.Linear:
+def linear_head(in_size: int, out_size: int, gain: float | None = None) -> nn.Linear:
     """A `linear` layer for a network's output, which stays in float32."""
     return _initialized(_Head(in_size, out_size), gain)
 
@@ -97,13 +98,38 @@ class _Stack(nn.ModuleList):
         return last(features)
 
 
-def output_layers(
+def mlp_head(
     sizes: Sequence[int], activation: Activation, noisy_std: float | None = None
 ) -> nn.Module:
-    """Layers from `sizes[0]` to `sizes[-1]` numbers, with no activation after the last."""
+    """Layers from `sizes[0]` to `sizes[-1]` numbers, of which the last is a `linear_head`.
+
+    With `noisy_std`, all are `NoisyLinear`.
+    """
     *hidden, last = pairs = list(itertools.pairwise(sizes))
     if noisy_std is None:
-        layers = [*(linear(*pair) for pair in hidden), head(*last)]
+        layers = [*(linear(*pair) for pair in hidden), linear_head(*last)]
     else:
         layers = [NoisyLinear(*pair, noisy_std) for pair in pairs]
     return _Stack(layers, activation) if hidden else layers[0]
+
+
+def normalized_convolution(in_size: int, out_size: int, kernel: int, stride: int) -> nn.Module:
+    """A convolution that keeps the sides at stride 1, and then batch norm."""
+    convolution = nn.Conv2d(in_size, out_size, kernel, stride, kernel // 2, bias=False)
+    return nn.Sequential(convolution, nn.BatchNorm2d(out_size))
+
+
+class ResidualBlock(nn.Module):
+    """Two normalised 3 x 3 convolutions and a shortcut (He et al., 2016)."""
+
+    def __init__(self, in_size: int, out_size: int, stride: int) -> None:
+        super().__init__()
+        self.first = normalized_convolution(in_size, out_size, 3, stride)
+        self.second = normalized_convolution(out_size, out_size, 3, 1)
+        keeps_shape = in_size == out_size and stride == 1
+        self.shortcut = (
+            nn.Identity() if keeps_shape else normalized_convolution(in_size, out_size, 1, stride)
+        )
+
+    def forward(self, images: Tensor) -> Tensor:
+        return torch.relu(self.second(torch.relu(self.first(images))) + self.shortcut(images))

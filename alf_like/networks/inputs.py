@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from alf_like.core import _rules
 from alf_like.core.errors import ConfigError
 from alf_like.core.specs import TensorSpec
-from alf_like.networks._layers import Activation
+from alf_like.networks.layers import Activation
 
 _Layers = Sequence[Sequence[int]]
 
@@ -34,7 +34,7 @@ def _largest_byte(spec: TensorSpec) -> Tensor | None:
 
 
 class FlatInput(nn.Module):
-    """Categories are one-hot, and bytes are scaled to [0, 1]."""
+    """A leaf as `[..., size]` floats. Categories are one-hot, and bytes are scaled to [0, 1]."""
 
     largest_byte: Tensor | None
     categories: Tensor
@@ -62,16 +62,20 @@ class FlatInput(nn.Module):
         return leaf.float()
 
 
-def _has_channels_last(shape: Sequence[int]) -> bool:
-    """Two equal neighbours are the sides of a square. Failing that, channels are the fewest."""
+def has_channels_last(shape: Sequence[int]) -> bool:
+    """Whether an image is `[..., H, W, C]` rather than `[..., C, H, W]`.
+
+    Two equal neighbours are the sides of a square. Failing that, channels are the fewest.
+    """
     if len(shape) < 3:
         return False
     first, middle, last = shape[-3:]
     return middle != last and (first == middle or last < first)
 
 
-def _sides(shape: Sequence[int]) -> Sequence[int]:
-    return shape[-3:-1] if _has_channels_last(shape) else shape[-2:]
+def image_sides(shape: Sequence[int]) -> Sequence[int]:
+    """`(H, W)`, wherever the channels are."""
+    return shape[-3:-1] if has_channels_last(shape) else shape[-2:]
 
 
 class ImageInput(nn.Module):
@@ -85,8 +89,8 @@ class ImageInput(nn.Module):
         self._rank = len(shape)
         self.register_buffer("largest_byte", largest := _largest_byte(spec))
         self._scale = 1 / 255 if spec.dtype == "uint8" and largest is None else 1.0
-        self._channels_last = _has_channels_last(shape)
-        height, width = _sides(shape)
+        self._channels_last = has_channels_last(shape)
+        height, width = image_sides(shape)
         channels = spec.numel // (height * width)
         self._shape = (channels, height, width)
         self._activation = activation
@@ -121,17 +125,17 @@ class ImageInput(nn.Module):
 def _default_input(spec: TensorSpec) -> FlatInput | ImageInput:
     """A plane without channels may be a table or a stack of vectors, so it has to be large."""
     rank, has_categories = len(spec.shape), spec.is_discrete and np.max(spec.maximum) > 1
-    side = min(_sides(spec.shape)) if rank >= 2 and not has_categories else 0
+    side = min(image_sides(spec.shape)) if rank >= 2 and not has_categories else 0
     for least, layers in _DEFAULT_CONVOLUTIONS.items():
         if side >= least and (rank >= 3 or least == max(_DEFAULT_CONVOLUTIONS)):
             return ImageInput(spec, layers, torch.relu)
     return FlatInput(spec)
 
 
-def inputs_for(
+def input_modules(
     specs: Sequence[TensorSpec], layers: _Layers | None, activation: Activation
 ) -> list[FlatInput | ImageInput]:
-    """A module for each leaf. `EncodingNetwork` says which leaves count as images."""
+    """A module for each leaf. `layers` is the `conv_layer_params` of `EncodingNetwork`."""
     if layers is None:
         return list(map(_default_input, specs))
     image_rank = min(3, max(len(spec.shape) for spec in specs))
