@@ -4,7 +4,10 @@ Importing it is quick: each name below loads its module, and so torch, on first 
 """
 
 import importlib
+import sys
 from typing import TYPE_CHECKING, Any
+
+from alf_like.core import _moved
 
 if TYPE_CHECKING:
     from alf_like.algorithms.base import Algorithm, OffPolicyAlgorithm, OnPolicyAlgorithm
@@ -41,6 +44,8 @@ if TYPE_CHECKING:
     from alf_like.workflow.model import Model, load_model
     from alf_like.workflow.policy import Policy, load_policy
     from alf_like.workflow.training import train
+
+sys.meta_path.append(_moved.Importer())
 
 _NAMES_BY_MODULE = {
     "algorithms.base": "Algorithm OffPolicyAlgorithm OnPolicyAlgorithm",

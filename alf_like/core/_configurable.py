@@ -10,6 +10,7 @@ from typing import Any, TypeVar, overload
 
 import gin
 
+from alf_like.core._moved import PUBLIC_PATHS
 from alf_like.core.checks import BadValue, checked
 from alf_like.core.errors import ConfigError
 
@@ -34,6 +35,8 @@ def configurable(target: Any = None, /, *, denylist: Sequence[str] = ()) -> Any:
 
 
 def _register(target: Any, denylist: Sequence[str]) -> Any:
+    if target.__module__ in PUBLIC_PATHS:  # A gin selector begins with it.
+        target.__module__ = PUBLIC_PATHS[target.__module__]
     if inspect.isclass(target):
         target.__init__ = _checking(target.__init__, target, denylist)  # type: ignore[method-assign]
     else:

@@ -107,6 +107,6 @@ def load_model(root_dir: str | os.PathLike[str], checkpoint: str | int | None = 
     with loaded_run(root_dir, checkpoint, supervised=True) as loaded:
         if not is_superpixel_graph(loaded.input_spec):
             return Model(loaded)
-        from alf_like.workflow.segmenter import Segmenter  # It needs an extra.
+        from alf_like._segmentation.segmenter import Segmenter  # It needs an extra.
 
         return Segmenter(loaded)

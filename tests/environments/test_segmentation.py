@@ -1,3 +1,6 @@
+import importlib
+
+import gin
 import numpy as np
 import pytest
 from scipy.sparse import coo_array
@@ -58,3 +61,18 @@ def test_other_labels_change_the_reward_and_no_observation():
         seen.append([env.reset(seed=0)[0], *env.step(np.zeros(env.action_space.shape))[:2]])
     np.testing.assert_equal(seen[0][:2], seen[1][:2])
     assert seen[0][2].sum() == 0 > seen[1][2].sum()
+
+
+@pytest.mark.parametrize(
+    "selector",
+    [
+        "alf_like.data.sources.discs.discs",
+        "alf_like.data.sources.segmentation_folder.segmentation_folder",
+        "alf_like.data.sources.tiles.image_tiles",
+        "alf_like.data.superpixels.Superpixels",
+        "alf_like.environments.segmentation.SegmentationEnv",
+    ],
+)
+def test_a_public_path_serves_both_python_and_gin(selector):
+    module, _, name = selector.rpartition(".")
+    assert getattr(importlib.import_module(module), name) is gin.get_configurable(selector)

@@ -24,7 +24,7 @@ def predict(root_dir: str, checkpoint: str | None, source: str, output: str | No
     with contextlib.redirect_stdout(sys.stderr):  # What the user's code prints is no part of it.
         model = load_model(root_dir, checkpoint)
     if not isinstance(model, Model):
-        from alf_like.workflow._predict.labels import predict_labels  # It needs an extra.
+        from alf_like._segmentation.label_files import predict_labels  # It needs an extra.
 
         return predict_labels(model, path, output or os.path.join(root_dir, "predictions"))
     heading, given = read_input(path, model)

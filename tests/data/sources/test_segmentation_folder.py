@@ -10,8 +10,8 @@ from PIL import Image
 from toy_images import box, write_folder
 
 from alf_like import ConfigError
+from alf_like._segmentation import raw_images
 from alf_like.core import _rules
-from alf_like.data.sources import _raw_images
 from alf_like.data.sources.segmentation_folder import segmentation_folder
 from alf_like.data.splits import split_data
 
@@ -130,8 +130,8 @@ def channels(count):
 
 def shown(write, as_labels=False):
     write(Path("a.tif"))
-    values = _raw_images.read("a.tif", as_labels)
-    assert _raw_images.header("a.tif", as_labels) == (values.shape[2], *IMAGE.shape)
+    values = raw_images.read("a.tif", as_labels)
+    assert raw_images.header("a.tif", as_labels) == (values.shape[2], *IMAGE.shape)
     return values
 
 

@@ -8,6 +8,9 @@ import gymnasium
 import numpy as np
 from gymnasium import spaces
 
+from alf_like._segmentation.discs import discs
+from alf_like._segmentation.pictures import segmentation_pictures
+from alf_like._segmentation.superpixels import Graph, segmentation_errors
 from alf_like.core import summary
 from alf_like.core._configurable import configurable
 from alf_like.core._streams import isolated_streams
@@ -15,10 +18,7 @@ from alf_like.core.checks import Fraction, PositiveCount, Range
 from alf_like.core.errors import ConfigError
 from alf_like.core.specs import is_superpixel_graph
 from alf_like.data.samples import Data
-from alf_like.data.sources.discs import discs
 from alf_like.data.splits import split_data
-from alf_like.data.superpixels import Graph, segmentation_errors
-from alf_like.environments._pictures import segmentation_pictures
 
 _Array = np.ndarray[Any, Any]
 _UNDECIDED = 0.5

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from alf_like.data.superpixels import Graph
+from alf_like._segmentation.superpixels import Graph
 
 _Array = np.ndarray[Any, Any]
 _SIDE = 256  # Smaller pictures are enlarged, so that lines hide little of them.

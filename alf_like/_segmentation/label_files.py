@@ -9,11 +9,11 @@ import numpy as np
 from PIL import Image
 from tqdm import tqdm
 
+from alf_like._segmentation.raw_images import header
+from alf_like._segmentation.segmenter import Segmenter
 from alf_like.core.errors import ConfigError
 from alf_like.data.sources._image_files import image_names
-from alf_like.data.sources._raw_images import header
 from alf_like.workflow._output import appearing_whole
-from alf_like.workflow.segmenter import Segmenter
 
 _ONE_FILE = (".png", ".tif", ".tiff")
 _MARK = "alf_like predict"  # In each file that is ours, which alone may be replaced.

@@ -5,10 +5,10 @@ from typing import Annotated, Any
 
 import numpy as np
 
+from alf_like._segmentation.tiles import image_tiles
 from alf_like.core._configurable import configurable
 from alf_like.core.checks import Count, Range
 from alf_like.data.samples import Data
-from alf_like.data.sources.tiles import image_tiles
 
 _Array = np.ndarray[Any, Any]
 _SIDE = 64

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from alf_like._segmentation.superpixels import Graph, Superpixels
 from alf_like.core._configurable import configurable
 from alf_like.core.checks import PositiveCount, Range
 from alf_like.core.errors import ConfigError
@@ -15,7 +16,6 @@ from alf_like.core.nest import Nest
 from alf_like.data._digests import digest_of_arrays, digest_of_files
 from alf_like.data.intensity import IntensityScale
 from alf_like.data.samples import Data, DataFormat, Indices, Samples
-from alf_like.data.superpixels import Graph, Superpixels
 
 _Array = np.ndarray[Any, Any]
 _Reader = Callable[[str], tuple[_Array, _Array]]

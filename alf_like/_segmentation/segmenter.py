@@ -12,18 +12,16 @@ from torch import Tensor
 
 from alf_like._capture.guard.python_state import leaving_no_trace
 from alf_like._config import gin_session
+from alf_like._segmentation import raw_images
+from alf_like._segmentation.environment import _first_observation
+from alf_like._segmentation.superpixels import Graph, Superpixels
 from alf_like.algorithms.supervised import SupervisedAlgorithm
 from alf_like.core import summary
 from alf_like.core.errors import ConfigError
 from alf_like.core.nest import map_structure
 from alf_like.core.time_step import StepType, TimeStep
 from alf_like.data.intensity import IntensityScale
-from alf_like.data.superpixels import Graph, Superpixels
-from alf_like.environments.segmentation import _first_observation
 from alf_like.workflow._loading import Loaded
-
-# isort: split
-from alf_like.data.sources import _raw_images  # After the check for the extra, in superpixels.
 
 __all__ = ["Segmenter"]
 
@@ -64,7 +62,7 @@ class Segmenter:
         name = str(image) if isinstance(image, str | os.PathLike) else "the input"
         with self._bindings():  # The run's rules say how a file is read.
             values = _read(image, name, self._channels)
-        pixels = self._scale(_raw_images.as_planes(values, self._channels, name))
+        pixels = self._scale(raw_images.as_planes(values, self._channels, name))
         graph = self._superpixels(pixels)
         if len(graph.edges) > _MAX_EDGES:
             raise ConfigError(
@@ -101,8 +99,8 @@ class Segmenter:
 def _read(image: Any, name: str, channels: int) -> _Array:
     """`[H, W, C]`."""
     if isinstance(image, str | os.PathLike):
-        return _raw_images.read(os.path.expanduser(image))
-    values = _raw_images.from_pillow(image) if isinstance(image, Image.Image) else image
+        return raw_images.read(os.path.expanduser(image))
+    values = raw_images.from_pillow(image) if isinstance(image, Image.Image) else image
     values = np.atleast_3d(values) if np.ndim(values) in (2, 3) else np.zeros((0, 0, 0))
     most = max(4, channels)
     if not values.size or values.shape[2] > most or values.dtype.kind not in "biuf":
@@ -110,8 +108,8 @@ def _read(image: Any, name: str, channels: int) -> _Array:
             f"an image must be numbers of the shape [H, W] or [H, W, C], with up to {most} "
             f"channels, not {type(image).__name__} of the shape {np.shape(image)}."
         )
-    _raw_images.check_size(name, values[..., 0].size)
-    return _raw_images.without_alpha(values) if channels in (1, 3) else values
+    raw_images.check_size(name, values[..., 0].size)
+    return raw_images.without_alpha(values) if channels in (1, 3) else values
 
 
 def _as_batch(arrays: dict[str, Any]) -> dict[str, Tensor]:

@@ -3,30 +3,18 @@
 An edge's weight says how much to cut it: 0 joins its two superpixels, and 1 parts them.
 """
 
-import importlib.util
 from typing import Annotated, Any, NamedTuple
 
 import numpy as np
+from bioimage_cpp import graph as graphs
+from skimage import metrics, segmentation
 
 from alf_like.core._configurable import configurable
 from alf_like.core.checks import NonNegative, Positive, Range
-from alf_like.core.errors import _missing_extra
-
-if not all(map(importlib.util.find_spec, ("skimage", "bioimage_cpp", "imagecodecs"))):
-    raise _missing_extra("segmentation", "segmentation")
-
-from bioimage_cpp import graph as graphs
-from skimage import measure, metrics, segmentation
 
 __all__ = ["Graph", "Superpixels", "segmentation_errors"]
 
 _Array = np.ndarray[Any, Any]
-
-
-def _objects(values: _Array) -> _Array:
-    """A label for each connected patch of one value, with 0 for the value 0."""
-    labels, count = measure.label(values, background=0, return_num=True)
-    return labels.astype(np.min_scalar_type(count))
 
 
 class Graph(NamedTuple):

@@ -8,17 +8,15 @@ from pathlib import Path
 from typing import Any, cast
 
 import numpy as np
+from skimage import measure
 
+from alf_like._segmentation import raw_images
+from alf_like._segmentation.tiles import _Tiles, image_tiles
 from alf_like.core import _rules
 from alf_like.core._configurable import configurable
 from alf_like.core.errors import ConfigError
 from alf_like.data.samples import Data
 from alf_like.data.sources._image_files import image_names
-from alf_like.data.sources.tiles import _Tiles, image_tiles
-from alf_like.data.superpixels import _objects
-
-# isort: split
-from alf_like.data.sources import _raw_images  # After the check for the extra, in superpixels.
 
 _Array = np.ndarray[Any, Any]
 _Path = str | os.PathLike[str]
@@ -49,7 +47,7 @@ def segmentation_folder(root: _Path) -> Data:
                 "remove the image.",
                 _ROOT,
             )
-        shape = _raw_images.header(folder / name)
+        shape = raw_images.header(folder / name)
         _check_labels(folder / labels[stem], shape[1:], name)
         areas[stem], counts[shape[0]] = shape[1] * shape[2], name
     channels = max(counts)
@@ -66,8 +64,8 @@ def segmentation_folder(root: _Path) -> Data:
     def read(stem: str) -> tuple[_Array, _Array]:
         image, labels = files[stem]
         with _rules.following(rules):
-            planes = _raw_images.as_planes(_raw_images.read(image), channels, str(image))
-        return planes, _objects(_raw_images.read_label_values(labels))
+            planes = raw_images.as_planes(raw_images.read(image), channels, str(image))
+        return planes, _objects(raw_images.read_label_values(labels))
 
     paths = [path for pair in files.values() for path in pair]
     shared = _readers.setdefault((rules, *((p, p.stat().st_mtime_ns) for p in paths)), read)
@@ -76,6 +74,12 @@ def segmentation_folder(root: _Path) -> Data:
     data = image_tiles(areas, shared, channels)
     cast(_Tiles, data.train).files = paths
     return data
+
+
+def _objects(values: _Array) -> _Array:
+    """A label for each connected patch of one value, with 0 for the value 0."""
+    labels, count = measure.label(values, background=0, return_num=True)
+    return labels.astype(np.min_scalar_type(count))
 
 
 def _in_strips(
@@ -123,7 +127,7 @@ def _check_labels(path: Path, size: tuple[int, ...], image_name: str) -> None:
             "them again.",
             _ROOT,
         )
-    _, height, width = _raw_images.header(path, as_labels=True)
+    _, height, width = raw_images.header(path, as_labels=True)
     if (height, width) != size:
         raise ConfigError(
             f"{path} is {width} x {height} pixels, but {image_name} is {size[1]} x {size[0]}. Give "

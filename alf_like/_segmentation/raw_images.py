@@ -10,10 +10,10 @@ import numpy as np
 import tifffile
 from PIL import Image
 
+from alf_like._segmentation.tiff import TiffImage
 from alf_like.core import _rules
 from alf_like.core.errors import ConfigError
 from alf_like.data.sources._pixels import shape_of
-from alf_like.data.sources._tiff import TiffImage
 from alf_like.data.sources.images import _opened
 
 _Array = np.ndarray[Any, Any]
