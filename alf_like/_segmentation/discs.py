@@ -1,7 +1,7 @@
 """Noisy images of touching discs, with their labels."""
 
 import functools
-from typing import Annotated, Any
+from typing import Annotated
 
 import numpy as np
 
@@ -10,13 +10,12 @@ from alf_like.core._configurable import configurable
 from alf_like.core.checks import Count, Range
 from alf_like.data.samples import Data
 
-_Array = np.ndarray[Any, Any]
 _SIDE = 64
 _MARGIN = 3
 _PIXELS_FOR_A_DISC = 400
 
 
-def disc_image(seed: int, size: int = _SIDE) -> tuple[_Array, _Array]:
+def disc_image(seed: int, size: int = _SIDE) -> tuple[np.ndarray, np.ndarray]:
     """A float32 image `[size, size]` from 0 to 1, and its labels, with 0 for the background.
 
     Discs of radius 6 to 11 press against one another. Each has a brightness of 0.55 to 0.8, which
@@ -53,7 +52,7 @@ def discs(num_images: Annotated[int, Range(1, 1_000_000)] = 2000, first_seed: Co
     """`disc_image` for `num_images` seeds in a row, as `image_tiles`."""
 
     @functools.lru_cache(2000)
-    def read(name: str) -> tuple[_Array, _Array]:
+    def read(name: str) -> tuple[np.ndarray, np.ndarray]:
         image, labels = disc_image(int(name.removeprefix("discs ")))
         return image[None], labels
 

@@ -20,11 +20,10 @@ from alf_like.core.specs import is_superpixel_graph
 from alf_like.data.samples import Data
 from alf_like.data.splits import split_data
 
-_Array = np.ndarray[Any, Any]
 _UNDECIDED = 0.5
 
 
-def _first_observation(graph: dict[str, _Array]) -> dict[str, Any]:
+def _first_observation(graph: dict[str, np.ndarray]) -> dict[str, Any]:
     """With each edge in a reward group of its own."""
     mask = graph["edge_mask"]
     groups = np.where(mask, np.arange(len(mask), dtype=np.int32), np.int32(-1))
@@ -128,7 +127,7 @@ class SegmentationEnv(gymnasium.Env[Any, Any]):
         is_over = observation["round"] == self._num_rounds or error < self.stop_quality
         return observation, reward, is_over, False, self._results(errors, error) if is_over else {}
 
-    def _results(self, errors: _Array, error: float) -> dict[str, Any]:
+    def _results(self, errors: np.ndarray, error: float) -> dict[str, Any]:
         prediction = self._prediction()
         if summary.should_record_summaries():
             for name, pixels in self._pictures(prediction).items():
@@ -139,11 +138,11 @@ class SegmentationEnv(gymnasium.Env[Any, Any]):
             "is_success": error < self._win_quality,
         }
 
-    def _prediction(self) -> _Array:
+    def _prediction(self) -> np.ndarray:
         graph = Graph._unpadded(observation := self._state["observation"])
         return graph.segments(observation["weights"][: len(graph.edges)])
 
-    def _pictures(self, prediction: _Array) -> dict[str, _Array]:
+    def _pictures(self, prediction: np.ndarray) -> dict[str, np.ndarray]:
         observation, labels = self._state["observation"], self._state["labels"]
         image = observation["image"][:, : labels.shape[0], : labels.shape[1]]
         return segmentation_pictures(image, Graph._unpadded(observation), prediction, labels)

@@ -18,7 +18,6 @@ from alf_like.core.errors import ConfigError
 from alf_like.data.samples import Data
 from alf_like.data.sources._image_files import image_names
 
-_Array = np.ndarray[Any, Any]
 _Path = str | os.PathLike[str]
 _ROOT = "segmentation_folder.root"
 _KEPT_PIXELS = 2**27  # Of images that have been read: about 500 MB, if they are grey.
@@ -61,7 +60,7 @@ def segmentation_folder(root: _Path) -> Data:
     files = {stem: (folder / name, folder / labels[stem]) for stem, name in images.items()}
 
     @functools.lru_cache(_KEPT_PIXELS // max(areas.values()))
-    def read(stem: str) -> tuple[_Array, _Array]:
+    def read(stem: str) -> tuple[np.ndarray, np.ndarray]:
         image, labels = files[stem]
         with _rules.following(rules):
             planes = raw_images.as_planes(raw_images.read(image), channels, str(image))
@@ -76,7 +75,7 @@ def segmentation_folder(root: _Path) -> Data:
     return data
 
 
-def _objects(values: _Array) -> _Array:
+def _objects(values: np.ndarray) -> np.ndarray:
     """A label for each connected patch of one value, with 0 for the value 0."""
     labels, count = measure.label(values, background=0, return_num=True)
     return labels.astype(np.min_scalar_type(count))
@@ -88,7 +87,7 @@ def _in_strips(
     """One image as several, so that one of them can be held out."""
     names = [f"{stem}, part {number + 1}" for number in range(_PARTS_OF_A_LONE_IMAGE)]
 
-    def read_strip(name: str) -> tuple[_Array, ...]:
+    def read_strip(name: str) -> tuple[np.ndarray, ...]:
         pair = read(stem)
         axis = int(np.argmax(pair[1].shape)) - 2
         return tuple(np.array_split(array, len(names), axis)[names.index(name)] for array in pair)

@@ -1,23 +1,20 @@
 """Pictures of a segmentation."""
 
-from typing import Any
-
 import numpy as np
 
 from alf_like._segmentation.superpixels import Graph
 
-_Array = np.ndarray[Any, Any]
 _SIDE = 256  # Smaller pictures are enlarged, so that lines hide little of them.
 _LINE_COLOUR = (1.0, 0.85, 0.0)
 
 
 def segmentation_pictures(
-    image: _Array, graph: Graph, prediction: _Array, truth: _Array
-) -> dict[str, _Array]:
+    image: np.ndarray, graph: Graph, prediction: np.ndarray, truth: np.ndarray
+) -> dict[str, np.ndarray]:
     """uint8 `[H, W, 3]` by name, for an `image` `[C, H, W]` from 0 to 1."""
     scale = max(1, _SIDE // max(truth.shape))
 
-    def enlarged(array: _Array) -> _Array:
+    def enlarged(array: np.ndarray) -> np.ndarray:
         return array.repeat(scale, 0).repeat(scale, 1)
 
     shown = image[np.arange(3) % len(image)]  # The first three channels, or the same ones again.
@@ -31,7 +28,7 @@ def segmentation_pictures(
     return {name: (255 * picture).astype(np.uint8) for name, picture in pictures.items()}
 
 
-def _outlined(picture: _Array, labels: _Array) -> _Array:
+def _outlined(picture: np.ndarray, labels: np.ndarray) -> np.ndarray:
     below, beside = (
         np.diff(labels, axis=0, append=labels[-1:]),
         np.diff(labels, append=labels[:, -1:]),
@@ -39,7 +36,7 @@ def _outlined(picture: _Array, labels: _Array) -> _Array:
     return np.where(((below != 0) | (beside != 0))[..., None], _LINE_COLOUR, picture)
 
 
-def _tinted(picture: _Array, labels: _Array) -> _Array:
+def _tinted(picture: np.ndarray, labels: np.ndarray) -> np.ndarray:
     hues = labels[..., None] * 0.618 + np.arange(3) / 3  # The golden ratio keeps colours apart.
     colours = np.where(labels[..., None] > 0, 0.5 + 0.5 * np.cos(2 * np.pi * hues), 0)
     return _outlined((picture + colours) / 2, labels)

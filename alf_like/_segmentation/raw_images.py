@@ -3,7 +3,6 @@
 import contextlib
 import os
 from collections.abc import Iterator
-from typing import Any
 
 import imagecodecs
 import numpy as np
@@ -16,7 +15,6 @@ from alf_like.core.errors import ConfigError
 from alf_like.data.sources._pixels import shape_of
 from alf_like.data.sources.images import _opened
 
-_Array = np.ndarray[Any, Any]
 _Path = str | os.PathLike[str]
 _MAX_PIXELS = 20_000_000
 _LUMA = (0.299, 0.587, 0.114)  # ITU-R 601, as in Pillow.
@@ -66,7 +64,7 @@ def check_size(name: str, num_pixels: int) -> None:
         )
 
 
-def read(path: _Path, as_labels: bool = False) -> _Array:
+def read(path: _Path, as_labels: bool = False) -> np.ndarray:
     """`[H, W, C]`, without alpha. A palette's indices are labels, and its colours an image."""
     header(path, as_labels)
     if _is_tiff(path):
@@ -78,17 +76,17 @@ def read(path: _Path, as_labels: bool = False) -> _Array:
         return from_pillow(image, as_labels)
 
 
-def from_pillow(image: Image.Image, as_labels: bool = False) -> _Array:
+def from_pillow(image: Image.Image, as_labels: bool = False) -> np.ndarray:
     is_plain = image.mode[0] in "IF" or image.mode == "L" or (as_labels and image.mode == "P")
     return np.atleast_3d(np.asarray(image if is_plain else image.convert("RGB")))
 
 
-def without_alpha(values: _Array) -> _Array:
+def without_alpha(values: np.ndarray) -> np.ndarray:
     """Of grey or RGB values, `[H, W, C]`."""
     return values[..., : 3 if values.shape[2] > 2 else 1]
 
 
-def as_planes(values: _Array, channels: int, name: str) -> _Array:
+def as_planes(values: np.ndarray, channels: int, name: str) -> np.ndarray:
     """`[H, W, C]` as `[channels, H, W]`. Grey and RGB stand in for each other."""
     planes = values.transpose(2, 0, 1)
     if len(planes) != channels and {len(planes), channels} != {1, 3}:
@@ -104,7 +102,7 @@ def as_planes(values: _Array, channels: int, name: str) -> _Array:
     return np.broadcast_to(planes, (channels, *planes.shape[1:]))
 
 
-def read_label_values(path: _Path) -> _Array:
+def read_label_values(path: _Path) -> np.ndarray:
     """`[H, W]` whole numbers. Each colour is one, and black is 0."""
     values = read(path, as_labels=True)
     if values.dtype.kind == "f" and (values != values.round()).any():

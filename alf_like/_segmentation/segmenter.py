@@ -1,7 +1,5 @@
 """What `alf_like.load_model` gives for a segmentation run."""
 
-from __future__ import annotations
-
 import os
 from typing import Any
 
@@ -23,9 +21,6 @@ from alf_like.core.time_step import StepType, TimeStep
 from alf_like.data.intensity import IntensityScale
 from alf_like.workflow._loading import Loaded
 
-__all__ = ["Segmenter"]
-
-_Array = np.ndarray[Any, Any]
 _MAX_EDGES = 4_000_000
 
 
@@ -47,7 +42,7 @@ class Segmenter:
         self._bindings = gin_session.keeping_bindings()
         self._scale, self._superpixels = IntensityScale(), Superpixels()
 
-    def predict(self, inputs: Any) -> list[_Array]:
+    def predict(self, inputs: Any) -> list[np.ndarray]:
         """int32 `[H, W]` for each image. The largest segment is 0, and the rest follow by size."""
         is_one_array = isinstance(inputs, np.ndarray) and (
             inputs.ndim < 3
@@ -57,7 +52,7 @@ class Segmenter:
             inputs = [inputs]
         return [graph.segments(weights) for graph, weights in map(self.edge_weights, inputs)]
 
-    def edge_weights(self, image: Any) -> tuple[Graph, _Array]:
+    def edge_weights(self, image: Any) -> tuple[Graph, np.ndarray]:
         """The graph of one image, and how much each of its edges is to be cut, from 0 to 1."""
         name = str(image) if isinstance(image, str | os.PathLike) else "the input"
         with self._bindings():  # The run's rules say how a file is read.
@@ -96,7 +91,7 @@ class Segmenter:
         return observation["weights"]
 
 
-def _read(image: Any, name: str, channels: int) -> _Array:
+def _read(image: Any, name: str, channels: int) -> np.ndarray:
     """`[H, W, C]`."""
     if isinstance(image, str | os.PathLike):
         return raw_images.read(os.path.expanduser(image))

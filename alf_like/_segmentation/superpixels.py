@@ -3,7 +3,7 @@
 An edge's weight says how much to cut it: 0 joins its two superpixels, and 1 parts them.
 """
 
-from typing import Annotated, Any, NamedTuple
+from typing import Annotated, NamedTuple
 
 import numpy as np
 from bioimage_cpp import graph as graphs
@@ -11,10 +11,6 @@ from skimage import metrics, segmentation
 
 from alf_like.core._configurable import configurable
 from alf_like.core.checks import NonNegative, Positive, Range
-
-__all__ = ["Graph", "Superpixels", "segmentation_errors"]
-
-_Array = np.ndarray[Any, Any]
 
 
 class Graph(NamedTuple):
@@ -24,14 +20,14 @@ class Graph(NamedTuple):
         edges: `[E, 2]`: the pairs of nodes that touch along a side.
     """
 
-    superpixels: _Array
-    edges: _Array
+    superpixels: np.ndarray
+    edges: np.ndarray
 
     @property
     def num_nodes(self) -> int:
         return int(self.superpixels.max()) + 1
 
-    def node_labels(self, labels: _Array) -> _Array:
+    def node_labels(self, labels: np.ndarray) -> np.ndarray:
         """For each node, the label that most of its pixels have in `labels`, `[H, W]`."""
         count = int(labels.max()) + 1
         codes = self.superpixels.astype(np.int64) * count + labels.astype(np.int64)
@@ -40,12 +36,12 @@ class Graph(NamedTuple):
         _, last = np.unique(nodes[::-1], return_index=True)
         return own[::-1][last]
 
-    def true_weights(self, labels: _Array) -> _Array:
+    def true_weights(self, labels: np.ndarray) -> np.ndarray:
         """1 for the edges between nodes with different labels, and 0 for the others."""
         ends = self.node_labels(labels)[self.edges]
         return (ends[:, 0] != ends[:, 1]).astype(np.float32)
 
-    def segments(self, weights: _Array) -> _Array:
+    def segments(self, weights: np.ndarray) -> np.ndarray:
         """The multicut by greedy contraction (Keuper et al., 2015), as labels `[H, W]` from 0.
 
         It joins two segments while the weights between them average less than a half. The largest
@@ -58,7 +54,9 @@ class Graph(NamedTuple):
         by_size = np.argsort(-np.bincount(labels.ravel()), kind="stable")
         return np.argsort(by_size).astype(np.int32)[labels]
 
-    def padded(self, image: _Array, shape: tuple[int, ...], max_edges: int) -> dict[str, _Array]:
+    def padded(
+        self, image: np.ndarray, shape: tuple[int, ...], max_edges: int
+    ) -> dict[str, np.ndarray]:
         """What networks take, for an `image` `[C, H, W]` in the top left corner of `shape`."""
         margins = [(0, size - own) for size, own in zip(shape, self.superpixels.shape)]
         count = len(self.edges)
@@ -76,7 +74,7 @@ class Graph(NamedTuple):
         return max(len(self.edges), 2 * self.num_nodes - 2, 1)
 
     @classmethod
-    def _unpadded(cls, padded: dict[str, _Array]) -> "Graph":
+    def _unpadded(cls, padded: dict[str, np.ndarray]) -> "Graph":
         is_real = padded["superpixels"] >= 0
         height, width = is_real[:, 0].sum(), is_real[0].sum()
         return cls(padded["superpixels"][:height, :width], padded["edges"][padded["edge_mask"]])
@@ -104,7 +102,7 @@ class Superpixels:
     ) -> None:
         self.size, self.compactness, self.sigma = size, compactness, sigma
 
-    def __call__(self, image: _Array, stiffness: float = 1.0) -> Graph:
+    def __call__(self, image: np.ndarray, stiffness: float = 1.0) -> Graph:
         """`image` is `[C, H, W]`. `stiffness` multiplies the compactness."""
         span = float(np.ptp(image)) or 1.0  # SLIC stretches each image to the range of 0 to 1.
         labels = segmentation.slic(
@@ -121,7 +119,7 @@ class Superpixels:
         return Graph(labels.astype(np.int32), adjacency.uv_ids().astype(np.int32))
 
 
-def segmentation_errors(truth: _Array, prediction: _Array) -> dict[str, float]:
+def segmentation_errors(truth: np.ndarray, prediction: np.ndarray) -> dict[str, float]:
     """The adapted Rand error, background included, and the variation of information in bits."""
     table = metrics.contingency_table(truth, prediction, sparse_type="array")
     with np.errstate(invalid="ignore"):  # With a single pixel there are no pairs.

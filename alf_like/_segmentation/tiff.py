@@ -5,8 +5,6 @@ from typing import Any
 import numpy as np
 from tifffile import EXTRASAMPLE, PHOTOMETRIC
 
-_Array = np.ndarray[Any, Any]
-
 
 class TiffImage:
     """The first image of an open `TiffFile`, with every channel but alpha, as a viewer shows it.
@@ -40,14 +38,14 @@ class TiffImage:
         channels = self._shown(np.zeros((1, 1, len(self._kept)), page.dtype)).shape[2]
         self.shape: tuple[int, int, int] = channels, page.imagelength, page.imagewidth
 
-    def read(self) -> _Array:
+    def read(self) -> np.ndarray:
         """`[H, W, C]`."""
         if self._has_channel_pages:
             return np.moveaxis(self._series.asarray(), 0, -1)
         planes = self._page.asarray(squeeze=False)  # [planes, 1, H, W, samples]
         return self._shown(np.concatenate(planes[:, 0], axis=-1)[..., self._kept])
 
-    def _shown(self, values: _Array) -> _Array:
+    def _shown(self, values: np.ndarray) -> np.ndarray:
         if self._kind == PHOTOMETRIC.PALETTE:
             colours = self._page.colormap.T
             colours = colours >> 8 if colours.max() > 255 else colours  # Some writers use 8 bits.
@@ -62,7 +60,7 @@ class TiffImage:
             )
         return values
 
-    def _inverted(self, values: _Array) -> _Array:
+    def _inverted(self, values: np.ndarray) -> np.ndarray:
         if values.dtype.kind == "u":
             return 2**self._page.bitspersample - 1 - values
         return 1 - values if values.dtype.kind == "f" else ~values

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import numpy as np
 import torch
@@ -17,8 +17,7 @@ from alf_like.data._digests import digest_of_arrays, digest_of_files
 from alf_like.data.intensity import IntensityScale
 from alf_like.data.samples import Data, DataFormat, Indices, Samples
 
-_Array = np.ndarray[Any, Any]
-_Reader = Callable[[str], tuple[_Array, _Array]]
+_Reader = Callable[[str], tuple[np.ndarray, np.ndarray]]
 _NUM_DIGESTED = 32
 
 
@@ -85,14 +84,14 @@ class _Tiles(Samples):
         batch = {key: torch.from_numpy(np.stack([x[key] for x in inputs])) for key in inputs[0]}
         return batch, torch.from_numpy(np.stack(targets))
 
-    def _tile(self, name: str) -> tuple[dict[str, _Array], _Array]:
+    def _tile(self, name: str) -> tuple[dict[str, np.ndarray], np.ndarray]:
         (image, labels), size = self._read(name), self._size
         if name not in self._limits:
             self._limits[name] = self._scale.limits_of(image)
         top, left = (np.random.randint(max(side - size, 0) + 1) for side in labels.shape)
         down, right, is_turned = np.random.choice([-1, 1], 3)
 
-        def cut(array: _Array) -> _Array:
+        def cut(array: np.ndarray) -> np.ndarray:
             tile = array[..., top : top + size, left : left + size][..., ::down, ::right]
             return np.ascontiguousarray(tile.swapaxes(-1, -2) if is_turned > 0 else tile)
 
@@ -104,7 +103,7 @@ class _Tiles(Samples):
         target[:, :height, :width] = labels, graph.node_labels(labels)[graph.superpixels]
         return graph.padded(image, (size, size), self._max_edges), target
 
-    def _graph(self, name: str, image: _Array) -> Graph:
+    def _graph(self, name: str, image: np.ndarray) -> Graph:
         # Stiffer superpixels tend to a grid, so that no rare tile can stop a long run.
         for stiffness in (1, 4, 1000):
             if (graph := self._superpixels(image, stiffness))._size <= self._max_edges:

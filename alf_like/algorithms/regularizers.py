@@ -17,8 +17,6 @@ from alf_like.networks.encoder import LayerSize
 from alf_like.networks.inputs import has_channels_last
 from alf_like.networks.layers import mlp_head
 
-__all__ = ["ConditionalDecoder", "CutMix", "VirtualAdversarialLoss", "shift_randomly"]
-
 
 def _side_axes(images: Tensor) -> tuple[int, int]:
     return (-3, -2) if has_channels_last(images.shape[1:]) else (-2, -1)

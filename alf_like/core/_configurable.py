@@ -30,11 +30,7 @@ def configurable(target: Any = None, /, *, denylist: Sequence[str] = ()) -> Any:
     expected. The class or function works without gin too.
     """
     if target is None:
-        return lambda later: _register(later, denylist)
-    return _register(target, denylist)
-
-
-def _register(target: Any, denylist: Sequence[str]) -> Any:
+        return functools.partial(configurable, denylist=denylist)
     if target.__module__ in PUBLIC_PATHS:  # A gin selector begins with it.
         target.__module__ = PUBLIC_PATHS[target.__module__]
     if inspect.isclass(target):

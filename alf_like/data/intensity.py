@@ -1,13 +1,10 @@
 """Brings images of any bit depth and exposure to one scale."""
 
-from typing import Any
-
 import numpy as np
 
 from alf_like.core._configurable import configurable
 from alf_like.core.errors import ConfigError
 
-_Array = np.ndarray[Any, Any]
 _LEAST_OBJECT = 32  # Pixels. Fewer bright ones may be faults of the sensor.
 
 
@@ -25,7 +22,7 @@ class IntensityScale:
             raise ConfigError(f"{name} must be (dark, bright), not {limits}.", name)
         self._limits = limits
 
-    def limits_of(self, image: _Array) -> tuple[float, float]:
+    def limits_of(self, image: np.ndarray) -> tuple[float, float]:
         if self._limits is not None:
             return self._limits
         low, middle, high = map(float, np.percentile(image, [1, 50, 99.8]))
@@ -34,7 +31,7 @@ class IntensityScale:
             high = max(high, float(np.partition(image, -_LEAST_OBJECT, None)[-_LEAST_OBJECT]))
         return low, high if high > low else low + (float(image.max()) - float(image.min()) or 1)
 
-    def __call__(self, image: _Array, limits: tuple[float, float] | None = None) -> _Array:
+    def __call__(self, image: np.ndarray, limits: tuple[float, float] | None = None) -> np.ndarray:
         """float32. For a part of an image, give the `limits_of` the whole."""
         low, high = limits or self.limits_of(image)
         return np.clip((image.astype(np.float32) - np.float32(low)) / np.float32(high - low), -1, 4)

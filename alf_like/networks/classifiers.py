@@ -16,8 +16,6 @@ from alf_like.networks.encoder import LayerSize
 from alf_like.networks.inputs import FlatInput, has_channels_last
 from alf_like.networks.layers import Activation, ResidualBlock, linear_head, normalized_convolution
 
-__all__ = ["MLP", "ResNet"]
-
 
 @configurable(denylist=["input_spec", "num_classes"])
 class MLP(nn.Module):

@@ -130,7 +130,8 @@ class _Planes(nn.Module):
     def __init__(self, spec: Nest) -> None:
         super().__init__()
         self._specs = flatten(spec)
-        found = {tuple(image_sides(leaf.shape)) for leaf in self._specs if len(leaf.shape) > 1}
+        boards = [leaf for leaf in self._specs if len(leaf.shape) > 1]
+        found = {tuple(image_sides(leaf.shape)) for leaf in boards}
         if len(found) != 1:
             shapes = ", ".join(str(leaf.shape) for leaf in self._specs)
             raise ConfigError(
@@ -144,15 +145,12 @@ class _Planes(nn.Module):
             module.size // (math.prod(self.sides) if len(leaf.shape) > 1 else 1)
             for module, leaf in zip(inputs, self._specs)
         )
-        if any(leaf.is_discrete and len(set(leaf.num_categories)) > 1 for leaf in self._boards()):
+        if any(leaf.is_discrete and len(set(leaf.num_categories)) > 1 for leaf in boards):
             raise ConfigError(
                 "ResidualModel needs the cells of a discrete board to have the same number of "
                 "categories. Use @MlpModel.",
                 "MuzeroAlgorithm.model_ctor",
             )
-
-    def _boards(self) -> list[TensorSpec]:
-        return [leaf for leaf in self._specs if len(leaf.shape) > 1]
 
     def forward(self, observation: Nest) -> Tensor:
         planes = []

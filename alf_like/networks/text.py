@@ -1,7 +1,5 @@
 """A text classifier on a pretrained Hugging Face encoder."""
 
-from __future__ import annotations
-
 import contextlib
 import inspect
 import os
@@ -16,8 +14,6 @@ from alf_like.core.checks import Fraction, PositiveCount
 from alf_like.core.errors import ConfigError
 from alf_like.core.nest import Nest
 from alf_like.networks.encoder import Network
-
-__all__ = ["TransformerClassifier"]
 
 
 @configurable(denylist=["input_spec", "num_classes"])

@@ -1,7 +1,5 @@
 """`alf_like.load_model`."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Iterator
 from typing import Any, cast
@@ -23,10 +21,6 @@ from alf_like.data.samples import DataFormat
 from alf_like.data.sources._punctuation import made_plain
 from alf_like.workflow._loading import Loaded, loaded_run
 from alf_like.workflow._model_inputs import Inputs, model_inputs
-
-__all__ = ["Model", "load_model"]
-
-_Array = np.ndarray[Any, Any]
 
 
 class Model:
@@ -60,20 +54,20 @@ class Model:
             if key.rpartition("/")[2].startswith("text_table.") and isinstance(value, str)
         }
 
-    def predict(self, inputs: Any, **options: Any) -> list[str] | _Array:
+    def predict(self, inputs: Any, **options: Any) -> list[str] | np.ndarray:
         """The name of each input's class or, for regression, an array of the values."""
         answer = self._answer(inputs, options)
         if self.class_names is None:
             return answer.output.float().numpy()
         return [self.class_names[number] for number in answer.classes().tolist()]
 
-    def probabilities(self, inputs: Any, **options: Any) -> _Array:
+    def probabilities(self, inputs: Any, **options: Any) -> np.ndarray:
         """`[N, C]`, in the order of `class_names`."""
         if self.class_names is None:
             raise ConfigError("this model regresses, so it has no classes. Use `predict`.")
         return self._answer(inputs, options).output.float().softmax(-1).numpy()
 
-    def uncertainty(self, inputs: Any, **options: Any) -> _Array | None:
+    def uncertainty(self, inputs: Any, **options: Any) -> np.ndarray | None:
         """`[N]`, larger where the algorithm knows less. None if it gives no uncertainty."""
         values = self._answer(inputs, options).uncertainty
         return None if values is None else values.float().numpy()
