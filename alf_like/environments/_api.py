@@ -17,7 +17,7 @@ _RULES = {
 }
 _ABOUT_UNPACKING = re.compile(r"values to unpack|cannot unpack non-iterable")
 _ABOUT_ARGUMENTS = re.compile(r"reset\(\) got an unexpected keyword argument '(seed|options)'")
-_CALLERS = re.compile(r"gymnasium\.(core|utils|vector|wrappers)|alf_like\.environments\._(loc|vec)")
+_CALLERS = re.compile(r"gymnasium\.(core|utils|vector|wrappers)|alf_like\.environments\._batches")
 
 
 def _wrong(method: str, fault: str) -> TrainingError:
