@@ -1,8 +1,4 @@
-"""Short messages between a process and its child.
-
-A step is a bare header each way, which wakes the other side. Only finished episodes and the rarer
-commands are pickled.
-"""
+"""Messages between a process and its child, and memory that they share."""
 
 from __future__ import annotations
 
@@ -19,24 +15,12 @@ from typing import IO, Any
 _HEADER = struct.Struct("qq")  # A code, and the size of the pickle that follows.
 
 
-class Command:
-    """The codes of the trainer's messages."""
-
-    START, SHARE, STEP, RESET, SAVE, RESTORE, RENDER, SET = range(8)
-
-
-class Outcome:
-    """The codes of a worker's messages. The code after a step is the number of real steps."""
-
-    DONE, REFUSED, FAILED = -1, -2, -3
-
-
 class HungUp(Exception):
     """The other process has closed its end, or has died."""
 
 
 class Channel:
-    """One end of a pair of sockets."""
+    """One end of a pair of sockets. A message is a number, and a pickle if it has content."""
 
     def __init__(self, end: socket.socket) -> None:
         end.setblocking(True)  # An environment's module may have set a default timeout.

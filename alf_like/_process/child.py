@@ -1,4 +1,4 @@
-"""A process that the trainer starts and talks to: a worker, a rank or a collector."""
+"""A process that the trainer starts and talks to: a worker, a rank, an actor or a trial."""
 
 from __future__ import annotations
 
@@ -14,17 +14,13 @@ import traceback
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
-from alf_like._process.channel import Channel, HungUp, Outcome
-from alf_like._process.lifetime import (
-    WATCH_SECONDS,
-    describe_error,
-    describe_exit,
-    live_as_long_as,
-)
+from alf_like._process.channel import Channel, HungUp
+from alf_like._process.lifetime import WATCH_SECONDS, describe_error, live_as_long_as
 from alf_like._process.signals import handling_signals, hidden_from_children
 from alf_like.core.errors import ConfigError, TrainingError
 
 _CLOSE_SECONDS = 2.0
+_REFUSED, _FAILED = -1, -2  # The codes of a child's errors. Its other messages have 0 or more.
 
 
 class Lost(TrainingError):
@@ -32,7 +28,7 @@ class Lost(TrainingError):
 
 
 class Child:
-    """The trainer's end.
+    """The trainer's end of a new interpreter. `fork.Fork` is a child that starts as a copy.
 
     Args:
         module: Runs with `python -m`, and calls `connect`.
@@ -68,9 +64,9 @@ class Child:
                 start_new_session=has_own_session,
             )
 
-    def send(self, command: int, argument: Any = None) -> None:
+    def send(self, code: int, content: Any = None) -> None:
         try:
-            self._channel.send(command, argument)
+            self._channel.send(code, content)
         except HungUp:
             return  # `receive` reports a dead child.
 
@@ -82,29 +78,43 @@ class Child:
                     f"{self.name} did not answer within {timeout:g} s. If the environment is "
                     f"that slow, raise {self._timeout_setting}."
                 )
-            outcome, content = self._channel.receive()
+            code, content = self._channel.receive()
         except HungUp:
-            with contextlib.suppress(subprocess.TimeoutExpired):
-                self.process.wait(_CLOSE_SECONDS)
-            raise Lost(f"{self.name} {describe_exit(self.process.returncode)}.") from None
-        if outcome == Outcome.REFUSED:
+            raise Lost(f"{self.name} {_describe_exit(self._exit_code(_CLOSE_SECONDS))}.") from None
+        if code == _REFUSED:
             raise ConfigError(*content)
-        if outcome == Outcome.FAILED:
+        if code == _FAILED:
             raise TrainingError(f"{self.name} failed: {content}")
-        return outcome, content
+        return code, content
 
     def has_news(self) -> bool:
         """Whether, within a moment, there is a message or a death for `receive` to report."""
-        return self._channel.wait(WATCH_SECONDS) or self.process.poll() is not None
+        return self._channel.wait(WATCH_SECONDS) or self._exit_code(0) is not None
 
     def _wait(self, deadline: float) -> bool:
         # A process that the child has forked keeps the pipe open after the child's death.
         while not self._channel.wait(WATCH_SECONDS):
-            if self.process.poll() is not None and not self._channel.wait(0):
+            if self._exit_code(0) is not None and not self._channel.wait(0):
                 raise HungUp
             if time.monotonic() >= deadline:
                 return self._channel.wait(0)
         return True
+
+    def _exit_code(self, seconds: float) -> int | None:
+        """None if it has not ended within that time."""
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            return self.process.wait(seconds)
+        return None
+
+    def _kill(self) -> None:
+        self.process.kill()
+        self.process.wait()
+
+
+def _describe_exit(code: int | None) -> str:
+    if code is None:
+        return "closed its connection"
+    return f"was killed by {signal.Signals(-code).name}" if code < 0 else f"exited with code {code}"
 
 
 def dismiss(children: Iterable[Child], seconds: float = _CLOSE_SECONDS) -> None:
@@ -114,11 +124,8 @@ def dismiss(children: Iterable[Child], seconds: float = _CLOSE_SECONDS) -> None:
         child._channel.hang_up()
     deadline = time.monotonic() + seconds
     for child in children:
-        try:
-            child.process.wait(max(0.0, deadline - time.monotonic()))
-        except subprocess.TimeoutExpired:
-            child.process.kill()
-            child.process.wait()
+        if child._exit_code(max(0.0, deadline - time.monotonic())) is None:
+            child._kill()
 
 
 def connect(ends_itself: bool = False, takes_signals: bool = False) -> tuple[Channel, list[int]]:
@@ -136,12 +143,13 @@ def connect(ends_itself: bool = False, takes_signals: bool = False) -> tuple[Cha
     return Channel(socket.socket(fileno=files[0])), files[1:]
 
 
-def report(channel: Channel, error: Exception) -> None:
+def report(channel: Channel, error: BaseException) -> None:
+    """In the child: send an error, which the trainer's `receive` raises."""
     with contextlib.suppress(HungUp):
         if isinstance(error, ConfigError):
-            channel.send(Outcome.REFUSED, (error.message, error.parameter))
+            channel.send(_REFUSED, (error.message, error.parameter))
         elif not isinstance(error, HungUp):
-            channel.send(Outcome.FAILED, describe_error(error))
+            channel.send(_FAILED, describe_error(error))
 
 
 def train_as_child(train: Callable[[Any], None]) -> None:

@@ -8,6 +8,7 @@ import contextlib
 import fcntl
 import gc
 import os
+import socket
 import sys
 import threading
 import traceback
@@ -16,8 +17,38 @@ from collections.abc import Callable
 import psutil
 import torch
 
+from alf_like._process.channel import Channel, HungUp
+from alf_like._process.child import Child
 from alf_like._process.lifetime import live_as_long_as
 from alf_like._process.signals import hidden_from_children
+
+_EXIT_SECONDS = 2.0
+
+
+class Fork(Child):
+    """A child that is a copy of this process, and calls `serve` with its end of the channel."""
+
+    def __init__(self, name: str, serve: Callable[[Channel], None]) -> None:
+        ours, theirs = socket.socketpair()
+        self.name, self._timeout_setting, self._channel = name, "", Channel(ours)
+
+        def main() -> None:
+            ours.close()
+            with contextlib.suppress(HungUp):
+                serve(Channel(theirs))
+
+        with theirs:
+            self.process = fork(main)  # type: ignore[assignment]
+
+    def _exit_code(self, seconds: float) -> int | None:
+        with contextlib.suppress(psutil.TimeoutExpired):
+            return self.process.wait(seconds)
+        return None
+
+    def _kill(self) -> None:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            self.process.kill()
+        self._exit_code(_EXIT_SECONDS)  # One that is stuck in reading a file may never end.
 
 
 def fork(function: Callable[[], None]) -> psutil.Process:

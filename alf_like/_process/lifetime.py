@@ -1,4 +1,4 @@
-"""How a worker process lives and ends, whether it steps environments or reads batches."""
+"""How a child lives and ends, however it was started."""
 
 import contextlib
 import ctypes
@@ -51,9 +51,3 @@ def describe_error(error: BaseException) -> str:
     if isinstance(error, TrainingError):
         return str(error)
     return f"{type(error).__name__}: {error}\n{''.join(traceback.format_exception(error))}"
-
-
-def describe_exit(code: int | None) -> str:
-    if code is not None and code < 0:
-        return f"was killed by {signal.Signals(-code).name}"
-    return f"exited with code {code}"

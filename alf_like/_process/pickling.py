@@ -55,23 +55,23 @@ def _is_of_script(name: str) -> bool:
 
 @dataclasses.dataclass(frozen=True)
 class Pickled:
-    """`names` are those by which `pickled` refers to configurables."""
+    """An object as `data`, which refers to the configurables in `names` by those names."""
 
     configuration: Configuration
     scope: Sequence[str]
     modules: Sequence[str]
-    pickled: bytes
+    data: bytes
     names: Sequence[str]
     rules: int = dataclasses.field(default_factory=_rules.version)
 
     @classmethod
     def of(cls, value: Any, modules: Sequence[str] = ()) -> Pickled:
         """Raises `TypeError` or `pickle.PicklingError` for what cannot be sent."""
-        pickler = _Pickler(pickled := io.BytesIO())
+        pickler = _Pickler(file := io.BytesIO())
         pickler.dump(value)
         configuration = gin_session.current_configuration()
         modules = [*modules, *_bound_modules(configuration)]
-        return cls(configuration, gin_session.scope(), modules, pickled.getvalue(), pickler.used)
+        return cls(configuration, gin_session.scope(), modules, file.getvalue(), pickler.used)
 
     def for_acting(self) -> Pickled:
         """Without the trainer's own bindings, so that a script's callbacks are no obstacle.
@@ -107,4 +107,4 @@ class Pickled:
 
     def content(self) -> Any:
         """Call it within `activated`."""
-        return _Unpickler(io.BytesIO(self.pickled)).load()
+        return _Unpickler(io.BytesIO(self.data)).load()

@@ -1,15 +1,19 @@
-"""A worker process, which `workers.py` starts with `python -m`."""
+"""A worker process, which `workers.py` starts with `python -m`.
+
+A step is a message without content each way, and the answer's code is the number of real steps.
+Only finished episodes are pickled, and the rarer calls, which name a method and its arguments.
+"""
 
 from __future__ import annotations
 
 import contextlib
 import os
 import time
-from collections.abc import Callable
+from collections.abc import Sequence
 from typing import Any
 
 from alf_like._config import gin_session
-from alf_like._process.channel import Channel, Command, Outcome
+from alf_like._process.channel import Channel
 from alf_like._process.child import connect, report
 from alf_like._process.lifetime import waking_politely
 from alf_like.core._plain import decode, encode
@@ -20,30 +24,24 @@ from alf_like.environments._batches.shared_rows import SharedRows
 _AWAKE_SECONDS = 0.001
 
 
-def _commands(batch: LocalEnvironment) -> dict[int, Callable[[Any], Any]]:
-    def save(_: None) -> list[dict[str, Any]]:
-        states = batch._save()
+class _Batch(LocalEnvironment):
+    """Its process has global random streams of its own, which are seeded and saved with it."""
+
+    def _reset(self, seeds: Sequence[int | None]) -> None:
+        if seeds[0] is not None:
+            GlobalStreams.seed(seeds[0])
+        super()._reset(seeds)
+
+    def _save(self) -> list[dict[str, Any]]:
+        states = super()._save()
         states[0]["worker_streams"] = encode(GlobalStreams.state_dict())
         return states
 
-    def restore(states: list[dict[str, Any]]) -> list[str]:
-        problems = batch._restore(states)
+    def _restore(self, states: Sequence[dict[str, Any]]) -> list[str]:
+        problems = super()._restore(states)
         if "worker_streams" in states[0]:
             GlobalStreams.load_state_dict(decode(states[0]["worker_streams"]))
         return problems
-
-    def reset(seeds: list[int | None]) -> None:
-        if seeds[0] is not None:
-            GlobalStreams.seed(seeds[0])
-        batch._reset(seeds)
-
-    return {
-        Command.RESET: reset,
-        Command.SAVE: save,
-        Command.RESTORE: restore,
-        Command.SET: batch._set_attributes,
-        Command.RENDER: lambda _: batch._render(),
-    }
 
 
 def _start(channel: Channel, memory: int) -> None:
@@ -52,8 +50,8 @@ def _start(channel: Channel, memory: int) -> None:
         try:
             make = pickled.content()
             GlobalStreams.seed(derive_seed(seed, "worker", ids[0]))
-            batch = cleanup.enter_context(LocalEnvironment(make, ids, seed, info_keys))
-            channel.send(Outcome.DONE, (batch._interface, gin_session.export_calls()))
+            batch = cleanup.enter_context(_Batch(make, ids, seed, info_keys))
+            channel.send(0, (batch._interface, gin_session.export_calls()))
             channel.receive()  # The trainer has now given the memory its size.
             shared = SharedRows(memory, batch._interface, batch_size)
             _serve(channel, batch, shared, slice(ids.start, ids.stop))
@@ -61,21 +59,20 @@ def _start(channel: Channel, memory: int) -> None:
             report(channel, error)
 
 
-def _serve(channel: Channel, batch: LocalEnvironment, shared: SharedRows, rows: slice) -> None:
+def _serve(channel: Channel, batch: _Batch, shared: SharedRows, rows: slice) -> None:
     actions, time_steps = shared.actions[rows], shared.time_steps.bytes[rows]
-    commands, finished = _commands(batch), batch._finished
-    outcome: int = Outcome.DONE
-    content = None
+    finished, num_steps, answer = batch._finished, 0, None
     while True:
         time_steps[...] = batch._table.bytes
-        channel.send(outcome, content)
+        channel.send(num_steps, answer)
         finished.clear()
         _stay_awake(channel)
-        command, argument = channel.receive()
-        if command == Command.STEP:
-            outcome, content = batch._step(actions), finished or None
+        _, call = channel.receive()
+        if call is None:
+            num_steps, answer = batch._step(actions), finished or None
         else:
-            outcome, content = Outcome.DONE, commands[command](argument)
+            method, *arguments = call
+            num_steps, answer = 0, getattr(batch, method)(*arguments)
 
 
 def _stay_awake(channel: Channel) -> None:

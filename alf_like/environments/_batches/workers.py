@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from alf_like._config import gin_session
-from alf_like._process.channel import Command, nameless_file
+from alf_like._process.channel import nameless_file
 from alf_like._process.child import Child, dismiss
 from alf_like._process.lifetime import START_SECONDS
 from alf_like._process.pickling import Pickled
@@ -57,13 +57,13 @@ class WorkerEnvironment(BatchedEnvironment):
                 for number in range(num_workers):
                     ids = range(*(batch_size * n // num_workers for n in (number, number + 1)))
                     self._workers.append(_Worker(number, ids, memory.fileno()))
-                    self._workers[-1].send(Command.START, (*setup, batch_size, ids))
+                    self._workers[-1].send(0, (*setup, batch_size, ids))
                 interface, used = self._gather()[0]
                 shared = SharedRows(memory.fileno(), interface, batch_size, is_new=True)
             gin_session.import_calls(used)
             super().__init__(interface, batch_size, shared.time_steps)
             self._actions = shared.actions
-            self._call(Command.SHARE)
+            self._call([()] * num_workers)  # It only says that the memory has its size.
         except BaseException:
             self.close()
             raise
@@ -73,19 +73,19 @@ class WorkerEnvironment(BatchedEnvironment):
         deadline = time.monotonic() + timeout
         return [worker.receive(deadline, timeout)[1] for worker in self._workers]
 
-    def _call(self, command: int, per_environment: Any = None) -> list[Any]:
-        """Run a command in every worker, which then brings its time steps up to date."""
-        for worker in self._workers:
-            worker.send(command, None if per_environment is None else per_environment[worker.rows])
+    def _call(self, calls: Sequence[tuple[Any, ...]]) -> list[Any]:
+        """Each worker calls a method of its batch, and then brings its time steps up to date."""
+        for worker, call in zip(self._workers, calls):
+            worker.send(0, call)
         return self._gather()
 
     def _reset(self, seeds: Sequence[int | None]) -> None:
-        self._call(Command.RESET, seeds)
+        self._call([("_reset", seeds[worker.rows]) for worker in self._workers])
 
     def _step(self, actions: np.ndarray[Any, Any]) -> int:
         self._actions[...] = actions
         for worker in self._workers:
-            worker.send(Command.STEP)
+            worker.send(0)
         deadline, total = time.monotonic() + self._timeout, 0
         for worker in self._workers:
             num_steps, finished = worker.receive(deadline, self._timeout)
@@ -95,18 +95,18 @@ class WorkerEnvironment(BatchedEnvironment):
         return total
 
     def _save(self) -> list[dict[str, Any]]:
-        return [state for states in self._call(Command.SAVE) for state in states]
+        answers = self._call([("_save",)] * len(self._workers))
+        return [state for states in answers for state in states]
 
     def _restore(self, states: Sequence[dict[str, Any]]) -> list[str]:
-        return [problem for problems in self._call(Command.RESTORE, states) for problem in problems]
+        answers = self._call([("_restore", states[worker.rows]) for worker in self._workers])
+        return [problem for problems in answers for problem in problems]
 
     def _set_attributes(self, values: Mapping[str, float]) -> None:
-        for worker in self._workers:
-            worker.send(Command.SET, values)
-        self._gather()
+        self._call([("_set_attributes", values)] * len(self._workers))
 
     def _render(self) -> Any:
-        return self._call(Command.RENDER)[0]
+        return self._call([("_render",)] * len(self._workers))[0]
 
     def close(self) -> None:
         dismiss(self._workers)
