@@ -12,6 +12,8 @@ from typing import Any
 
 import numpy as np
 
+from alf_like.core._streams import generator_state, set_generator_state
+
 _TAG = "__alf_like__"
 _SCALARS = (type(None), bool, int, float, complex, str)
 _BIT_GENERATORS = {
@@ -91,12 +93,9 @@ def _take_apart(value: Any) -> tuple[Any, ...]:
         return (kind.__name__, list(value.items()))
     if kind is collections.defaultdict and value.default_factory in _FACTORIES.values():
         return ("defaultdict", list(value.items()), value.default_factory.__name__)
-    if kind is random.Random:
-        return ("Random", value.getstate())
-    if kind is np.random.RandomState:
-        return ("RandomState", value.get_state(legacy=False))
-    if kind is np.random.Generator and type(value.bit_generator) in _BIT_GENERATORS.values():
-        return ("Generator", value.bit_generator.state)
+    is_known = kind is np.random.Generator and type(value.bit_generator) in _BIT_GENERATORS.values()
+    if is_known or kind in (random.Random, np.random.RandomState):
+        return (kind.__name__, generator_state(value))
     raise NotPlain(f"it holds a {kind.__name__}, which is not plain data")
 
 
@@ -134,22 +133,16 @@ def _put_together(tag: str, content: Any, *details: Any) -> Any:
         return _MAPPINGS[tag](dict(content))
     if tag == "defaultdict":
         return collections.defaultdict(_FACTORIES[details[0]], content)
-    return _generator(tag, content)
+    set_generator_state(generator := _new_generator(tag, content), content)
+    return generator
 
 
-def _generator(tag: str, state: Any) -> Any:
+def _new_generator(tag: str, state: Any) -> Any:
     if tag == "Random":
-        python_generator = random.Random()
-        python_generator.setstate(state)
-        return python_generator
+        return random.Random()
     if tag == "torch.Generator":
         import torch
 
-        return torch.Generator().set_state(state)
-    bits: Any = _BIT_GENERATORS[state["bit_generator"]]()
-    if tag == "RandomState":
-        legacy_generator = np.random.RandomState(bits)
-        legacy_generator.set_state(state)
-        return legacy_generator
-    bits.state = state
-    return np.random.Generator(bits)
+        return torch.Generator()
+    bits = _BIT_GENERATORS[state["bit_generator"]]()
+    return np.random.RandomState(bits) if tag == "RandomState" else np.random.Generator(bits)

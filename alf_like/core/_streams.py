@@ -11,11 +11,33 @@ from typing import Any
 
 import numpy as np
 
+GENERATORS = (random.Random, np.random.RandomState, np.random.Generator)  # And torch's.
+
 
 def derive_seed(seed: int, *path: str | int) -> int:
     """An independent 31-bit seed for the purpose that `path` names."""
     key = [zlib.crc32(part.encode()) if isinstance(part, str) else part for part in path]
     return int(np.random.SeedSequence(seed, spawn_key=key).generate_state(1)[0] >> 1)
+
+
+def generator_state(generator: Any) -> Any:
+    """Of a generator of Python's, NumPy's or torch's."""
+    if isinstance(generator, random.Random):
+        return generator.getstate()
+    if isinstance(generator, np.random.Generator):
+        return generator.bit_generator.state
+    if isinstance(generator, np.random.RandomState):
+        return generator.get_state(legacy=False)
+    return generator.get_state()
+
+
+def set_generator_state(generator: Any, state: Any) -> None:
+    if isinstance(generator, random.Random):
+        generator.setstate(state)
+    elif isinstance(generator, np.random.Generator):
+        generator.bit_generator.state = state
+    else:
+        generator.set_state(state)
 
 
 class Stream:

@@ -17,10 +17,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from alf_like.core._streams import GENERATORS, generator_state, set_generator_state
+
 MISSING: Any = object()
 PLAIN = (type(None), bool, int, float, complex, str, bytes, range, np.generic)
 MODULE_TABLES = ("_modules", "_parameters", "_buffers")
-_GENERATORS = (random.Random, np.random.Generator, np.random.RandomState, torch.Generator)
 
 
 def same(old: Any, new: Any) -> bool:
@@ -33,7 +34,8 @@ def same(old: Any, new: Any) -> bool:
 
 
 class Place:
-    """
+    """Somewhere in `target` that holds a value.
+
     Attributes:
         name: What a message calls it. `{}` stands for the key of an entry.
         copy: What it held when it was last marked.
@@ -78,6 +80,8 @@ class Place:
 class Entries(Place):
     """A dictionary, which may be that of an object, of a module or of the class `owner`."""
 
+    order_counts = True
+
     def __init__(
         self, target: Any, name: str, keys: set[Any] | None = None, owner: type | None = None
     ) -> None:
@@ -96,7 +100,8 @@ class Entries(Place):
             present = content | self.read()
             keys = present if keys is None else keys.intersection(present)  # type: ignore[assignment]
         found = [k for k in keys if not same(content.get(k, MISSING), dict.get(table, k, MISSING))]  # type: ignore[union-attr]
-        if not found and self.keys is None and list(content) != list(self._base.keys(table)):
+        is_ordered = self.keys is None and self.order_counts
+        if not found and is_ordered and list(content) != list(self._base.keys(table)):
             return list(content)
         return found
 
@@ -231,36 +236,22 @@ class Generator(Place):
     changes_with_use = True
 
     def read(self) -> Any:
-        generator = self.target
-        if isinstance(generator, random.SystemRandom):
+        if isinstance(self.target, random.SystemRandom):
             return object()  # It never is as it was.
-        if isinstance(generator, random.Random):
-            return generator.getstate()
-        if isinstance(generator, np.random.RandomState):
-            return generator.get_state(legacy=False)
-        if isinstance(generator, torch.Generator):
-            return generator.get_state().numpy()
-        return generator.bit_generator.state
+        return generator_state(self.target)
 
     def differences(self, content: Any) -> list[Any]:
         return [] if _fingerprint(content) == _fingerprint(self.read()) else [None]
 
     def write(self, content: Any) -> None:
-        generator = self.target
-        if isinstance(generator, np.random.Generator):
-            generator.bit_generator.state = content
-        elif isinstance(generator, torch.Generator):
-            generator.set_state(torch.from_numpy(content))
-        elif isinstance(generator, np.random.RandomState):
-            generator.set_state(content)
-        elif not isinstance(generator, random.SystemRandom):
-            generator.setstate(content)
+        if not isinstance(self.target, random.SystemRandom):
+            set_generator_state(self.target, content)
 
 
 def _fingerprint(state: Any) -> Any:
     if isinstance(state, dict):
         return [_fingerprint(item) for item in state.values()]
-    return state.tobytes() if isinstance(state, np.ndarray) else state
+    return np.asarray(state).tobytes() if isinstance(state, np.ndarray | Tensor) else state
 
 
 class Binding(Place):
@@ -316,7 +307,7 @@ def contents_of(value: Any, name: str) -> Place | None:
         (dict, Entries),
         ((list, set, collections.deque), Items),
         ((np.ndarray, bytearray, array.array), Bytes),
-        (_GENERATORS, Generator),
+        ((*GENERATORS, torch.Generator), Generator),
         (contextvars.ContextVar, Variable),
     ):
         if issubclass(type(value), kinds):

@@ -29,6 +29,8 @@ _STATEFUL = (optim.Optimizer, optim.lr_scheduler.LRScheduler, quasirandom.SobolE
 class _Attributes(places.Entries):
     """Those of a module, without what torch and the platform keep there."""
 
+    order_counts = False
+
     def __init__(self, module: nn.Module, name: str) -> None:
         self._ignored = _NO_STATE | ({"source"} if isinstance(module, Hyperparameter) else set())
         # The hooks of weight_norm, spectral_norm and pruning compute an attribute in each pass.
@@ -38,11 +40,6 @@ class _Attributes(places.Entries):
 
     def read(self) -> dict[Any, Any]:
         return {key: value for key, value in self.target.items() if key not in self._ignored}
-
-    def differences(self, content: dict[Any, Any]) -> list[Any]:
-        now, missing = self.read(), places.MISSING
-        pairs = ((key, content.get(key, missing), now.get(key, missing)) for key in content | now)
-        return [key for key, old, new in pairs if not places.same(old, new)]
 
 
 def _is_algorithms_own(value: Any) -> bool:
