@@ -25,7 +25,7 @@ from alf_like.data._demonstrations.episode import (
 )
 from alf_like.data._demonstrations.minari_dataset import MINARI_PREFIX
 from alf_like.data.demonstrations import load_demonstrations
-from alf_like.environments._spaces import Interface, _Leaf, _map_leaves
+from alf_like.environments._spaces import Interface, Leaf
 
 Source = str | os.PathLike[str] | Callable[[], Iterable[Episode]]
 Folders = Iterable[str | os.PathLike[str]]
@@ -90,9 +90,9 @@ def _laid_out(
     check_fits_memory(num_rows * row_bytes(specs), what)
     steps, actions = map_structure(lambda s: np.zeros((num_rows, *s.shape), s.dtype), specs)
     steps.step_type[:], steps.discount[:] = StepType.MID, 1
-    spaces = observation_leaves(_map_leaves(lambda leaf: leaf, interface.observation))
+    spaces = observation_leaves(interface.observation_space)
     observations = observation_leaves(steps.observation)
-    action_space, mask = _Leaf(*interface.action), action_mask(steps.observation)
+    action_space, mask = interface.action_space, action_mask(steps.observation)
     first = 0
     for name, episodes in sources:
         for index, episode in enumerate(episodes):
@@ -133,7 +133,7 @@ def _check_shapes(episode: Episode, interface: Interface, name: str) -> None:
             )
 
 
-def _observations(values: Array, space: _Leaf, field: str) -> Array:
+def _observations(values: Array, space: Leaf, field: str) -> Array:
     if space.kind != "Box":
         return _from_zero(values, space, field)
     _check_fits(values, space.spec.dtype, field)
@@ -144,7 +144,7 @@ def _observations(values: Array, space: _Leaf, field: str) -> Array:
     return values
 
 
-def _actions(values: Array, space: _Leaf, field: str) -> Array:
+def _actions(values: Array, space: Leaf, field: str) -> Array:
     if space.kind != "Box":
         return _from_zero(values, space, field)
     _check_fits(values, space.spec.dtype, field)
@@ -159,7 +159,7 @@ def _actions(values: Array, space: _Leaf, field: str) -> Array:
     return (clipped - centre) / np.where(radius, radius, 1)
 
 
-def _from_zero(values: Array, space: _Leaf, field: str) -> Array:
+def _from_zero(values: Array, space: Leaf, field: str) -> Array:
     rule = (
         f"The environment's {space.kind} space has the whole numbers from {_brief(space.low)} to "
         f"{_brief(space.high)}."

@@ -4,39 +4,27 @@ from __future__ import annotations
 
 import functools
 import logging
-import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
+import optree
 
 from alf_like.core import _rules
+from alf_like.core._arrays import as_array
 from alf_like.core.errors import TrainingError
 from alf_like.core.nest import Nest, flatten
-from alf_like.environments._spaces import Interface, _Leaf, _map_leaves, _paths
+from alf_like.environments._spaces import Interface, Leaf
 
 _log = logging.getLogger(__name__)
 
 _Array = np.ndarray[Any, Any]
 
 
-def is_tensor(value: Any) -> bool:
-    torch = sys.modules.get("torch")
-    return torch is not None and isinstance(value, torch.Tensor)
-
-
-def as_array(value: Any) -> _Array:
-    """Also of a tensor that has a gradient, is on a GPU, or has a type that NumPy lacks."""
-    if is_tensor(value):
-        is_narrow = value.is_floating_point() and value.itemsize < 4
-        return (value.float() if is_narrow else value).numpy(force=True)
-    return np.asarray(value)
-
-
 class _Part:
     """A leaf of the space, at `path` in an observation, and the array that holds its rows."""
 
-    def __init__(self, path: tuple[Any, ...], leaf: _Leaf, array: _Array) -> None:
+    def __init__(self, path: tuple[Any, ...], leaf: Leaf, array: _Array) -> None:
         self.path, self.leaf, self.array = path, leaf, array
         self.name = "observation" + "".join(f"[{key!r}]" for key in path)
         self.start = leaf.low if leaf.kind != "Box" and leaf.low.any() else None
@@ -76,8 +64,8 @@ class Observations:
         place: Callable[[int], str],
         is_batched: bool = False,
     ) -> None:
-        leaves = flatten(_map_leaves(lambda leaf: leaf, interface.observation))
-        self._parts = list(map(_Part, _paths(interface.observation), leaves, flatten(arrays)))
+        paths, leaves, _ = optree.tree_flatten_with_path(interface.observation_space)
+        self._parts = list(map(_Part, paths, leaves, flatten(arrays)))
         self._place, self._is_batched = place, is_batched
         self._only_warns, self._has_warned = _rules.version() < 2, False
         self._tests = []

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -12,7 +12,7 @@ from gymnasium import spaces
 
 from alf_like.core import _rules
 from alf_like.core.errors import ConfigError
-from alf_like.core.nest import Nest
+from alf_like.core.nest import Nest, map_structure
 from alf_like.core.specs import TensorSpec, action_mask, is_game
 from alf_like.core.time_step import TimeStep
 
@@ -25,7 +25,7 @@ _NO_BOUND = 1e18  # Below `sys.maxsize`, and above any bound that is meant.
 
 
 @dataclasses.dataclass(frozen=True)
-class _Leaf:
+class Leaf:
     """One Box or discrete space, as plain data."""
 
     kind: str
@@ -99,21 +99,12 @@ def _describe(space: spaces.Space[Any], role: str) -> Nest:
     return [kind, str(space.dtype), low, high]
 
 
-def _map_leaves(function: Callable[[_Leaf], Any], description: Nest) -> Nest:
+def _leaves(description: Nest) -> Nest:
     if isinstance(description, dict):
-        return {key: _map_leaves(function, description[key]) for key in sorted(description)}
+        return {key: _leaves(description[key]) for key in sorted(description)}
     if isinstance(description, tuple):
-        return tuple(_map_leaves(function, inner) for inner in description)
-    return function(_Leaf(*description))
-
-
-def _paths(description: Nest, path: tuple[Any, ...] = ()) -> Iterator[tuple[Any, ...]]:
-    if isinstance(description, list):
-        yield path
-        return
-    keys = sorted(description) if isinstance(description, dict) else range(len(description))
-    for key in keys:
-        yield from _paths(description[key], (*path, key))
+        return tuple(map(_leaves, description))
+    return Leaf(*description)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -181,13 +172,22 @@ class Interface:
                 _ENV_NAME,
             )
 
+    @property
+    def observation_space(self) -> Nest:
+        """A nest with a `Leaf` for each array of an observation."""
+        return _leaves(self.observation)
+
+    @property
+    def action_space(self) -> Leaf:
+        return Leaf(*self.action)
+
     @functools.cached_property
     def observation_spec(self) -> Nest:
-        return _map_leaves(lambda leaf: leaf.spec, self.observation)
+        return map_structure(lambda leaf: leaf.spec, self.observation_space)
 
     @functools.cached_property
     def action_spec(self) -> TensorSpec:
-        leaf = _Leaf(*self.action)
+        leaf = self.action_space
         if leaf.kind != "Box":
             return leaf.spec
         bound = np.where(np.isfinite(leaf.low) & np.isfinite(leaf.high), 1.0, np.inf)
@@ -212,7 +212,7 @@ class Interface:
 
     def action_converter(self) -> Callable[[_Array], Any]:
         """A function from a batch of an algorithm's actions to a sequence of the environment's."""
-        leaf, convert = _Leaf(*self.action), self.batch_action_converter()
+        leaf, convert = self.action_space, self.batch_action_converter()
         if leaf.kind == "Discrete":
             start = int(leaf.low)
             return lambda actions: (actions + start).tolist() if start else actions.tolist()
@@ -236,7 +236,7 @@ class Interface:
 
     def batch_action_converter(self) -> Callable[[_Array], _Array]:
         """A function from a batch of an algorithm's actions to a new array of the environment's."""
-        leaf = _Leaf(*self.action)
+        leaf = self.action_space
         low, high, dtype = leaf.low, leaf.high, np.dtype(leaf.dtype)
         if leaf.kind != "Box":
             if low.any():

@@ -1,4 +1,4 @@
-"""`create_environment`."""
+"""`create_environment`, which chooses how a batch of environments is stepped."""
 
 import contextlib
 from collections.abc import Callable, Iterator, Mapping, Sequence

@@ -127,7 +127,7 @@ def test_a_vector_environment_gives_what_its_single_ones_would():
         arguments = {"infos": infos, "observation_space": space, "action_space": actions}
         with scripted(backend, 2, ["speed"], reward=0.1, **arguments) as batch:
             seen = [(as_bits(advance(batch, 1, seed)), [*batch._finished]) for seed in range(9)]
-            env = batch._env.envs[1] if backend == "native" else batch._snapshotters[1].env
+            env = batch._env.envs[1] if backend == "native" else batch._resumables[1].env
             return seen, np.array(env.unwrapped.actions).tolist()
 
     assert history("native") == history("gymnasium")

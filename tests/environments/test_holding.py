@@ -49,7 +49,7 @@ def test_a_value_outside_a_space_of_whole_numbers_stops_any_step(
         observation, name = {"a": 0, "b": (observation,)}, r"observation\['b'\]\[0\]"
     batch = scripted(space)
     batch.step([0, 0])
-    batch._snapshotters[1].env.unwrapped.observation = observation
+    batch._unwrapped(1).observation = observation
     message = rf"environment 1, at step 2 .* gave {value} .*its {name}, where its space, {kind}"
     with pytest.raises(TrainingError, match=message):
         batch.step([0, 0])
@@ -76,7 +76,7 @@ def test_another_type_passes_if_nothing_is_lost_and_floats_may_overstep(space, o
 def test_the_observation_of_a_later_reset_is_held_too(value):
     batch = scripted(spaces.Discrete(3), 1, env_kwargs={"length": 1})
     batch.step([0])
-    batch._snapshotters[0].env.unwrapped.observe = lambda: value
+    batch._unwrapped(0).observe = lambda: value
     with pytest.raises(TrainingError, match=rf"at step 0 .* gave {value} .* Discrete\(3\)"):
         batch.step([0])
 

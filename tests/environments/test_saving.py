@@ -9,7 +9,7 @@ from gymnasium import wrappers
 from alf_like import StepType, create_environment
 from alf_like.core._streams import GlobalStreams, isolated_streams
 from alf_like.environments._batches import envpool
-from alf_like.environments._saving import snapshot
+from alf_like.environments._saving import resumable
 from alf_like.environments.atari import AtariPreprocessing
 
 
@@ -231,7 +231,7 @@ def test_saving_changes_nothing(name):
 )
 def test_what_cannot_be_restored_says_why_and_ends_as_at_a_time_limit(name, reason, monkeypatch):
     if name == "Opaque":
-        monkeypatch.setattr(snapshot, "MAX_REPLAYED_STEPS", 3)
+        monkeypatch.setattr(resumable, "MAX_REPLAYED_STEPS", 3)
     with create_environment(f"odd_envs:{name}-v0") as batch:
         first = batch.current_time_step()
         saved = advance(batch, 12, 0)[-1]
@@ -249,7 +249,7 @@ def test_what_cannot_be_restored_says_why_and_ends_as_at_a_time_limit(name, reas
 
 
 def test_an_episode_as_long_as_the_replay_limit_is_restored(monkeypatch):
-    monkeypatch.setattr(snapshot, "MAX_REPLAYED_STEPS", 4)
+    monkeypatch.setattr(resumable, "MAX_REPLAYED_STEPS", 4)
     with create_environment("odd_envs:Opaque-v0") as batch:
         advance(batch, 4, 0)
         states = batch._save()
@@ -264,4 +264,4 @@ def test_a_normalizer_outlasts_an_episode_that_is_lost():
         states = through_a_file(batch._save())
     with create_environment("odd_envs:TurnsOpaque-v0", **settings) as batch:
         assert len(batch._restore(states)) == 1
-        assert batch._snapshotters[0].env.obs_rms.count > 100
+        assert batch._resumables[0].env.obs_rms.count > 100

@@ -18,7 +18,7 @@ def received(space, *actions):
     batch = scripted(action_space=space)
     for action in actions:
         assert batch.step([action]).prev_action.tolist() == [action]
-    given = batch._snapshotters[0].env.unwrapped.actions
+    given = batch._unwrapped(0).actions
     assert all(space.contains(action) for action in given)
     return batch.action_spec(), [np.asarray(action).tolist() for action in given]
 

@@ -48,7 +48,7 @@ def test_the_action_of_a_filler_never_reaches_the_environment():
     batch = scripted(length=2)
     for action in (0, 0, 1, 0, 0, 1):
         batch.step([action])
-    assert batch._snapshotters[0].env.unwrapped.actions == [0, 0, 0, 0]
+    assert batch._unwrapped(0).actions == [0, 0, 0, 0]
 
 
 def test_each_environment_and_each_seed_has_episodes_of_its_own():
@@ -137,7 +137,7 @@ def test_a_non_finite_observation_is_reported_with_its_key_and_place(value):
     fine = {"arm": np.zeros(2), "leg": np.zeros(2)}
     batch = scripted(2, observation=fine, observation_space=spaces.Dict(arm=box, leg=box))
     batch.step([0, 0])
-    batch._snapshotters[1].env.unwrapped.observation = fine | {"leg": np.array([0, value])}
+    batch._unwrapped(1).observation = fine | {"leg": np.array([0, value])}
     with pytest.raises(TrainingError, match=r"environment 1, at step 2 .* observation 'leg'"):
         batch.step([0, 0])
 

@@ -174,7 +174,7 @@ def test_a_module_beside_the_gin_file_reaches_workers():
 
 def faulty(fault, size):
     """Arguments that make the last of `size` environments fail."""
-    culprit = create_environment("odd_envs:Counting-v0", size)._snapshotters[-1].env.np_random_seed
+    culprit = create_environment("odd_envs:Counting-v0", size)._resumables[-1].env.np_random_seed
     return {"fault": fault, "culprit": culprit}
 
 

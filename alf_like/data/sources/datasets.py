@@ -10,6 +10,7 @@ from PIL import Image
 from torch import Tensor
 from torch.utils.data import IterableDataset, Subset, TensorDataset
 
+from alf_like.core._arrays import as_array
 from alf_like.core._configurable import configurable
 from alf_like.core.errors import ConfigError
 from alf_like.core.nest import Nest, map_structure
@@ -60,7 +61,7 @@ def _described(splits: dict[str, "_DatasetSamples"], names: Sequence[str] | None
     first, target = train.pair(0)
     kind, layout = train.input_format(first)
     numbers: dict[Any, int] | None = None
-    if (target := _array(target)).dtype.kind == "f" and names is None:
+    if (target := as_array(target)).dtype.kind == "f" and names is None:
         data_format = DataFormat(kind, layout, None, target.shape)
     else:
         names = _listed(names) or _listed(_declared(train.dataset, "classes"))
@@ -75,12 +76,6 @@ def _described(splits: dict[str, "_DatasetSamples"], names: Sequence[str] | None
     for name, samples in splits.items():
         samples.adopt(data_format, numbers, is_labeled=name != "unlabeled")
     return Data(data_format, **splits)
-
-
-def _array(target: Any) -> np.ndarray[Any, Any]:
-    if isinstance(target, Tensor):  # It may have a gradient, or a type that NumPy lacks.
-        return (target.float() if target.is_floating_point() else target).numpy(force=True)
-    return np.asarray(target)
 
 
 def _listed(values: Any) -> Any:
@@ -226,7 +221,7 @@ class _DatasetSamples(Samples):
         return tensors
 
     def _class(self, index: int, target: Any) -> Any:
-        array = _array(target)
+        array = as_array(target)
         if array.size != 1 or array.dtype.kind not in "biuU" or array.item() == "":
             raise self.error(
                 f"the target of sample {index}, {target!r:.60}, is no class. Return one integer "
@@ -236,7 +231,7 @@ class _DatasetSamples(Samples):
 
     def _target(self, index: int, target: Any) -> Any:
         if self._numbers is None:
-            values = np.array(_array(target), np.float32)
+            values = np.array(as_array(target), np.float32)
             if values.shape != self._format.target_shape or not np.isfinite(values).all():
                 raise self.error(
                     f"the target of sample {index} is {target!r:.60}. Return finite numbers of "

@@ -18,7 +18,7 @@ import numpy as np
 
 from alf_like.core._streams import derive_seed
 from alf_like.core.nest import flatten, map_structure
-from alf_like.environments._saving.snapshot import MAX_REPLAYED_STEPS, CannotRestore
+from alf_like.environments._saving.resumable import MAX_REPLAYED_STEPS, CannotRestore
 
 _Array = np.ndarray[Any, Any]
 # Some environments, and their observations, rewards, terminations, truncations and info.

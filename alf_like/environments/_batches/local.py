@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from alf_like.core._arrays import as_array
 from alf_like.core._streams import derive_seed
 from alf_like.core._table import Table
 from alf_like.core.errors import ConfigError, TrainingError, _suggest
@@ -15,8 +16,8 @@ from alf_like.core.nest import flatten
 from alf_like.core.time_step import StepType
 from alf_like.environments._api import name_wrong_api
 from alf_like.environments._batches.in_process import LARGEST_REWARD, InProcessEnvironment
-from alf_like.environments._observations import Observations, as_array
-from alf_like.environments._saving.snapshot import CannotRestore, Replayed, Snapshotter
+from alf_like.environments._observations import Observations
+from alf_like.environments._saving.resumable import CannotRestore, Replayed, Resumable
 from alf_like.environments._spaces import Interface
 
 _USUAL_REWARDS = frozenset([int, np.int64, np.float32, np.float64])
@@ -29,26 +30,21 @@ class LocalEnvironment(InProcessEnvironment):
         self, make: Callable[[], Any], ids: range, seed: int, info_keys: tuple[str, ...]
     ) -> None:
         with contextlib.ExitStack() as if_refused:
-            self._snapshotters: list[Snapshotter] = []
+            self._resumables: list[Resumable] = []
             for env_id in ids:
                 if_refused.callback((env := make()).close)
-                if not self._snapshotters:  # An unsuitable space is refused before anything is run.
+                if not self._resumables:  # An unsuitable space is refused before anything is run.
                     Interface.of(env, info_keys)
-                self._snapshotters.append(
-                    Snapshotter(env, derive_seed(seed, "environment", env_id))
-                )
-            self._start(Interface.of(self._snapshotters[0].env, info_keys), ids)
+                self._resumables.append(Resumable(env, derive_seed(seed, "environment", env_id)))
+            super().__init__(Interface.of(self._resumables[0].env, info_keys), ids)
+            arrays = self._arrays
+            self._convert_actions = self._interface.action_converter()
+            self._has_vector_reward = bool(self._interface.reward_shape)
+            # A memoryview stores one number in half the time that an array takes.
+            self._step_types, self._discounts = arrays.step_type.data, arrays.discount.data
+            self._rewards = arrays.reward if self._has_vector_reward else arrays.reward.data
+            self._reset([None] * len(ids))
             if_refused.pop_all()
-
-    def _start(self, interface: Interface, ids: range) -> None:
-        super().__init__(interface, ids)
-        arrays = self._arrays
-        self._convert_actions = interface.action_converter()
-        self._has_vector_reward = bool(interface.reward_shape)
-        # A memoryview stores one number in half the time that an array takes.
-        self._step_types, self._discounts = arrays.step_type.data, arrays.discount.data
-        self._rewards = arrays.reward if self._has_vector_reward else arrays.reward.data
-        self._reset([None] * len(ids))
 
     def _reset(self, seeds: Sequence[int | None]) -> None:
         for row, seed in enumerate(seeds):
@@ -56,7 +52,7 @@ class LocalEnvironment(InProcessEnvironment):
         self._check_observations()
 
     def _reset_row(self, row: int, seed: int | None = None) -> None:
-        observation, info = self._snapshotters[row].reset(seed)
+        observation, info = self._resumables[row].reset(seed)
         self._start_episode(row)
         self._write_observation(row, observation)
         self._step_types[row] = StepType.FIRST
@@ -65,7 +61,7 @@ class LocalEnvironment(InProcessEnvironment):
         self._note_first_info(row, info)
 
     def _step(self, actions: np.ndarray[Any, Any]) -> int:
-        snapshotters, has_ended, lengths = self._snapshotters, self._has_ended, self._lengths
+        resumables, has_ended, lengths = self._resumables, self._has_ended, self._lengths
         has_info_keys = self._interface.info_keys
         self._arrays.prev_action[...] = actions
         num_steps = 0
@@ -74,7 +70,7 @@ class LocalEnvironment(InProcessEnvironment):
                 self._reset_row(row)
                 continue
             try:
-                observation, reward, terminated, truncated, info = snapshotters[row].step(action)
+                observation, reward, terminated, truncated, info = resumables[row].step(action)
             except Exception as error:
                 name_wrong_api(error, "step")
                 raise
@@ -128,18 +124,18 @@ class LocalEnvironment(InProcessEnvironment):
 
     def _save(self) -> list[dict[str, Any]]:
         return [
-            self._save_row(row) | {"environment": snapshotter.save()}
-            for row, snapshotter in enumerate(self._snapshotters)
+            self._save_row(row) | {"environment": resumable.save()}
+            for row, resumable in enumerate(self._resumables)
         ]
 
     def _restore(self, states: Sequence[dict[str, Any]]) -> list[str]:
         problems = []
-        for row, (snapshotter, state) in enumerate(zip(self._snapshotters, states)):
+        for row, (resumable, state) in enumerate(zip(self._resumables, states)):
             self._restore_row(row, state)
             try:
                 if "environment" not in state:
                     raise CannotRestore("it was saved by another backend")
-                if replayed := snapshotter.restore(state["environment"]):
+                if replayed := resumable.restore(state["environment"]):
                     self._verify(row, replayed)
             except CannotRestore as problem:
                 problems.append(f"environment {self._ids[row]} starts a new episode: {problem}")
@@ -162,7 +158,7 @@ class LocalEnvironment(InProcessEnvironment):
         return all(np.array_equal(theirs[0], ours[row]) for theirs, ours in pairs)
 
     def _set_attributes(self, values: Mapping[str, float]) -> None:
-        for env in (snapshotter.env for snapshotter in self._snapshotters):
+        for env in (resumable.env for resumable in self._resumables):
             for name, value in values.items():
                 if not env.set_wrapper_attr(name, value, force=False):
                     raise ConfigError(
@@ -173,11 +169,11 @@ class LocalEnvironment(InProcessEnvironment):
                     )
 
     def _unwrapped(self, row: int) -> Any:
-        return self._snapshotters[row].env.unwrapped
+        return self._resumables[row].env.unwrapped
 
     def _render(self) -> Any:
-        return self._snapshotters[0].env.render()
+        return self._resumables[0].env.render()
 
     def close(self) -> None:
-        for snapshotter in self._snapshotters:
-            snapshotter.env.close()
+        for resumable in self._resumables:
+            resumable.env.close()

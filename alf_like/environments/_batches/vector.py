@@ -9,6 +9,7 @@ from typing import Any
 import gymnasium
 import numpy as np
 
+from alf_like.core._arrays import as_array, is_tensor
 from alf_like.core._streams import derive_seed
 from alf_like.core.errors import TrainingError
 from alf_like.core.nest import flatten
@@ -16,13 +17,12 @@ from alf_like.core.time_step import StepType
 from alf_like.environments._api import checked_reset, name_wrong_api
 from alf_like.environments._batches.envpool import Pool
 from alf_like.environments._batches.in_process import LARGEST_REWARD, InProcessEnvironment
-from alf_like.environments._observations import as_array, is_tensor
 from alf_like.environments._saving.attributes import (
     copy_layers,
     keep_attributes_fast,
     restore_layers,
 )
-from alf_like.environments._saving.snapshot import CannotRestore
+from alf_like.environments._saving.resumable import CannotRestore
 from alf_like.environments._spaces import Interface
 
 _Array = np.ndarray[Any, Any]

@@ -8,7 +8,6 @@ import inspect
 import itertools
 import logging
 import pathlib
-import random
 import sys
 from collections.abc import Iterator
 from typing import Any
@@ -16,17 +15,17 @@ from typing import Any
 import gymnasium
 import numpy as np
 
+from alf_like.core._arrays import is_tensor
 from alf_like.core._dictionaries import keep_fast
 from alf_like.core._plain import NotPlain, decode, encode
-from alf_like.environments._observations import is_tensor
+from alf_like.core._streams import GENERATORS, generator_state, set_generator_state
 
 # These describe how the environment was built, and a new one is built in the same way.
 _SETTINGS = {"spec", "_cached_spec", "_saved_kwargs", "metadata", "_metadata"}
 _SETTINGS |= {"_ezpickle_args", "_ezpickle_kwargs", "autoreset_mode"}
 _STATELESS = (type, pathlib.PurePath, np.dtype, np.ufunc, logging.Logger, range, slice)
 _SEQUENCES = (list, tuple, collections.deque)
-_GENERATORS = (np.random.Generator, np.random.RandomState, random.Random)
-_MUTABLE = (list, dict, set, collections.deque, np.ndarray, *_GENERATORS)
+_MUTABLE = (list, dict, set, collections.deque, np.ndarray, *GENERATORS)
 _ENVIRONMENTS = (gymnasium.Env, gymnasium.vector.VectorEnv)
 _WRAPPERS = (gymnasium.Wrapper, gymnasium.vector.VectorWrapper)
 _MAX_OBJECT_DEPTH = 3
@@ -34,7 +33,7 @@ _MAX_OBJECT_DEPTH = 3
 _Path = tuple[Any, ...]
 
 
-def layers(env: Any) -> Iterator[Any]:
+def _layers(env: Any) -> Iterator[Any]:
     """The wrappers, outermost first, and then the environment itself."""
     while isinstance(env, _WRAPPERS):
         yield env
@@ -43,14 +42,14 @@ def layers(env: Any) -> Iterator[Any]:
 
 
 def keep_attributes_fast(env: Any) -> None:
-    for holder in layers(env):
+    for holder in _layers(env):
         keep_fast(vars(holder))
 
 
 def copy_layers(env: Any, opaque: list[str], before_reset: bool = False) -> dict[str, Any]:
     """The plain state of every layer. The names of what is left out are added to `opaque`."""
-    holders = list(layers(env))
-    states = [copy_state(holder, opaque, before_reset=before_reset) for holder in holders]
+    holders = list(_layers(env))
+    states = [_copy_state(holder, opaque, before_reset=before_reset) for holder in holders]
     seen: dict[int, _Path] = {}
     links: list[tuple[_Path, _Path]] = []
     for number, (holder, state) in enumerate(zip(holders, states)):
@@ -60,12 +59,12 @@ def copy_layers(env: Any, opaque: list[str], before_reset: bool = False) -> dict
 
 def restore_layers(env: Any, saved: dict[str, Any], wrappers_only: bool = False) -> list[str]:
     """Undo `copy_layers`. Returns the names of the helper objects that `env` does not have."""
-    holders = list(layers(env))
+    holders = list(_layers(env))
     missing: list[str] = []
     restored: dict[int, Any] = {}
     for holder, state in zip(holders, saved["states"], strict=True):
         if not wrappers_only or isinstance(holder, _WRAPPERS):
-            restore_state(holder, state, restored, missing)
+            _restore_state(holder, state, restored, missing)
     for path, original in [] if missing or wrappers_only else decode(saved["links"]):
         value: Any = holders
         for key in original:
@@ -105,7 +104,7 @@ def _attributes(holder: Any) -> dict[str, Any]:
     return {name: value for name, value in vars(holder).items() if name not in skipped}
 
 
-def copy_state(
+def _copy_state(
     holder: Any, opaque: list[str], depth: int = 0, before_reset: bool = False
 ) -> dict[str, Any]:
     """The plain state of an object. The names of what is left out are added to `opaque`."""
@@ -138,7 +137,7 @@ def copy_state(
             state["values"][name] = _detached(value)
         except NotPlain:
             if depth < _MAX_OBJECT_DEPTH and _is_simple_object(value):
-                state["objects"][name] = copy_state(value, opaque, depth + 1, before_reset)
+                state["objects"][name] = _copy_state(value, opaque, depth + 1, before_reset)
             else:
                 opaque.append(f"{kind}.{name}")
     return state
@@ -200,14 +199,11 @@ def _refill(present: Any, value: Any) -> bool:
     """Load `value` into `present`, if things out of our sight may well refer to that."""
     if type(present) is not type(value):
         return False
-    if isinstance(value, np.random.Generator):
-        if type(present.bit_generator) is not type(value.bit_generator):
+    if isinstance(value, GENERATORS):
+        has_bits = isinstance(value, np.random.Generator)
+        if has_bits and type(present.bit_generator) is not type(value.bit_generator):
             return False
-        present.bit_generator.state = value.bit_generator.state
-    elif isinstance(value, random.Random):
-        present.setstate(value.getstate())
-    elif isinstance(value, np.random.RandomState):
-        present.set_state(value.get_state(legacy=False))
+        set_generator_state(present, generator_state(value))
     elif isinstance(value, np.ndarray) and _is_foreign_memory(present):
         if (present.shape, present.dtype) != (value.shape, value.dtype):
             return False
@@ -225,7 +221,7 @@ def _is_foreign_memory(array: np.ndarray[Any, Any]) -> bool:
     return owner is not None and array.flags.writeable
 
 
-def restore_state(
+def _restore_state(
     holder: Any, state: dict[str, Any], restored: dict[int, Any], missing: list[str]
 ) -> None:
     """`restored` has what is already filled, by id: two names for it may have parted since."""
@@ -251,7 +247,7 @@ def restore_state(
         if id(present) in restored:
             present = attributes[name] = copy.copy(present)
         restored[id(present)] = present
-        restore_state(present, inner, restored, missing)
+        _restore_state(present, inner, restored, missing)
     if "own" in state:
         holder.load_state_dict(decode(copy.deepcopy(state["own"]), "cuda"))
         if not _alike(holder.state_dict(), decode(state["own"], "cuda")):

@@ -1,4 +1,4 @@
-"""Saves and restores one environment in mid-episode, without pickles."""
+"""Brings one environment back to the middle of an episode, from a copy or by a replay."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ MAX_REPLAYED_STEPS = 100_000
 
 
 class CannotRestore(Exception):
-    pass
+    """The episode is lost. The message says why."""
 
 
 class Replayed(NamedTuple):
@@ -29,7 +29,7 @@ class Replayed(NamedTuple):
     rewards: list[Any]
 
 
-class Snapshotter:
+class Resumable:
     """Resets and steps an environment, and remembers what it takes to bring it back.
 
     An environment whose state is all plain data, or comes from its own `state_dict`, is copied.

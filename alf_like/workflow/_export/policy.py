@@ -16,7 +16,7 @@ from alf_like._runtime.agent import Agent
 from alf_like.core.errors import ConfigError
 from alf_like.core.nest import Nest, flatten, flatten_with_names, map_structure
 from alf_like.core.time_step import StepType, TimeStep
-from alf_like.environments._spaces import _Leaf, _map_leaves, _paths
+from alf_like.environments._spaces import Leaf
 from alf_like.workflow._export.function import Function, needed, traced
 
 
@@ -31,8 +31,8 @@ class _Policy(nn.Module):
         super().__init__()
         self.algorithm, self.transformers = agent.algorithm, agent.transformers
         interface, self._history = agent.interface, agent.transformers.history
-        self.raw = flatten(_map_leaves(lambda leaf: leaf, interface.observation))
-        self._action = _Leaf(*interface.action)
+        self.raw = flatten(interface.observation_space)
+        self._action = interface.action_space
         self._specs: Any = interface.time_step_spec._replace(env_info={})
         self._initial = map_structure(Tensor.detach, agent.algorithm.initial_state(1))
         now = map_structure(lambda spec: spec.zeros(2), self._specs)
@@ -136,7 +136,7 @@ class _Policy(nn.Module):
 def policy_function(agent: Agent) -> Function:
     policy, generator = _Policy(agent), np.random.default_rng(0)
 
-    def random(raw: _Leaf, size: int) -> Tensor:
+    def random(raw: Leaf, size: int) -> Tensor:
         shape = (size, *raw.low.shape)
         if np.dtype(raw.dtype).kind == "f":
             values = generator.normal(size=shape).clip(raw.low, raw.high)
@@ -152,7 +152,7 @@ def policy_function(agent: Agent) -> Function:
             inputs.append(policy(*inputs, torch.zeros(size, policy.state_size))[1])
         return tuple(inputs)
 
-    paths = _paths(agent.interface.observation)
+    paths = optree.tree_paths(agent.interface.observation_space)
     names = [".".join(map(str, ("observation", *path))) for path in paths]
     names += ["reward"] * policy.reads_reward + ["state"] * policy.has_state
     about = {"state": {"has_begun": [], **policy.layout}} if policy.has_state else {}

@@ -17,7 +17,7 @@ from alf_like.core.nest import map_structure
 from alf_like.core.time_step import StepType, TimeStep
 from alf_like.data import Episode, save_demonstrations
 from alf_like.data._demonstrations.episode import Array
-from alf_like.environments._spaces import _Leaf, _map_leaves
+from alf_like.environments._spaces import Leaf
 from alf_like.environments.batched import BatchedEnvironment
 
 # Free memory is looked at each time that this much more is held, and the reserve is for saving.
@@ -105,16 +105,15 @@ class Recording:
         )
 
     def _episode(self, steps: TimeStep) -> Episode:
-        spaces = _map_leaves(lambda leaf: leaf, self._interface.observation)
         return Episode(
-            map_structure(_as_given, steps.observation, spaces),
+            map_structure(_as_given, steps.observation, self._interface.observation_space),
             self._interface.batch_action_converter()(np.asarray(steps.prev_action[1:])),
             steps.reward[1:],
             terminated=bool(steps.discount[-1] == 0),
         )
 
 
-def _as_given(observations: Array, space: _Leaf) -> Array:
+def _as_given(observations: Array, space: Leaf) -> Array:
     """Back in the space's numbering and type. Widening float32 would bring no digits back."""
     if space.kind != "Box":
         return (observations + space.low).astype(space.dtype)
