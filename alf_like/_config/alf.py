@@ -20,6 +20,7 @@ from alf_like._config.statements import (
     Reference,
     leaves,
     map_leaves,
+    references,
     to_text,
 )
 from alf_like.core.errors import ConfigError, _suggest
@@ -103,11 +104,11 @@ def _record(name: str) -> Any:
 
 
 def _bare(name: str) -> str:
-    return re.split("[./]", name)[-1]
+    return name.rpartition(".")[2]
 
 
 def _is_alfs(name: str, among: Sequence[str]) -> bool:
-    return _bare(name) in among and not gin_names.is_loaded(name.rpartition("/")[2])
+    return _bare(name) in among and not gin_names.is_loaded(name)
 
 
 class _Translation:
@@ -141,8 +142,7 @@ class _Translation:
                 self._note(binding, f"Gymnasium has {_NEW_ENVIRONMENT} for {_OLD_ENVIRONMENT}.")
 
     def has_names_of_alf(self) -> bool:
-        values = (leaf for binding in self.bindings for leaf in leaves(binding.value))
-        names = [leaf.scoped_name for leaf in values if isinstance(leaf, Reference)]
+        names = [each.name for each in references([binding.value for binding in self.bindings])]
         names += [binding.name for binding in self.bindings if binding.parameter]
         if any(_is_alfs(name, ("Agent", *_SPEC_GETTERS, *_NAMES)) for name in names):
             return True
@@ -171,7 +171,7 @@ class _Translation:
 
         def is_spec(leaf: Any) -> bool:
             if isinstance(leaf, Reference):
-                return _is_alfs(leaf.scoped_name, _SPEC_GETTERS)
+                return _is_alfs(leaf.name, _SPEC_GETTERS)
             return isinstance(leaf, Macro) and leaf.name in macros
 
         while found := [b for b in self.bindings if any(map(is_spec, leaves(b.value)))]:
@@ -189,8 +189,7 @@ class _Translation:
         """Two of ALF's names that become one here would take each other's bindings."""
         uses = [(b, b.scope, b.name) for b in self.bindings if b.parameter]
         for binding in self.bindings:
-            references = (x.scoped_name for x in leaves(binding.value) if isinstance(x, Reference))
-            uses += [(binding, *name.rpartition("/")[::2]) for name in references]
+            uses += [(binding, each.scope, each.name) for each in references(binding.value)]
         for theirs, ours in _NAMES.items():
             taken = {scope for _, scope, name in uses if _bare(name) == ours}
             for binding, scope, name in uses if taken else ():
@@ -211,8 +210,7 @@ class _Translation:
         def rename(leaf: Any) -> Any:
             if not isinstance(leaf, Reference):
                 return leaf
-            scope, slash, name = leaf.scoped_name.rpartition("/")
-            return Reference(scope + slash + self._our_name(binding, name), leaf.evaluate)
+            return leaf.renamed(self._our_name(binding, leaf.name))
 
         name = self._our_name(binding, binding.name) if binding.parameter else binding.name
         key = f"{name}.{binding.parameter}"
@@ -230,7 +228,7 @@ class _Translation:
             if binding.key not in ("Agent.rl_algorithm_cls", "Agent.optimizer"):
                 self._refuse(binding, binding.key)
         dropped = [*own, *(b for b in self.bindings if b.key == _ALGORITHM and b is not choice)]
-        is_agent = isinstance(chosen, Reference) and _is_alfs(chosen.scoped_name, ["Agent"])
+        is_agent = isinstance(chosen, Reference) and _is_alfs(chosen.name, ["Agent"])
         if not is_agent and (idle := self._last("Agent.rl_algorithm_cls")) and choice:
             problem = f"{idle.key} has no effect, since {_ALGORITHM} is not @Agent."
             if self.bindings.index(idle) < self.bindings.index(choice):
@@ -242,7 +240,7 @@ class _Translation:
             chosen, named_at = inner, self._last("Agent.rl_algorithm_cls") or choice
             self.bindings.append(dataclasses.replace(choice, value=chosen, where=named_at.where))
         self.bindings = [b for b in self.bindings if not any(b is other for other in dropped)]
-        record = isinstance(chosen, Reference) and _record(chosen.scoped_name.rpartition("/")[2])
+        record = isinstance(chosen, Reference) and _record(chosen.name)
         if record and record.name == "PPOAlgorithm":  # In ALF it is an ActorCriticAlgorithm.
             self.bindings = [
                 dataclasses.replace(b, name=record.name) if b.name == "ActorCriticAlgorithm" else b
@@ -273,11 +271,9 @@ class _Translation:
 
     def _fitted(self, binding: Binding) -> Binding:
         """In the form that the parameter takes here. What has no place is noted as a problem."""
-        for leaf in leaves(binding.value):
-            if isinstance(leaf, Reference) and not _record(leaf.scoped_name.rpartition("/")[2]):
-                self._refuse(
-                    binding, to_text(leaf), _suggest(_bare(leaf.scoped_name), gin_names.BUILT_IN)
-                )
+        for each in references(binding.value):
+            if not _record(each.name):
+                self._refuse(binding, to_text(each), _suggest(_bare(each.name), gin_names.BUILT_IN))
         if not binding.parameter:
             return binding
         if (record := _record(binding.name)) is None:
@@ -288,7 +284,7 @@ class _Translation:
             is_flag = known[name].annotation in (bool, "bool", bool | None) and value in (0, 1)
             return dataclasses.replace(binding, value=bool(value)) if is_flag else binding
         stem = name.removesuffix("_ctor").removesuffix("_cls")
-        is_q = isinstance(value, Reference) and _bare(value.scoped_name) == "QNetwork"
+        is_q = isinstance(value, Reference) and _bare(value.name) == "QNetwork"
         stem = "q_network" if stem == "critic_network" and is_q else stem
         ctors = known.keys() & {f"{stem}_ctor", f"{stem}_cls"}
         if ctors and isinstance(value, Reference):  # Older files pass networks that are built.

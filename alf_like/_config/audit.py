@@ -87,10 +87,9 @@ class _Audit:
         reached: set[_Entry] = set()
         while values:
             for reference in self._references(values.pop()):
-                scope, _, name = reference.scoped_name.rpartition("/")
-                if not gin_names.is_loaded(name):
+                if not gin_names.is_loaded(reference.name):
                     continue
-                selector = gin_names.lookup(name).selector
+                scope, selector = reference.scope, gin_names.lookup(reference.name).selector
                 for entry in set(self._final.values()) - reached:
                     is_its_own = entry.record.selector == selector
                     is_in_its_scope = bool(scope) and reaches(scope, entry.binding.scope)
@@ -118,9 +117,8 @@ class _Audit:
             if entry in verdicts:
                 found.append(Finding(entry.binding, key, *verdicts[entry]))
             elif why := self._switched_off(key):
-                found.append(
-                    Finding(entry.binding, "", Verdict.IDLE, f"{key} has no effect: {why}.")
-                )
+                reason = f"{key} has no effect: {why}."
+                found.append(Finding(entry.binding, "", Verdict.IDLE, reason))
         return found
 
     @staticmethod
@@ -150,14 +148,12 @@ class _Audit:
 
     def _judge(self, entry: _Entry) -> tuple[Verdict, str]:
         binding, selector = entry.binding, entry.record.selector
+        no_effect = f"{binding.key} has no effect"
         if why := self._switched_off(self._key(entry)):
-            return Verdict.IDLE, f"{binding.key} has no effect: {why}."
+            return Verdict.IDLE, f"{no_effect}: {why}."
         scopes = [scope for scope, called in self._calls if called == selector]
         if not binding.scope and (later := self._later_choice_of_class(entry)):
-            return (
-                Verdict.IDLE,
-                f"{binding.key} has no effect, now that {later.where} sets {later}.",
-            )
+            return Verdict.IDLE, f"{no_effect}, now that {later.where} sets {later}."
         if reached := [scope for scope in scopes if reaches(binding.scope, scope)]:
             return self._judge_overridden(entry, reached)
         is_users = not selector.startswith("alf_like.")
@@ -173,7 +169,7 @@ class _Audit:
             )
             reason = f"nothing uses the scope '{binding.scope}' in {binding.key}.{advice}"
             return Verdict.MISTAKE, reason
-        never = f"{binding.key} has no effect: {binding.name} is never "
+        never = f"{no_effect}: {binding.name} is never "
         if (entry in self._passed and (is_users or is_function)) or (is_users and is_function):
             return Verdict.NOT_YET, f"{never}called."
         if scopes:
@@ -184,13 +180,10 @@ class _Audit:
             for (_, called), parameters in self._calls.items()
             if binding.parameter in parameters
         }
-        advice = _suggest(binding.name, built) or (
-            f" Did you mean '{min(built)}'?" if built else ""
-        )
-        return (
-            Verdict.MISTAKE,
-            f"{never}built.{advice or f' Pass @{binding.name} to what needs it.'}",
-        )
+        advice = f" Pass @{binding.name} to what needs it."
+        if built:
+            advice = _suggest(binding.name, built) or f" Did you mean '{min(built)}'?"
+        return Verdict.MISTAKE, f"{never}built.{advice}"
 
     def _later_choice_of_class(self, entry: _Entry) -> Binding | None:
         """A later binding that swaps one class for another, and so leaves its parts behind."""
@@ -198,8 +191,7 @@ class _Audit:
             return None
         for old in self._replaced:
             new = self._final[old.identity]
-            passed = (r for r in self._references(old.binding.value) if not r.evaluate)
-            names = (reference.scoped_name.rpartition("/")[2] for reference in passed)
+            names = (r.name for r in self._references(old.binding.value) if not r.evaluate)
             targets = [gin_names.lookup(n).wrapped for n in names if gin_names.is_loaded(n)]
             is_swapped = new.position > entry.position and new.binding.value != old.binding.value
             if is_swapped and any(map(inspect.isclass, targets)):

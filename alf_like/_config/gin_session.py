@@ -1,6 +1,7 @@
 """Puts a configuration into gin for the length of a `with` block, and reads back what is there.
 
-Gin's private names are used only here, in the other `_gin_*` modules and in `_configurable.py`.
+Gin's private names are used only in this package and in `core/_configurable.py`, apart from the
+one table that the guard leaves unwatched.
 """
 
 import contextlib
@@ -51,13 +52,14 @@ def activated(
     _sessions.append(configuration)
     try:
         with gin.unlock_config(), gin.config_scope(list(scope)):
-            _import_all(configuration)
+            for module, line in configuration.imports.items():
+                if not alf.is_module(module):
+                    _import(module, line)
             _sessions[-1] = alf.translated(configuration)
             _apply(_sessions[-1], loaded_names_only)
             yield
     except ConfigError as error:
-        where = error.parameter and where_bound(error.parameter)
-        raise ConfigError(f"{where}: {error.message}" if where else error.message) from None
+        raise _error_at(error.parameter and where_bound(error.parameter), error.message) from None
     finally:
         _sessions.pop()
         sys.path[:] = [entry for entry in sys.path if entry not in folders]
@@ -85,7 +87,7 @@ def keeping_bindings() -> Callable[[], contextlib.AbstractContextManager[None]]:
 
 def plain_values(configuration: Configuration) -> dict[str, Any]:
     """Each parameter's value by its key, with macros replaced and tuples made lists."""
-    macros = {b.key: b.value for b in configuration.bindings if not b.parameter}
+    macros = configuration.macros
 
     def plain(value: Any) -> Any:
         if isinstance(value, dict):
@@ -144,30 +146,21 @@ def where_bound(parameter: str) -> str | None:
     return (exact or matches)[-1].where if matches else None
 
 
-@contextlib.contextmanager
-def _at(where: str) -> Iterator[None]:
-    try:
-        yield
-    except ConfigError as error:
-        raise ConfigError(f"{where}: {error.message}" if where else error.message) from None
-
-
-def _import_all(configuration: Configuration) -> None:
-    for module, where in configuration.imports.items():
-        if not alf.is_module(module):
-            with _at(where):
-                _import(module)
+def _error_at(where: str | None, message: str) -> ConfigError:
+    return ConfigError(f"{where}: {message}" if where else message)
 
 
 def _apply(configuration: Configuration, loaded_names_only: bool) -> None:
-    macros = {b.key: b.value for b in configuration.bindings if not b.parameter}
+    macros = configuration.macros
     last = {binding.key: binding for binding in configuration.bindings}
     for binding in configuration.bindings:
         if loaded_names_only and binding.parameter and not gin_names.is_loaded(binding.name):
             continue
         if last[binding.key] is binding:
-            with _at(binding.where):
+            try:
                 _bind(binding, macros)
+            except ConfigError as error:
+                raise _error_at(binding.where, error.message) from None
     _refuse_cycles()
 
 
@@ -202,17 +195,18 @@ def _refuse_cycles() -> None:
             visit(call, ())
 
 
-def _import(module: str) -> None:
+def _import(module: str, where: str) -> None:
     try:
         importlib.import_module(module)
+    except ConfigError as error:
+        raise _error_at(where, error.message) from None
     except ModuleNotFoundError as error:
-        raise ConfigError(
-            f"cannot import '{module}': there is no module '{error.name}' on PYTHONPATH, in the "
-            "working folder or beside the gin file."
-        ) from None
+        places = "on PYTHONPATH, in the working folder or beside the gin file"
+        cause = f"there is no module '{error.name}' {places}"
+        raise _error_at(where, f"cannot import '{module}': {cause}.") from None
     except SyntaxError as error:
-        place = f"{error.filename}:{error.lineno}"
-        raise ConfigError(f"cannot import '{module}': {place}: {error.msg}.") from None
+        cause = f"{error.filename}:{error.lineno}: {error.msg}"
+        raise _error_at(where, f"cannot import '{module}': {cause}.") from None
 
 
 def _bind(binding: Binding, macros: Mapping[str, Any]) -> None:
@@ -261,9 +255,8 @@ def _to_gin(leaf: Any) -> Any:
     if isinstance(leaf, Macro):
         return gin.config.ParserDelegate().macro(leaf.name)
     if isinstance(leaf, Reference):
-        scope, slash, name = leaf.scoped_name.rpartition("/")
-        selector = gin_names.lookup(name).selector
-        return gin.config.ConfigurableReference(f"{scope}{slash}{selector}", leaf.evaluate)
+        full = leaf.renamed(gin_names.lookup(leaf.name).selector)
+        return gin.config.ConfigurableReference(full.scoped_name, leaf.evaluate)
     return leaf
 
 
@@ -277,7 +270,7 @@ def _stand_in(leaf: Any) -> Any:
         raise _KnownOnlyLater
     if not isinstance(leaf, Reference):
         return leaf
-    target = gin_names.lookup(leaf.scoped_name.rpartition("/")[2]).wrapped
+    target = gin_names.lookup(leaf.name).wrapped
     if not leaf.evaluate:
         return target
     if not inspect.isclass(target) or target.__new__ is not object.__new__:

@@ -85,7 +85,7 @@ class _Reader:
         self._num_files = self._num_characters = 0
 
     def finish(self, module_folders: Sequence[str]) -> Configuration:
-        _limit_macros(self.result.bindings)
+        _limit_macros(self.result)
         return self.result + Configuration(module_folders=list(module_folders))
 
     def read_file(self, path: Path, parents: tuple[Path, ...]) -> None:
@@ -246,10 +246,10 @@ def _statements(text: str, source: str, numbered: bool) -> Sequence[Any]:
     raise ConfigError(f"{source}:{line}: {problem}\n    {shown}")
 
 
-def _limit_macros(bindings: Sequence[Binding]) -> None:
+def _limit_macros(configuration: Configuration) -> None:
     """Refuse macros that make values too large or too deep, without expanding any."""
-    last = {binding.key: binding for binding in bindings}
-    macros = {key: binding.value for key, binding in last.items() if not binding.parameter}
+    last = {binding.key: binding for binding in configuration.bindings}
+    macros = configuration.macros
     measured: dict[str, tuple[int, int]] = {}
 
     def measure(value: Any, level: int) -> tuple[int, int]:

@@ -17,6 +17,17 @@ class Reference:
     scoped_name: str
     evaluate: bool
 
+    @property
+    def scope(self) -> str:
+        return self.scoped_name.rpartition("/")[0]
+
+    @property
+    def name(self) -> str:
+        return self.scoped_name.rpartition("/")[2]
+
+    def renamed(self, name: str) -> Reference:
+        return Reference(self.scoped_name.removesuffix(self.name) + name, self.evaluate)
+
 
 @dataclasses.dataclass(frozen=True)
 class Macro:
@@ -50,6 +61,10 @@ class Configuration:
     bindings: list[Binding] = dataclasses.field(default_factory=list)
     module_folders: list[str] = dataclasses.field(default_factory=list)
     notices: list[str] = dataclasses.field(default_factory=list)  # On how it was translated.
+
+    @property
+    def macros(self) -> dict[str, Any]:
+        return {binding.key: binding.value for binding in self.bindings if not binding.parameter}
 
     def __add__(self, later: Configuration) -> Configuration:
         return Configuration(
@@ -90,6 +105,10 @@ def leaves(value: Any) -> Iterator[Any]:
             yield from leaves(item)
     else:
         yield value
+
+
+def references(value: Any) -> list[Reference]:
+    return [leaf for leaf in leaves(value) if isinstance(leaf, Reference)]
 
 
 def map_leaves(function: Callable[[Any], Any], value: Any) -> Any:

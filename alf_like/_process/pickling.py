@@ -13,7 +13,7 @@ from typing import Any
 import cloudpickle
 
 from alf_like._config import gin_names, gin_session
-from alf_like._config.statements import Configuration, Reference, leaves
+from alf_like._config.statements import Configuration, references
 from alf_like.core import _rules
 
 
@@ -84,8 +84,7 @@ class Pickled:
             if binding.name != "TrainerConfig"
             and not (binding.parameter and _is_of_script(binding.name))
         ]
-        values = (leaf for binding in kept for leaf in leaves(binding.value))
-        names = [leaf.scoped_name for leaf in values if isinstance(leaf, Reference)]
+        names = [each.scoped_name for each in references([binding.value for binding in kept])]
         for name in filter(_is_of_script, (*names, *self.names)):
             raise pickle.PicklingError(f"@{name} is defined in the script or notebook itself")
         configuration = dataclasses.replace(self.configuration, bindings=kept)
