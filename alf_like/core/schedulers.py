@@ -114,7 +114,7 @@ class ConstantScheduler(Scheduler):
 
 class _Piecewise(Scheduler):
     def __init__(
-        self, progress_type: ProgressType, schedule: Sequence[tuple[float, float]]
+        self, progress_type: ProgressType, schedule: Sequence[tuple[NonNegative, float]]
     ) -> None:
         super().__init__(progress_type)
         self.schedule = list(schedule)
@@ -138,11 +138,6 @@ class _Piecewise(Scheduler):
 class LinearScheduler(_Piecewise):
     """Straight lines through the `(progress, value)` pairs, and flat outside them."""
 
-    def __init__(
-        self, progress_type: ProgressType, schedule: Sequence[tuple[NonNegative, float]]
-    ) -> None:
-        super().__init__(progress_type, schedule)
-
     def value_at(self, progress: float) -> float:
         points, values = self._points, self._values
         after = bisect.bisect_right(points, progress)
@@ -155,11 +150,6 @@ class LinearScheduler(_Piecewise):
 @configurable
 class StepScheduler(_Piecewise):
     """Each `(progress, value)` pair holds *until* its progress, as in ALF; the last for ever."""
-
-    def __init__(
-        self, progress_type: ProgressType, schedule: Sequence[tuple[NonNegative, float]]
-    ) -> None:
-        super().__init__(progress_type, schedule)
 
     def value_at(self, progress: float) -> float:
         return self._values[min(bisect.bisect_right(self._points, progress), len(self._points) - 1)]

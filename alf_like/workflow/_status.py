@@ -41,20 +41,18 @@ def state_of(status: dict[str, Any]) -> str:
     return "silent" if is_silent else f"running (pid {status['pid']})"
 
 
-def _progress(status: dict[str, Any]) -> Progress:
+def progress_of(status: dict[str, Any]) -> Progress:
     return Progress(**{key: status[key] for key in vars(Progress()) if key in status})
 
 
+def _score_text(score: float | None) -> str:
+    return "-" if score is None else format(score, ".3g" if 0 < abs(score) < 1 else ",.1f")
+
+
 def _row(name: str, run: Path, status: dict[str, Any]) -> tuple[str, ...]:
-    progress = _progress(status)
+    progress = progress_of(status)
     latest = status.get("eval", {})
-    scores = (
-        next(
-            (sign * latest[tag] for tag, sign in _SCORES.items() if latest.get(tag) is not None),
-            None,
-        ),
-        (status.get("best") or {}).get("score"),
-    )
+    scores = (sign * latest[tag] for tag, sign in _SCORES.items() if latest.get(tag) is not None)
     count = len(list(run.glob("checkpoints/ckpt-*")))
     newest = status.get("checkpoint_iteration")
     return (
@@ -63,10 +61,8 @@ def _row(name: str, run: Path, status: dict[str, Any]) -> tuple[str, ...]:
         f"{progress.fraction:.0%}" if progress.has_budget else "-",
         f"{progress.iteration:,}",
         f"{progress.env_steps:,}",
-        *(
-            "-" if score is None else format(score, ".3g" if 0 < abs(score) < 1 else ",.1f")
-            for score in scores
-        ),
+        _score_text(next(scores, None)),
+        _score_text((status.get("best") or {}).get("score")),
         f"{count}, newest at {newest}" if count and newest is not None else str(count),
     )
 
@@ -77,14 +73,12 @@ def describe_runs(root_dir: str) -> str:
     rows: list[tuple[str, ...]] = [_HEADER]
     notes = []
     for run in runs_under(root):
-        name, status = (
-            printable(str(run if run == root else run.relative_to(root))),
-            read_status(run),
-        )
+        name = printable(str(run if run == root else run.relative_to(root)))
+        status = read_status(run)
         rows.append(_row(name, run, status))
         if status.get("error"):
             notes.append(f"{name}: {printable(status['error'].splitlines()[0])}")
-        is_early = status.get("state") == "finished" and _progress(status).fraction < 1
+        is_early = status.get("state") == "finished" and progress_of(status).fraction < 1
         if is_early and status.get("stop_reason"):
             notes.append(f"{name}: {printable(status['stop_reason'])}.")
         if status.get("exact_resume") is False:

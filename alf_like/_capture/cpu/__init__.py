@@ -1,8 +1,8 @@
 """Compiles a trace to C++ for the CPU.
 
-`_lowering` and `_elementwise` turn torch calls into statements, `_schedule` fuses those into
-kernels and plans their memory, `_kernels` writes the C++, `_library` builds and caches it, and
-`_program` links it with the calls that are left to torch.
+`lowering` and `elementwise` turn torch calls into `statements`, `schedule` fuses those into
+kernels and plans their memory, `kernels` writes the C++, `library` builds and caches it, and
+`program` links it with the calls that are left to torch.
 """
 
 from alf_like._capture.cpu.library import has_compiler, identity

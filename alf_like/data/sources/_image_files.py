@@ -7,7 +7,7 @@ from pathlib import Path
 from alf_like.core.errors import ConfigError
 
 # Pillow cannot read HEIC, but a phone's photographs should be reported, not passed over.
-_SUFFIXES = (
+SUFFIXES = (
     *(".png", ".jpg", ".jpeg", ".jpe", ".jfif", ".bmp", ".gif", ".tif", ".tiff", ".webp"),
     *(".ppm", ".pgm", ".pbm", ".pnm", ".avif", ".heic", ".heif"),
 )
@@ -39,6 +39,6 @@ def image_names(root: Path, parameter: str | None = None) -> list[str]:
             is_link = entry.is_symlink()
             if os.path.isdir(entry) if is_link else entry.is_dir():
                 heapq.heappush(pending, (num_links + is_link, depth + 1, f"{prefix}{entry.name}/"))
-            elif entry.name.lower().endswith(_SUFFIXES) and (is_link or entry.is_file()):
+            elif entry.name.lower().endswith(SUFFIXES) and (is_link or entry.is_file()):
                 names.append(prefix + entry.name)
     return sorted(names)

@@ -1,4 +1,4 @@
 """The work of the `export` command.
 
-`_policy` and `_model` make a run's agent a pure function of tensors, and `_files` writes that.
+`policy` and `model` make a run's agent a pure `function` of tensors, and `files` writes that.
 """

@@ -1,4 +1,4 @@
-"""The work of the `play` command."""
+"""Plays a checkpoint's policy, and shows, films or records the episodes."""
 
 import contextlib
 import importlib.util

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import os
 import tempfile
@@ -32,27 +33,18 @@ def writable_new_file(name: str) -> Path:
             f"--save_demonstrations takes a file name such as demos.npz, not {name!r}."
         )
     try:
-        path.lstat()
-    except FileNotFoundError:
-        pass
-    except OSError as error:
-        raise _unwritable(path, error) from None
-    else:
-        raise ConfigError(
-            f"--save_demonstrations: {path} exists already. Choose another name, or delete it."
-        )
-    try:
+        with contextlib.suppress(FileNotFoundError):
+            path.lstat()
+            raise ConfigError(
+                f"--save_demonstrations: {path} exists already. Choose another name, or delete it."
+            )
         folder = next(folder for folder in path.parents if os.path.lexists(folder))
         tempfile.TemporaryFile(dir=folder).close()
     except OSError as error:
-        raise _unwritable(path, error) from None
+        raise ConfigError(
+            f"--save_demonstrations: cannot write {path}: {error.strerror}. Choose another place."
+        ) from None
     return path
-
-
-def _unwritable(path: Path, error: OSError) -> ConfigError:
-    return ConfigError(
-        f"--save_demonstrations: cannot write {path}: {error.strerror}. Choose another place."
-    )
 
 
 class Recording:

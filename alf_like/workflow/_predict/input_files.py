@@ -5,7 +5,7 @@ import re
 from pathlib import Path
 
 from alf_like.core.errors import ConfigError
-from alf_like.data.sources._image_files import _SUFFIXES, image_names
+from alf_like.data.sources._image_files import SUFFIXES, image_names
 from alf_like.data.sources._text_file import TextFile
 from alf_like.data.sources.table import read_texts
 from alf_like.workflow._model_inputs import is_npy
@@ -32,7 +32,7 @@ def read_input(path: Path, model: Model) -> tuple[str, list[str] | Path]:
         if names := image_names(path, "--input"):
             return "path", [os.path.join(path, name) for name in names]
         raise ConfigError(f"{path}: the folder holds no images. Give another --input.")
-    is_image = path.suffix.lower() in _SUFFIXES
+    is_image = path.suffix.lower() in SUFFIXES
     if kind == "image" and (is_image or not path.suffix):
         return "path", [str(path)]
     if kind == "text" and not (is_image or is_npy(path) or path.is_dir()):

@@ -1,4 +1,4 @@
-"""The work of the `predict` command."""
+"""Applies a run's model to the inputs, and writes its answers as CSV."""
 
 import contextlib
 import math

@@ -1,5 +1,5 @@
 """What is behind `workflow/probes.py`.
 
-`_subject` puts a user's configuration on the `_tasks`. `_ladder` judges what it learns there, and
-`_mechanics` whether it compiles and resumes rightly.
+`subject` puts a user's configuration on the `tasks`. `ladder` judges what it learns there, and
+`mechanics` whether it compiles and resumes rightly.
 """

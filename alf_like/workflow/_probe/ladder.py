@@ -213,7 +213,7 @@ def climb(subject: Subject, task: str) -> str:
     def look(trainer: Any) -> None:
         if trainer.progress.iteration % interval and digests:
             return
-        digests[1:] = [_digests(trainer.algorithm)] * (1 + (not digests))
+        digests.append(_digests(trainer.algorithm))
         with isolated_streams():
             loaded = Loaded(trainer._parts.agent, trainer.config, 0, trainer._launch.record)
             looks.append(rung.measure(Policy(loaded)))

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import importlib.util
 import itertools
 import math
 import warnings
@@ -12,7 +11,6 @@ from typing import Any
 import numpy as np
 
 from alf_like.core._streams import derive_seed
-from alf_like.core.errors import _missing_extra
 from alf_like.workflow._sweep.space import Choices, Interval, Setting, Space
 
 _TRIES_FOR_A_NEW_ONE = 100
@@ -54,11 +52,6 @@ def samples_to_check(space: Space) -> Iterator[Setting]:
     }
     yield (first := {name: texts[0] for name, texts in options.items()})
     yield from (first | {name: text} for name, texts in options.items() for text in texts[1:])
-
-
-def require_optuna() -> None:
-    if importlib.util.find_spec("optuna") is None:
-        raise _missing_extra("a search by Optuna", "optuna")
 
 
 def suggested(space: Space, tried: Sequence[tuple[Setting, float | None]]) -> Setting | None:

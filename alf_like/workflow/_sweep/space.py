@@ -176,19 +176,14 @@ def _parsed(name: str, text: str) -> Any:
     """A string as a value of gin's."""
     # The bracket keeps the text from holding any statement of its own.
     try:
-        statements = parse_configuration(f"x = [{text}\n]", name, ())
-    except ConfigError:
-        statements = None
-    if (
-        statements is None
-        or len(statements.bindings) != 1
-        or len(statements.bindings[0].value) != 1
-    ):
+        (binding,) = parse_configuration(f"x = [{text}\n]", name, ()).bindings
+        (value,) = binding.value
+    except ValueError:  # A ConfigError is one too.
         raise ConfigError(
             f"{name}: {text[:200]!r} is no gin value. It is parsed and never evaluated, so write "
             "numbers out in place of range(...) or arithmetic."
-        )
-    return statements.bindings[0].value[0]
+        ) from None
+    return value
 
 
 def _choice(name: str, item: Any) -> str:

@@ -23,7 +23,7 @@ from alf_like.core.errors import ConfigError, TrainingError, _missing_extra
 from alf_like.trainers._console import Console
 from alf_like.trainers._record import RunRecord
 from alf_like.workflow._scores import final_metrics, note_sweep, read_sweep, sign_of
-from alf_like.workflow._status import _progress
+from alf_like.workflow._status import progress_of
 from alf_like.workflow._sweep import search
 from alf_like.workflow._sweep.pool import Starter, pool
 from alf_like.workflow._sweep.results import Ranking, Result
@@ -87,8 +87,8 @@ class Sweep:
 
     def _check_tools(self) -> None:
         space = self._space
-        if space.search == "optuna":
-            search.require_optuna()
+        if space.search == "optuna" and importlib.util.find_spec("optuna") is None:
+            raise _missing_extra("a search by Optuna", "optuna")
         if (space.use_ray or space.ray_address) and importlib.util.find_spec("ray") is None:
             raise _missing_extra("a sweep on Ray", "ray")
         if RunRecord.read(self._root) is not None:
@@ -158,8 +158,8 @@ class Sweep:
                 self._note_score(result, seed)
             outcome = result.problems.get(seed) or f"scores {number(result.scores[seed])}"
             self._say(f"{result.folder.name}/seed_{seed} {outcome.splitlines()[0].rstrip('.')}.")
-        shares = (_progress(read_status(r.root(seed))).fraction for r, seed, _ in running.values())
-        self._show(sum(shares), len(running))
+        statuses = (read_status(result.root(seed)) for result, seed, _ in running.values())
+        self._show(sum(progress_of(status).fraction for status in statuses), len(running))
 
     def _note_score(self, result: Result, seed: int) -> None:
         score = final_metrics(result.root(seed)).get(self._metric, math.nan)
