@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 import mmap
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 import optree
@@ -13,7 +12,7 @@ import optree
 from alf_like.core.nest import Nest, flatten, map_structure
 from alf_like.core.specs import TensorSpec
 
-Rows = np.ndarray[Any, Any]  # Some of a table's `bytes`. Of steps, they are `[T, B, size]`.
+Rows = np.ndarray  # Some of a table's `bytes`. Of steps, they are `[T, B, size]`.
 
 # The rounding of a matrix product can depend on the address of its input, so every table starts
 # on the same boundary as torch's own tensors.
@@ -62,7 +61,7 @@ class Table:
         leaves, structure = optree.tree_flatten(spec)
         self.arrays: Nest = structure.unflatten(map(self._view, leaves, offsets))
 
-    def _view(self, leaf: TensorSpec, offset: int) -> np.ndarray[Any, Any]:
+    def _view(self, leaf: TensorSpec, offset: int) -> np.ndarray:
         strides = self.bytes.strides[:-1] + np.empty(leaf.shape, leaf.dtype).strides
         shape = self.shape + leaf.shape
         return np.ndarray(shape, leaf.dtype, self._memory, self._start + offset, strides)

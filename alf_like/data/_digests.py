@@ -67,7 +67,7 @@ def digest_of_files(paths: Sequence[str | os.PathLike[str]]) -> str:
     return _digest(pieces())
 
 
-def _shuffled(count: int) -> np.ndarray[Any, Any]:
+def _shuffled(count: int) -> np.ndarray:
     return np.random.RandomState(0).permutation(count)  # The same in every version of NumPy.
 
 

@@ -18,20 +18,18 @@ from alf_like.environments._spaces import Interface, Leaf
 
 _log = logging.getLogger(__name__)
 
-_Array = np.ndarray[Any, Any]
-
 
 class _Part:
     """A leaf of the space, at `path` in an observation, and the array that holds its rows."""
 
-    def __init__(self, path: tuple[Any, ...], leaf: Leaf, array: _Array) -> None:
+    def __init__(self, path: tuple[Any, ...], leaf: Leaf, array: np.ndarray) -> None:
         self.path, self.leaf, self.array = path, leaf, array
         self.name = "observation" + "".join(f"[{key!r}]" for key in path)
         self.start = leaf.low if leaf.kind != "Box" and leaf.low.any() else None
         self.dtype = np.dtype(leaf.dtype) if leaf.kind == "Box" else array.dtype
         self.is_whole = self.dtype.kind != "f"
 
-    def tests(self, passes: _Array) -> Iterator[Callable[[], Any]]:
+    def tests(self, passes: np.ndarray) -> Iterator[Callable[[], Any]]:
         """Each notes in `passes` which stored values pass it. None repeats what the type ensures.
 
         The bounds of floats go unchecked, since many environments overstep them by design.
@@ -114,7 +112,7 @@ class Observations:
                     f"{error})."
                 ) from None
 
-    def _converted(self, part: _Part, row: Any, value: _Array) -> _Array:
+    def _converted(self, part: _Part, row: Any, value: np.ndarray) -> np.ndarray:
         """In the space's type, if that is of whole numbers and so might not hold `value`."""
         if not part.is_whole or np.can_cast(value.dtype, part.dtype):
             return value

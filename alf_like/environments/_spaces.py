@@ -16,7 +16,6 @@ from alf_like.core.nest import Nest, map_structure
 from alf_like.core.specs import TensorSpec, action_mask, is_game
 from alf_like.core.time_step import TimeStep
 
-_Array = np.ndarray[Any, Any]
 _ENV_NAME = "create_environment.env_name"
 _KEPT_TYPES = ("uint8", "int8", "int16", "int32", "int64", "bool")
 # Up to this many, Python's arithmetic takes less time than the calls to NumPy's.
@@ -30,8 +29,8 @@ class Leaf:
 
     kind: str
     dtype: str
-    low: _Array
-    high: _Array
+    low: np.ndarray
+    high: np.ndarray
 
     @property
     def spec(self) -> TensorSpec:
@@ -41,7 +40,7 @@ class Leaf:
         return TensorSpec(self.low.shape, dtype, self.low, self.high)
 
     @property
-    def centre_and_radius(self) -> tuple[_Array, _Array]:
+    def centre_and_radius(self) -> tuple[np.ndarray, np.ndarray]:
         """Of a Box, with 0 and 1 wherever it lacks a bound."""
         bounded = np.isfinite(self.low) & np.isfinite(self.high)
         low = np.where(bounded, self.low, -1).astype(float)
@@ -57,7 +56,7 @@ class Leaf:
         return f"Box({self.low.min()!s}, {self.high.max()!s}, {self.low.shape}, {self.dtype})"
 
 
-def _true_bound(bound: _Array) -> _Array:
+def _true_bound(bound: np.ndarray) -> np.ndarray:
     """Infinite where a huge number, or the largest of its type, stands for no bound."""
     largest = _NO_BOUND
     if bound.dtype.kind == "f":
@@ -210,7 +209,7 @@ class Interface:
         )
         return TimeStep(*specs)
 
-    def action_converter(self) -> Callable[[_Array], Any]:
+    def action_converter(self) -> Callable[[np.ndarray], Any]:
         """A function from a batch of an algorithm's actions to a sequence of the environment's."""
         leaf, convert = self.action_space, self.batch_action_converter()
         if leaf.kind == "Discrete":
@@ -221,7 +220,7 @@ class Interface:
         dtype = np.dtype(leaf.dtype)
         axes = np.stack([*leaf.centre_and_radius, leaf.low, leaf.high], 1).tolist()
 
-        def convert_few(actions: _Array) -> Any:
+        def convert_few(actions: np.ndarray) -> Any:
             if actions.size > _FEW_NUMBERS:
                 return convert(actions)
             converted = []
@@ -234,7 +233,7 @@ class Interface:
 
         return convert_few
 
-    def batch_action_converter(self) -> Callable[[_Array], _Array]:
+    def batch_action_converter(self) -> Callable[[np.ndarray], np.ndarray]:
         """A function from a batch of an algorithm's actions to a new array of the environment's."""
         leaf = self.action_space
         low, high, dtype = leaf.low, leaf.high, np.dtype(leaf.dtype)
@@ -245,7 +244,7 @@ class Interface:
         centre, radius = leaf.centre_and_radius
         low, high, is_whole = low.astype(float), high.astype(float), dtype.kind != "f"
 
-        def convert(actions: _Array) -> _Array:
+        def convert(actions: np.ndarray) -> np.ndarray:
             scaled = np.minimum(np.maximum(actions * radius + centre, low), high)
             return (np.rint(scaled) if is_whole else scaled).astype(dtype)
 

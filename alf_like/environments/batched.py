@@ -75,7 +75,7 @@ class BatchedEnvironment:
     def _reset(self, seeds: Sequence[int | None]) -> None:
         raise NotImplementedError
 
-    def _step(self, actions: np.ndarray[Any, Any]) -> int:
+    def _step(self, actions: np.ndarray) -> int:
         """Write the next time steps into the table. Returns how many were not fillers."""
         raise NotImplementedError
 

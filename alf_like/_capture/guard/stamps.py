@@ -46,7 +46,7 @@ class Stamps:
         )
         self.read = words if _HAS_VERSIONS else self._ask_each
 
-    def _ask_each(self) -> np.ndarray[Any, Any]:
+    def _ask_each(self) -> np.ndarray:
         tables, cells, objects = self._targets
         version = torch._C._dynamo.guards.dict_version  # It misses `update` of an empty one.
         versions = (dict.__len__(table) and version(table) for table in tables)

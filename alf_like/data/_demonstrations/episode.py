@@ -11,7 +11,7 @@ from alf_like._process import memory
 from alf_like.core.errors import ConfigError
 from alf_like.core.nest import Nest
 
-Array = np.ndarray[Any, Any]
+Array = np.ndarray
 FieldPath = tuple[str, ...]
 
 

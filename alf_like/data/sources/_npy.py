@@ -11,7 +11,6 @@ import numpy as np
 
 from alf_like.core.errors import ConfigError
 
-_Array = np.ndarray[Any, Any]
 _MAX_LOADED_BYTES = 2**27
 
 
@@ -37,7 +36,7 @@ class _NpyFile:
     def __len__(self) -> int:
         return len(self._map)
 
-    def __getitem__(self, rows: slice | _Array) -> _Array:
+    def __getitem__(self, rows: slice | np.ndarray) -> np.ndarray:
         try:
             if self._stamp() == self._first_stamp:
                 batch = self._read(rows)
@@ -51,7 +50,7 @@ class _NpyFile:
             "run the command again."
         )
 
-    def _read(self, rows: slice | _Array) -> _Array:
+    def _read(self, rows: slice | np.ndarray) -> np.ndarray:
         if not self._map.flags.c_contiguous:  # In Fortran's order a row is strewn over the file.
             return np.array(self._map[rows])
         rows = np.arange(*rows.indices(len(self))) if isinstance(rows, slice) else rows

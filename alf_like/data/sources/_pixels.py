@@ -4,7 +4,6 @@ import contextlib
 import functools
 import logging
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 from PIL import ExifTags, Image, ImageOps
@@ -39,7 +38,7 @@ def common_shape(shapes: Sequence[tuple[int, int, int]]) -> tuple[int, int, int]
     return int(table[:, 0].max()), int(height), int(width)
 
 
-def pixels(image: Image.Image, shape: Sequence[int]) -> np.ndarray[Any, Any]:
+def pixels(image: Image.Image, shape: Sequence[int]) -> np.ndarray:
     """uint8 of `shape`, `[C, H, W]`: upright, opaque and stretched to fit. May alter `image`."""
     channels, height, width = shape
     image.draft(None, (max(height, width),) * 2)

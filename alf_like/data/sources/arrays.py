@@ -17,7 +17,6 @@ from alf_like.data._digests import digest_of_arrays
 from alf_like.data.samples import Data, DataFormat, Indices, Samples
 from alf_like.data.sources._npy import open_npy
 
-_Array = np.ndarray[Any, Any]
 _CHUNK_BYTES = 1 << 24
 
 
@@ -105,7 +104,7 @@ class _Rows:
         is_path = isinstance(source, str | os.PathLike)
         self._path = Path(source).expanduser().absolute() if is_path else None
         try:
-            self.array: _Array = open_npy(self._path) if self._path else np.asarray(source)
+            self.array: np.ndarray = open_npy(self._path) if self._path else np.asarray(source)
         except (OSError, ValueError, TypeError, RuntimeError) as error:
             raise self.error(
                 f"{str(error).rstrip('.')}. Give an array, or a .npy file that numpy.save wrote "
@@ -143,7 +142,7 @@ class _Rows:
                     "Fill it in or remove the row."
                 )
 
-    def labels(self) -> _Array:
+    def labels(self) -> np.ndarray:
         if self.array.size != len(self.array):
             raise self.error(
                 f"its shape is {self.array.shape}. Give one class for each row (argmax turns "
@@ -160,7 +159,7 @@ class _Rows:
                 )
         return np.array([os.fsdecode(label) for label in labels.tolist()])
 
-    def class_numbers(self, classes: _Array) -> Indices:
+    def class_numbers(self, classes: np.ndarray) -> Indices:
         labels = self.labels()
         if len(unknown := np.flatnonzero(~np.isin(labels, classes))):
             raise self.error(
@@ -171,7 +170,7 @@ class _Rows:
 
 
 class _ArraySamples(Samples):
-    def __init__(self, inputs: _Rows, targets: _Array | None) -> None:
+    def __init__(self, inputs: _Rows, targets: np.ndarray | None) -> None:
         self._inputs, self._targets = inputs, targets
         self.labels = targets if targets is not None and targets.dtype.kind == "i" else None
 

@@ -20,9 +20,8 @@ from alf_like.core._streams import derive_seed
 from alf_like.core.nest import flatten, map_structure
 from alf_like.environments._saving.resumable import MAX_REPLAYED_STEPS, CannotRestore
 
-_Array = np.ndarray[Any, Any]
 # Some environments, and their observations, rewards, terminations, truncations and info.
-_Part = tuple[_Array, tuple[Any, ...]]
+_Part = tuple[np.ndarray, tuple[Any, ...]]
 
 
 def _lifetime(size: int) -> int:
@@ -50,7 +49,7 @@ class Pool(gymnasium.vector.VectorEnv[Any, Any, Any]):
         self._homes = np.zeros(size, int)  # The pool that each environment is in.
         self._arrivals = np.zeros(size, int)  # The call that first reset it there.
         self._call = self._next_renewal = 0
-        self._actions: collections.deque[_Array] = collections.deque(
+        self._actions: collections.deque[np.ndarray] = collections.deque(
             maxlen=_lifetime(size) + MAX_REPLAYED_STEPS
         )
         self._latest: tuple[Any, ...] = ()
@@ -68,7 +67,7 @@ class Pool(gymnasium.vector.VectorEnv[Any, Any, Any]):
         self._is_cut_off[:] = False
         self._seeds, self._pools = seeds, [self._make(each) for each in seeds]
 
-    def step(self, actions: _Array) -> Any:
+    def step(self, actions: np.ndarray) -> Any:
         self._call += 1
         self._actions.append(actions)
         if len(self._pools) == 1:

@@ -60,7 +60,7 @@ class LocalEnvironment(InProcessEnvironment):
         self._discounts[row] = 1
         self._note_first_info(row, info)
 
-    def _step(self, actions: np.ndarray[Any, Any]) -> int:
+    def _step(self, actions: np.ndarray) -> int:
         resumables, has_ended, lengths = self._resumables, self._has_ended, self._lengths
         has_info_keys = self._interface.info_keys
         self._arrays.prev_action[...] = actions

@@ -25,7 +25,6 @@ from alf_like.environments._saving.attributes import (
 from alf_like.environments._saving.resumable import CannotRestore
 from alf_like.environments._spaces import Interface
 
-_Array = np.ndarray[Any, Any]
 _ABOUT_TENSORS = (
     "The vector environment returns tensors, and was given its actions as a NumPy array. If it "
     "needs a tensor, put 'torch': True in its `metadata`."
@@ -94,7 +93,7 @@ class VectorEnvironment(InProcessEnvironment):
         self._arrays.step_type[row] = StepType.FIRST
         self._arrays.reward[row] = self._arrays.prev_action[row] = 0
 
-    def _step(self, actions: _Array) -> int:
+    def _step(self, actions: np.ndarray) -> int:
         if self._is_lost:
             self._reset([None] * self.batch_size)
             return 0
@@ -136,7 +135,7 @@ class VectorEnvironment(InProcessEnvironment):
             self._window.step(None)
         return self.batch_size - len(fillers)
 
-    def _checked_flags(self, given: Any) -> _Array:
+    def _checked_flags(self, given: Any) -> np.ndarray:
         if type(given) is np.ndarray and given.shape == self._has_ended.shape:
             return given
         flags = as_array(given)
@@ -147,7 +146,7 @@ class VectorEnvironment(InProcessEnvironment):
             )
         return np.broadcast_to(flags.reshape(-1), self.batch_size)
 
-    def _checked_rewards(self, given: Any) -> _Array:
+    def _checked_rewards(self, given: Any) -> np.ndarray:
         rewards = given if type(given) is np.ndarray else as_array(given)
         if rewards.shape != (self.batch_size,) or rewards.dtype.kind not in "biuf":
             raise TrainingError(

@@ -82,7 +82,7 @@ class WorkerEnvironment(BatchedEnvironment):
     def _reset(self, seeds: Sequence[int | None]) -> None:
         self._call([("_reset", seeds[worker.rows]) for worker in self._workers])
 
-    def _step(self, actions: np.ndarray[Any, Any]) -> int:
+    def _step(self, actions: np.ndarray) -> int:
         self._actions[...] = actions
         for worker in self._workers:
             worker.send(0)

@@ -213,7 +213,7 @@ def _refill(present: Any, value: Any) -> bool:
     return True
 
 
-def _is_foreign_memory(array: np.ndarray[Any, Any]) -> bool:
+def _is_foreign_memory(array: np.ndarray) -> bool:
     """Whether `array` is a window on memory that is not NumPy's, such as a simulator's."""
     owner: Any = array
     while isinstance(owner, np.ndarray):

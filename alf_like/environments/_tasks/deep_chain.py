@@ -49,7 +49,7 @@ class DeepChain(gymnasium.Env[Any, Any]):
         info = {"is_success": is_open} if is_over else {}
         return self._observation(), float(is_open), is_open, is_over and not is_open, info
 
-    def _observation(self) -> np.ndarray[Any, Any]:
+    def _observation(self) -> np.ndarray:
         one_hot = np.zeros(len(self.solution) + 1, np.float32)
         one_hot[self._position] = 1
         return one_hot

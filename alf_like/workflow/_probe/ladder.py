@@ -25,10 +25,8 @@ _NUM_LOOKS = 100
 _STEADY_LOOKS = 8  # An answer has to hold for this many, so that passing through it does not count.
 _CLEAR_MERIT = 0.3
 
-_Array = np.ndarray[Any, Any]
 
-
-def _values(policy: Policy, cue: int, steps: Sequence[int]) -> _Array:
+def _values(policy: Policy, cue: int, steps: Sequence[int]) -> np.ndarray:
     policy.reset()
     found = []
     for seen in (observation(cue, step) for step in steps):
@@ -40,11 +38,11 @@ def _values(policy: Policy, cue: int, steps: Sequence[int]) -> _Array:
     return np.array(found)
 
 
-def _gaps(*steps: int) -> Callable[[Policy], _Array]:
+def _gaps(*steps: int) -> Callable[[Policy], np.ndarray]:
     return lambda policy: _values(policy, 1, steps) - _values(policy, 0, steps)
 
 
-def _merits(policy: Policy, is_hidden: bool = False) -> _Array:
+def _merits(policy: Policy, is_hidden: bool = False) -> np.ndarray:
     found = []
     for cue in range(NUM_CUES):
         policy.reset()
@@ -57,7 +55,7 @@ def _merits(policy: Policy, is_hidden: bool = False) -> _Array:
 class _Seen:
     """`resting` names the target networks whose weights have never changed."""
 
-    found: _Array
+    found: np.ndarray
     resting: list[str]
     has_targets: bool
     has_moved: bool
@@ -153,20 +151,20 @@ class _Rung:
     """Without `answer`, the measure is the merit of each cue's action."""
 
     what: str
-    measure: Callable[[Policy], _Array]
+    measure: Callable[[Policy], np.ndarray]
     diagnose: Callable[[_Seen], str]
     answer: tuple[float, ...] | None = None
     tolerance: float = 0.1
     needs_discount: bool = False
 
-    def holds(self, looks: _Array) -> bool:
+    def holds(self, looks: np.ndarray) -> bool:
         if self.answer is None:
             return bool((looks > _CLEAR_MERIT).all())
         # Each half by its mean, since a constant learning rate leaves noise.
         means = [half.mean(0) for half in np.array_split(looks, 2)]
         return bool(np.abs(np.array(means) - self.answer).max() <= self.tolerance)
 
-    def describe(self, found: _Array) -> str:
+    def describe(self, found: np.ndarray) -> str:
         if self.answer is None:
             return f"{(found > _CLEAR_MERIT).sum()} of {len(found)} cues get the right action"
         ours, right = (", ".join(f"{v:.2f}" for v in values) for values in (found, self.answer))
@@ -206,7 +204,7 @@ def climb(subject: Subject, task: str) -> str:
         raise Skipped("no network has one")
     if rung.needs_discount and not subject.knows_discount:
         raise Skipped("gin has no parameter `gamma` or `discount` of it to set")
-    looks: list[_Array] = []
+    looks: list[np.ndarray] = []
     digests: list[dict[str, str]] = []
     interval = max(1, subject.iterations // _NUM_LOOKS)
 

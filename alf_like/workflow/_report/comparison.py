@@ -11,7 +11,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from alf_like.workflow._report.curves import Array, resampled
+from alf_like.workflow._report.curves import resampled
 from alf_like.workflow._report.runs import Run
 from alf_like.workflow._report.statistics import Estimate, chance_to_beat, estimated_iqm
 from alf_like.workflow._scores import default_metric, sign_of
@@ -21,7 +21,7 @@ ENOUGH_SEEDS = 5
 MOST_COMPARED = 10
 _GRID_POINTS = 200
 
-_Band = tuple[Array, Estimate]
+_Band = tuple[np.ndarray, Estimate]
 
 
 @dataclasses.dataclass
@@ -35,7 +35,7 @@ class Group:
     bindings: dict[str, str]
     runs: list[Run]
     counted: list[Run]
-    scores: Array
+    scores: np.ndarray
     name: str = ""
     _bands: dict[tuple[str, str], _Band | None] = dataclasses.field(default_factory=dict)
 

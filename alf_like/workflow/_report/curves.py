@@ -14,8 +14,6 @@ import numpy as np
 from google.protobuf.message import DecodeError
 from tensorboard.compat.proto.event_pb2 import Event
 
-Array = np.ndarray[Any, Any]
-
 _LENGTH = struct.Struct("<Q")
 _HEAD, _TAIL = 12, 4  # A record's length with its checksum, and the checksum of its data.
 
@@ -23,9 +21,9 @@ _HEAD, _TAIL = 12, 4  # A record's length with its checksum, and the checksum of
 class Curve(NamedTuple):
     """`seconds` counts the time that the run has been running, without its breaks."""
 
-    steps: Array
-    seconds: Array
-    values: Array
+    steps: np.ndarray
+    seconds: np.ndarray
+    values: np.ndarray
 
 
 def _events(path: Path, wanted: re.Pattern[bytes]) -> Iterator[Any]:
@@ -67,7 +65,7 @@ def read_curves(folder: Path, starts: Collection[str]) -> dict[str, Curve]:
     return {tag: Curve(*np.array(rows).T) for tag, rows in points.items() if rows}
 
 
-def resampled(x: Array, values: Array, grid: Array) -> Array:
+def resampled(x: np.ndarray, values: np.ndarray, grid: np.ndarray) -> np.ndarray:
     """At each point of an even grid: the mean of the values nearest to it or, where a curve has
     fewer points than that, a straight line between them."""
     is_finite = np.isfinite(values)
