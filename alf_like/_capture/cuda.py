@@ -1,7 +1,5 @@
 """Replays a trace as CUDA graphs, which saves launching each of its kernels from Python."""
 
-from __future__ import annotations
-
 import collections
 import contextlib
 import dataclasses

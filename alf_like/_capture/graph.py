@@ -1,7 +1,5 @@
 """One variant of a step as a graph, with the Python state that the graph takes as fixed."""
 
-from __future__ import annotations
-
 import contextlib
 import importlib
 from collections.abc import Callable, Iterator, Sequence

@@ -1,7 +1,5 @@
 """The calls that a graph cannot stand in for, each with what to write instead."""
 
-from __future__ import annotations
-
 import sys
 from typing import Any
 

@@ -8,8 +8,6 @@ Random draws on the CPU are lifted out: each becomes an input that is filled, be
 by the same generator call that eager code would make.
 """
 
-from __future__ import annotations
-
 import contextlib
 import sys
 from collections.abc import Callable

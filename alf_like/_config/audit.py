@@ -1,7 +1,5 @@
 """Finds the bindings that have no effect, once everything has been built."""
 
-from __future__ import annotations
-
 import dataclasses
 import enum
 import inspect

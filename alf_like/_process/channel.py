@@ -1,7 +1,5 @@
 """Messages between a process and its child, and memory that they share."""
 
-from __future__ import annotations
-
 import contextlib
 import os
 import pickle

@@ -1,7 +1,5 @@
 """A process that the trainer starts and talks to: a worker, a rank, an actor or a trial."""
 
-from __future__ import annotations
-
 import contextlib
 import os
 import signal

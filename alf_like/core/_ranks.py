@@ -3,8 +3,6 @@
 Every rank must make the same calls of `gather`, `sum_` and the like, in the same order.
 """
 
-from __future__ import annotations
-
 import contextlib
 import contextvars
 from collections.abc import Callable, Iterator

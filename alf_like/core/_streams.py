@@ -1,7 +1,5 @@
 """Random streams: one per purpose, all derived from the run's seed."""
 
-from __future__ import annotations
-
 import contextlib
 import random
 import sys

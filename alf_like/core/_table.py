@@ -1,7 +1,5 @@
 """Preallocated rows of nested data, packed so that copying a row is one memory copy."""
 
-from __future__ import annotations
-
 import functools
 import mmap
 from collections.abc import Sequence

@@ -1,7 +1,5 @@
 """What a source of supervised data gives to a trainer."""
 
-from __future__ import annotations
-
 import dataclasses
 from collections.abc import Sequence
 from typing import Any, Literal

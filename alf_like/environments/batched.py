@@ -1,7 +1,5 @@
 """What every batch of environments offers, wherever it runs."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, Self
 

@@ -1,7 +1,5 @@
 """`alf_like.load_policy`."""
 
-from __future__ import annotations
-
 import os
 from typing import Any
 

@@ -7,8 +7,6 @@ In a pytest suite of your own:
         alf_like.probes.assert_passes(check, "my_algorithm.gin")
 """
 
-from __future__ import annotations
-
 import dataclasses
 import functools
 import os

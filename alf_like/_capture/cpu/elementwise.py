@@ -1,7 +1,5 @@
 """Torch's elementwise operations as C++ expressions."""
 
-from __future__ import annotations
-
 import re
 import string
 from typing import Any

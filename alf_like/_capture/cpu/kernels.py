@@ -1,7 +1,5 @@
 """Writes the C++ of one kernel. Sizes and strides are constants, and memory comes as pointers."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import NamedTuple, cast
 

@@ -5,8 +5,6 @@ processor's instruction sets. The source is written anew from each trace, so cha
 settings can never meet a stale library.
 """
 
-from __future__ import annotations
-
 import contextlib
 import ctypes
 import functools

@@ -1,7 +1,5 @@
 """Drops unused statements, fuses the rest into kernels, and gives temporaries their memory."""
 
-from __future__ import annotations
-
 import collections
 import dataclasses
 from collections.abc import Iterable, Sequence

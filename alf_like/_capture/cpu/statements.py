@@ -1,7 +1,5 @@
 """What torch calls are lowered to: loops, matrix products, tree walks, and calls left to torch."""
 
-from __future__ import annotations
-
 import dataclasses
 import math
 from typing import Any

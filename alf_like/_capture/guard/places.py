@@ -1,7 +1,5 @@
 """The places in which Python keeps what can change: each can be copied, compared and put back."""
 
-from __future__ import annotations
-
 import array
 import collections
 import contextlib

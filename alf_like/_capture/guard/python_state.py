@@ -1,7 +1,5 @@
 """An algorithm's Python attributes: to undo what evaluation does, and to see what is unsaved."""
 
-from __future__ import annotations
-
 import argparse
 import contextlib
 import inspect

@@ -4,8 +4,6 @@ An object of a class written in Python shows which of its attributes are used. O
 all that it points to counts. No package is trusted.
 """
 
-from __future__ import annotations
-
 import collections
 import contextlib
 import datetime

@@ -4,8 +4,6 @@ One call of NumPy reads them all. That takes a microsecond or two for a thousand
 object in turn takes twenty or more.
 """
 
-from __future__ import annotations
-
 import ctypes
 import functools
 import gc

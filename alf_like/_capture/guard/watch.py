@@ -1,7 +1,5 @@
 """The quick check before each call of a graph: is the Python state that it used still the same?"""
 
-from __future__ import annotations
-
 import collections
 import contextlib
 import contextvars

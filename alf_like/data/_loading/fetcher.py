@@ -1,7 +1,5 @@
 """Reads batches of samples, in order."""
 
-from __future__ import annotations
-
 import collections
 import contextlib
 import itertools

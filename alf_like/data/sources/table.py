@@ -1,7 +1,5 @@
 """Labelled texts from a CSV, TSV or JSON Lines file."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Sequence
 

@@ -5,8 +5,6 @@ state is to replay the pool's whole life. To bound that, a pool is replaced now 
 environment moves to the new pool on its next filler step, so no episode is cut short.
 """
 
-from __future__ import annotations
-
 import collections
 import itertools
 import zlib

@@ -1,7 +1,5 @@
 """What the batches that step in this process share: episode totals, checks and saving."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import numpy as np

@@ -1,7 +1,5 @@
 """Gymnasium environments that step one after another in this process."""
 
-from __future__ import annotations
-
 import contextlib
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any

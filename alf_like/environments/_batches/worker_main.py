@@ -4,8 +4,6 @@ A step is a message without content each way, and the answer's code is the numbe
 Only finished episodes are pickled, and the rarer calls, which name a method and its arguments.
 """
 
-from __future__ import annotations
-
 import contextlib
 import os
 import time

@@ -1,7 +1,5 @@
 """A batch of environments that are spread over worker processes."""
 
-from __future__ import annotations
-
 import pickle
 import time
 from collections.abc import Callable, Mapping, Sequence

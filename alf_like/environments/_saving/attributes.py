@@ -1,7 +1,5 @@
 """Copies the state of an environment and its wrappers, as far as that state is plain data."""
 
-from __future__ import annotations
-
 import collections
 import copy
 import inspect

@@ -1,7 +1,5 @@
 """Brings one environment back to the middle of an episode, from a copy or by a replay."""
 
-from __future__ import annotations
-
 import contextlib
 import copy
 from typing import Any, NamedTuple

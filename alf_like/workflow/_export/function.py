@@ -1,7 +1,5 @@
 """A function to export, and what can be learned of it by running it once."""
 
-from __future__ import annotations
-
 import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Any

@@ -1,7 +1,5 @@
 """Keeps what `play` plays, and writes it as demonstrations."""
 
-from __future__ import annotations
-
 import contextlib
 import itertools
 import os

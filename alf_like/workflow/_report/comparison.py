@@ -1,7 +1,5 @@
 """Groups the runs of one task by their bindings, and works out what may be said of each group."""
 
-from __future__ import annotations
-
 import collections
 import dataclasses
 import functools

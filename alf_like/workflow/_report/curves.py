@@ -1,7 +1,5 @@
 """Reads scalars back from a folder of events, as TensorBoard would show them but faster."""
 
-from __future__ import annotations
-
 import collections
 import mmap
 import re

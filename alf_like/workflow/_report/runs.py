@@ -1,7 +1,5 @@
 """What a report needs of each run. It only reads."""
 
-from __future__ import annotations
-
 import dataclasses
 import itertools
 import math

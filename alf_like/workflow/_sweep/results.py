@@ -1,7 +1,5 @@
 """Ranks a sweep's settings by their mean over seeds, for the terminal, a file and TensorBoard."""
 
-from __future__ import annotations
-
 import ast
 import dataclasses
 import math

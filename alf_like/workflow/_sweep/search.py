@@ -1,7 +1,5 @@
 """Which settings a sweep tries. They follow from the JSON and the scores alone."""
 
-from __future__ import annotations
-
 import itertools
 import math
 import warnings

@@ -1,7 +1,5 @@
 """Reads a search's JSON. Nothing in it is evaluated, and nothing here loads torch."""
 
-from __future__ import annotations
-
 import collections
 import dataclasses
 import json

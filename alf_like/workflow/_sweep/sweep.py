@@ -1,7 +1,5 @@
 """Takes a sweep's settings through their checks and their trials."""
 
-from __future__ import annotations
-
 import collections
 import contextlib
 import importlib.util

@@ -1,7 +1,5 @@
 """What each trial of a sweep is, and whether all of them can run."""
 
-from __future__ import annotations
-
 import collections
 import dataclasses
 import hashlib
