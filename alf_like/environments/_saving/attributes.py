@@ -198,8 +198,8 @@ def _refill(present: Any, value: Any) -> bool:
     if type(present) is not type(value):
         return False
     if isinstance(value, GENERATORS):
-        has_bits = isinstance(value, np.random.Generator)
-        if has_bits and type(present.bit_generator) is not type(value.bit_generator):
+        bits = getattr(value, "bit_generator", None)
+        if bits is not None and type(present.bit_generator) is not type(bits):
             return False
         set_generator_state(present, generator_state(value))
     elif isinstance(value, np.ndarray) and _is_foreign_memory(present):
