@@ -159,7 +159,7 @@ def test_the_old_api_is_named_in_a_wrapper_and_in_a_vector_environment():
             observation, reward, done, info = self.env.step(action)
             return observation, reward, done, info
 
-    with pytest.raises(TrainingError, match=r"test_holding.py, line \d+ .* old Gym API"):
+    with pytest.raises(TrainingError, match=r"test_misfits.py, line \d+ .* old Gym API"):
         create_environment("CartPole-v1", gym_env_wrappers=[Old]).step([0])
     batch = create_environment("CartPole-v1", backend="native")
     batch._env.step = lambda actions: (0, 0, 0, {})

@@ -14,7 +14,7 @@ import alf_like
 from alf_like import ConfigError, probes
 from alf_like.algorithms import ActorCriticAlgorithm
 from alf_like.bin import probe
-from alf_like.workflow._probe import subject
+from alf_like.workflow._probe import mechanics, subject
 
 
 @pytest.fixture(autouse=True)
@@ -104,7 +104,7 @@ def test_a_fault_of_memory_resuming_or_compiling_is_named(kind, check, words, mo
 
 
 def test_an_algorithm_that_needs_its_own_task_has_only_its_mechanics_checked(monkeypatch):
-    monkeypatch.setattr(probes.mechanics, "_RESUMED_UPDATES", 4)
+    monkeypatch.setattr(mechanics, "_RESUMED_UPDATES", 4)
     first, last = probes.run(gin_params=runs.bindings(GRAPH_SAC), checks=["constant", "resume"])
     assert first.outcome == "skipped" and "alf_like/Segmentation-v0" in first.detail
     assert last.outcome == "passed"

@@ -15,7 +15,7 @@ from hypothesis.extra import numpy as arrays
 from alf_like.core.errors import ConfigError
 from alf_like.data import Episode, load_demonstrations, save_demonstrations
 
-STORED = Path(__file__).parents[1] / "stored_demonstrations"
+STORED = Path(__file__).parents[2] / "stored_demonstrations"
 
 
 def assert_same(found, wanted):
