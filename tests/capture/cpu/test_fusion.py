@@ -8,7 +8,7 @@ from graphs import compiled
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from alf_like._capture.cpu import library
+from alf_like._capture.cpu import program as linker
 from alf_like._capture.trace import View
 
 SIDE = 9
@@ -72,8 +72,8 @@ def test_any_program_of_views_and_writes_matches_torch(program):
 
 
 def test_chain_of_elementwise_steps_is_one_loop_with_no_temporaries(monkeypatch):
-    sources, load = [], library.load
-    monkeypatch.setattr(library, "load", lambda source: load(sources.append(source) or source))
+    sources, load = [], linker.load
+    monkeypatch.setattr(linker, "load", lambda source: load(sources.append(source) or source))
     x, rate = torch.ones(100_000), torch.tensor(0.5)
     program = compiled(lambda: x.sub_((x * x + 3).sqrt() * (rate / 2)) is None or [])
     program()
