@@ -34,7 +34,7 @@ lint: $(VENV)/.installed-dev
 	$(BIN)/lint-imports
 
 reference: $(VENV)/.installed-dev
-	$(BIN)/python docs/make_reference.py > docs/reference.md
+	$(BIN)/python docs/make_reference.py > docs/reference/gin_names.md
 
 benchmark: $(VENV)/.installed-benchmark sbx
 	$(BIN)/python benchmarks/speed.py --output runs/speed.json

@@ -1,4 +1,4 @@
-"""The table of docs/examples.md: `python benchmarks/examples.py`.
+"""The table of docs/start/examples.md: `python benchmarks/examples.py`.
 
 Runs each example as it is, on seed 0, and gives its last evaluation and the seconds of the whole
 command. Those that need data or take long have benchmarks of their own, and run only if named.

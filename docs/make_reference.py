@@ -1,4 +1,4 @@
-"""Prints docs/reference.md from the code: `make reference`."""
+"""Prints docs/reference/gin_names.md from the code: `make reference`."""
 
 import inspect
 
@@ -21,7 +21,7 @@ START = """# Gin names
 Every built-in name, with what each parameter takes and its default. `make reference` writes this
 page from the code. An algorithm's own defaults, listed with it, come before these. A `None` among
 `TrainerConfig`'s training settings stands for [the algorithm's
-choice](configuration.md#trainerconfig). Pass a class as `@Name`, and something built as
+choice](settings.md#trainerconfig). Pass a class as `@Name`, and something built as
 `@Name()`.
 """
 

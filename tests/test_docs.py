@@ -9,38 +9,70 @@ from alf_like._config.reader import examples_folder
 from alf_like.workflow._export.files import export
 from alf_like.workflow._sweep.space import read_space
 
-DOCS = Path(__file__).parents[1] / "docs"
+ROOT = Path(__file__).parents[1]
+DOCS = ROOT / "docs"
+PAGES = sorted(DOCS.rglob("*.md"))
+CODE_BLOCK = re.compile(r"(?ms)^```\w*\n(.*?)^```")
 
 
 def blocks(page):
-    return re.findall(r"(?ms)^```\w*\n(.*?)^```", (DOCS / page).read_text())
+    return CODE_BLOCK.findall((DOCS / page).read_text())
+
+
+def prose(page):
+    return CODE_BLOCK.sub("", page.read_text())
+
+
+def links(page):
+    """The file and the anchor of each link within the project."""
+    found = re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", prose(page))
+    return [((page.parent / name).resolve() if name else page, anchor) for name, anchor in found]
+
+
+def anchors(page):
+    titles = re.findall(r"(?m)^#+ (.*)", prose(page))
+    return [re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-") for title in titles]
 
 
 def test_the_reference_is_that_of_the_code():
     """`make reference` brings it up to date. Other tests' names would change a default's."""
-    assert runs.python(DOCS / "make_reference.py").stdout == (DOCS / "reference.md").read_text()
+    page = DOCS / "reference" / "gin_names.md"
+    assert runs.python(DOCS / "make_reference.py").stdout == page.read_text()
 
 
 def test_every_example_is_in_the_table():
-    listed = re.findall(r"(?m)^\| `(\w+)`", (DOCS / "examples.md").read_text())
+    listed = re.findall(r"(?m)^\| `(\w+)`", (DOCS / "start" / "examples.md").read_text())
     assert sorted(listed) == sorted(path.stem for path in examples_folder().glob("*.gin"))
 
 
 @pytest.mark.parametrize(
-    "page", [DOCS.parent / "README.md", *DOCS.glob("*.md")], ids=lambda p: p.name
+    "page", [ROOT / "README.md", *PAGES], ids=lambda page: str(page.relative_to(ROOT))
 )
 def test_links_lead_somewhere(page):
-    for name, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
-        target = page.parent / name if name else page
-        assert target.exists(), name
-        titles = re.findall(r"(?m)^#+ (.*)", target.read_text()) if anchor else []
-        assert not anchor or anchor in [
-            re.sub(r"[^\w -]", "", t.lower()).replace(" ", "-") for t in titles
-        ]
+    for target, anchor in links(page):
+        assert target.exists(), target
+        assert not anchor or anchor in anchors(target), f"{target}#{anchor}"
+
+
+def test_every_page_is_in_the_index():
+    index = DOCS / "README.md"
+    listed = {target for target, _ in links(index)}
+    assert [page for page in PAGES if page != index and page.resolve() not in listed] == []
+
+
+def test_every_page_that_the_code_names_exists():
+    folders = ("alf_like", "benchmarks", "docs", "examples")
+    files = [file for folder in folders for file in (ROOT / folder).rglob("*")]
+    files = [ROOT / "Makefile", *(file for file in files if file.suffix in (".py", ".gin"))]
+    named = [
+        (file, page) for file in files for page in re.findall(r"docs/[\w/]+\.md", file.read_text())
+    ]
+    assert named
+    assert [(file, page) for file, page in named if not (ROOT / page).exists()] == []
 
 
 def test_the_tutorials_files_work():
-    environment, gin, _, search, _, _, use = blocks("tutorial.md")
+    environment, gin, _, search, _, _, use = blocks("start/tutorial.md")
     for name, text in {
         "heater.py": environment,
         "heater.gin": gin,

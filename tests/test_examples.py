@@ -76,7 +76,7 @@ def test_extractor_example_starts_a_graph_sac_run_as_the_docs_say():
     write_folder("in")
     text = "segmentation_folder.root = 'in'\nimage_tiles.size = 16\nimage_tiles.num_tiles = 9\n"
     alf_like.train("feature_extractor_folder", runs.bindings(text, num_iterations=1))
-    page = (Path(__file__).parents[1] / "docs" / "segmentation.md").read_text()
+    page = (Path(__file__).parents[1] / "docs" / "guides" / "segmentation.md").read_text()
     (lines,) = (block for block in page.split("```") if "@InitialWeights()" in block)
     runs.train("run", text + lines, "graph_sac_folder", num_iterations=1, initial_collect_steps=9)
     assert "Took" in runs.log("run") and runs.status("run")["samples"] == 0
@@ -88,6 +88,6 @@ def test_the_algorithm_of_the_docs_learns_cart_pole():
 
 
 def test_the_docs_show_the_algorithm_as_it_is():
-    page = Path(__file__).parents[1] / "docs" / "writing_algorithms.md"
+    page = Path(__file__).parents[1] / "docs" / "extending" / "algorithm.md"
     for name in ("reinforce.py", "reinforce_cart_pole.gin"):
         assert (examples_folder() / name).read_text() in page.read_text()

@@ -1,4 +1,4 @@
-"""All that is there for the gin files of ALF. docs/migrating.md has the user's side.
+"""All that is there for the gin files of ALF. docs/start/from_alf.md has the user's side.
 
 A file is translated into ordinary bindings before gin sees it, and a run stores only those.
 """
@@ -162,7 +162,7 @@ class _Translation:
         self._keep_pace_of_targets()
         if self._problems:
             shown = list(dict.fromkeys(self._problems))[:_MOST_PROBLEMS]
-            remedy = "Remove or replace those lines; docs/migrating.md says what there is."
+            remedy = "Remove or replace those lines; docs/start/from_alf.md says what there is."
             raise ConfigError("\n".join([*shown, remedy]))
 
     def _drop_specs(self) -> None:

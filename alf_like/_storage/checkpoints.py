@@ -1,4 +1,4 @@
-"""Checkpoints on disk. docs/checkpoints.md describes the format."""
+"""Checkpoints on disk. docs/reference/formats.md describes the format."""
 
 from __future__ import annotations
 

@@ -1,7 +1,7 @@
 """Which version of the platform's rules a run follows.
 
 A correction that would change what a stored run computes applies only to runs that start after it.
-So code asks `version() >= N`, and docs/checkpoints.md lists what each version has changed.
+So code asks `version() >= N`, and docs/reference/formats.md lists what each version has changed.
 """
 
 import contextlib

@@ -62,7 +62,7 @@ def _check_default(key: str) -> None:
 @configurable(denylist=["root_dir"])
 @dataclasses.dataclass(kw_only=True)
 class TrainerConfig:
-    """The settings of a run. docs/configuration.md explains each.
+    """The settings of a run. docs/reference/settings.md explains each.
 
     A training setting that is None takes the algorithm's default.
     """

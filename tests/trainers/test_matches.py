@@ -83,7 +83,7 @@ def test_self_play_on_a_game_of_ones_own_finds_the_winning_strategy():
 
 
 def test_the_docs_show_the_game_as_it_is():
-    page = Path(__file__).parents[2] / "docs" / "games.md"
+    page = Path(__file__).parents[2] / "docs" / "extending" / "game.md"
     assert (examples_folder() / "nim.py").read_text() in page.read_text()
 
 

@@ -1,4 +1,4 @@
-"""The `.npz` file of demonstrations, as docs/demonstrations.md describes it."""
+"""The `.npz` file of demonstrations, as docs/reference/formats.md describes it."""
 
 import contextlib
 import math
@@ -21,7 +21,7 @@ from alf_like.data._demonstrations.episode import Array, Episode, check_fits_mem
 
 FORMAT_VERSION = 1
 _FIELDS = ("format_version", "episode_lengths", "terminated", "observations", "actions", "rewards")
-_SEE_DOCS = "docs/demonstrations.md describes the format."
+_SEE_DOCS = "docs/reference/formats.md describes the format."
 _ZIP_ENTRY, _ZIP_HEADER_BYTES = b"PK\x03\x04", 30
 
 
