@@ -2,7 +2,9 @@
 
 import functools
 import mmap
+import sys
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import optree
@@ -74,3 +76,17 @@ def as_tensors(arrays: Nest) -> Nest:
     import torch
 
     return map_structure(torch.from_numpy, arrays)
+
+
+def is_tensor(value: Any) -> bool:
+    """It does not load torch."""
+    torch = sys.modules.get("torch")
+    return torch is not None and isinstance(value, torch.Tensor)
+
+
+def as_array(value: Any) -> np.ndarray:
+    """Also of a tensor that has a gradient, is on a GPU, or has a type that NumPy lacks."""
+    if is_tensor(value):
+        is_narrow = value.is_floating_point() and value.itemsize < 4
+        return (value.float() if is_narrow else value).numpy(force=True)
+    return np.asarray(value)

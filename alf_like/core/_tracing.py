@@ -3,6 +3,7 @@
 import contextlib
 import contextvars
 from collections.abc import Iterator
+from typing import Any
 
 _is_traced = contextvars.ContextVar("is_traced", default=False)
 # If not, code may look at a tensor's value, or use NumPy, in place of several torch calls.
@@ -16,3 +17,13 @@ def tracing() -> Iterator[None]:
         yield
     finally:
         _is_traced.reset(token)
+
+
+def keep_fast(attributes: dict[str, Any]) -> None:
+    """Undoes what looking into an object costs, which is about a tenth of its methods' time.
+
+    `vars` gives an object a dictionary that shares its keys with the class, and CPython does not
+    specialise attribute access for those. `popitem` gives the dictionary keys of its own.
+    """
+    dict.__setitem__(attributes, "_alf_like_placeholder", None)
+    dict.popitem(attributes)

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import Any, Literal
 
 from alf_like.core._configurable import configurable
-from alf_like.core._dictionaries import keep_fast
+from alf_like.core._tracing import keep_fast
 from alf_like.core.checks import Fraction, NonNegative, Positive
 from alf_like.core.errors import ConfigError
 

@@ -11,7 +11,7 @@ import numpy as np
 import optree
 
 from alf_like.core import _rules
-from alf_like.core._arrays import as_array
+from alf_like.core._table import as_array
 from alf_like.core.errors import TrainingError
 from alf_like.core.nest import Nest, flatten
 from alf_like.environments._spaces import Interface, Leaf

@@ -30,7 +30,6 @@ from alf_like._capture.guard import places
 from alf_like._capture.guard.places import MODULE_TABLES, Entries, Place
 from alf_like._capture.refusals import Untraceable
 from alf_like.core import _tracing, summary
-from alf_like.core._dictionaries import keep_fast
 
 _WRITTEN_IN_C = 1 << 8  # The flag of a class that cannot be changed.
 _CLOCKS = {
@@ -126,7 +125,7 @@ class Reach:
         if (table := places.dictionary_of(owner)) is None:
             return
         if id(table) not in self.places:
-            keep_fast(table)
+            _tracing.keep_fast(table)
         self._use_entry(table, key, template, is_installed)
         if key == "__dict__":
             self.use(template, table, is_installed)

@@ -10,8 +10,8 @@ from PIL import Image
 from torch import Tensor
 from torch.utils.data import IterableDataset, Subset, TensorDataset
 
-from alf_like.core._arrays import as_array
 from alf_like.core._configurable import configurable
+from alf_like.core._table import as_array
 from alf_like.core.errors import ConfigError
 from alf_like.core.nest import Nest, map_structure
 from alf_like.data._digests import digest_of_arrays

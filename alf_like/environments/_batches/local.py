@@ -6,9 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from alf_like.core._arrays import as_array
 from alf_like.core._streams import derive_seed
-from alf_like.core._table import Table
+from alf_like.core._table import Table, as_array
 from alf_like.core.errors import ConfigError, TrainingError, _suggest
 from alf_like.core.nest import flatten
 from alf_like.core.time_step import StepType

@@ -9,8 +9,8 @@ from typing import Any
 import gymnasium
 import numpy as np
 
-from alf_like.core._arrays import as_array, is_tensor
 from alf_like.core._streams import derive_seed
+from alf_like.core._table import as_array, is_tensor
 from alf_like.core.errors import TrainingError
 from alf_like.core.nest import flatten
 from alf_like.core.time_step import StepType

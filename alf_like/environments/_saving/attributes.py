@@ -13,10 +13,10 @@ from typing import Any
 import gymnasium
 import numpy as np
 
-from alf_like.core._arrays import is_tensor
-from alf_like.core._dictionaries import keep_fast
 from alf_like.core._plain import NotPlain, decode, encode
 from alf_like.core._streams import GENERATORS, generator_state, set_generator_state
+from alf_like.core._table import is_tensor
+from alf_like.core._tracing import keep_fast
 
 # These describe how the environment was built, and a new one is built in the same way.
 _SETTINGS = {"spec", "_cached_spec", "_saved_kwargs", "metadata", "_metadata"}
