@@ -12,8 +12,8 @@ from PIL import Image
 from alf_like._segmentation.tiff import TiffImage
 from alf_like.core import _rules
 from alf_like.core.errors import ConfigError
+from alf_like.data.sources._image_files import open_image, unreadable
 from alf_like.data.sources._pixels import shape_of
-from alf_like.data.sources.images import _opened
 
 _Path = str | os.PathLike[str]
 _MAX_PIXELS = 20_000_000
@@ -38,10 +38,7 @@ def _tiff(path: _Path, as_labels: bool) -> Iterator[TiffImage]:
     except ConfigError:
         raise
     except Exception as error:  # Decoders raise errors of many types.
-        cause = getattr(error, "strerror", None) or error
-        raise ConfigError(
-            f"{path}: the image cannot be read: {cause}. Replace or remove it."
-        ) from None
+        raise unreadable(path, error) from None
 
 
 def header(path: _Path, as_labels: bool = False) -> tuple[int, int, int]:
@@ -50,7 +47,7 @@ def header(path: _Path, as_labels: bool = False) -> tuple[int, int, int]:
         with _tiff(path, as_labels) as tiff:
             shape = tiff.shape
     else:
-        with _opened(path) as image:
+        with open_image(path) as image:
             shape = (shape_of(image)[0], image.height, image.width)
     check_size(str(path), shape[1] * shape[2])
     return shape
@@ -70,7 +67,7 @@ def read(path: _Path, as_labels: bool = False) -> np.ndarray:
     if _is_tiff(path):
         with _tiff(path, as_labels) as tiff:
             return tiff.read()
-    with _opened(path) as image:
+    with open_image(path) as image:
         if image.format == "PNG" and image.mode in ("RGB", "RGBA"):  # Pillow keeps only 8 bits.
             return without_alpha(imagecodecs.imread(path, codec="png"))
         return from_pillow(image, as_labels)

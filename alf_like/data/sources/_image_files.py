@@ -1,8 +1,12 @@
-"""Finds the images under a folder."""
+"""Finds the images under a folder, and opens them."""
 
+import contextlib
 import heapq
 import os
+from collections.abc import Iterator
 from pathlib import Path
+
+from PIL import Image, UnidentifiedImageError
 
 from alf_like.core.errors import ConfigError
 
@@ -12,6 +16,7 @@ SUFFIXES = (
     *(".ppm", ".pgm", ".pbm", ".pnm", ".avif", ".heic", ".heif"),
 )
 _HIDDEN = (".", "__MACOSX", "@eaDir")
+_MAX_PIXELS = 80_000_000
 
 
 def image_names(root: Path, parameter: str | None = None) -> list[str]:
@@ -42,3 +47,28 @@ def image_names(root: Path, parameter: str | None = None) -> list[str]:
             elif entry.name.lower().endswith(SUFFIXES) and (is_link or entry.is_file()):
                 names.append(prefix + entry.name)
     return sorted(names)
+
+
+@contextlib.contextmanager
+def open_image(path: str | os.PathLike[str]) -> Iterator[Image.Image]:
+    try:
+        with Image.open(path) as image:
+            if image.width * image.height > _MAX_PIXELS:
+                raise Image.DecompressionBombError
+            yield image
+    except Image.DecompressionBombError:
+        raise ConfigError(
+            f"{path}: the image has over {_MAX_PIXELS:,} pixels. Shrink or remove it."
+        ) from None
+    except UnidentifiedImageError:
+        raise ConfigError(
+            f"{path}: this is no image that Pillow can read. Convert it to PNG or JPEG, or "
+            "remove it."
+        ) from None
+    except Exception as error:  # Pillow's decoders raise errors of many types.
+        raise unreadable(path, error) from None
+
+
+def unreadable(path: str | os.PathLike[str], error: Exception) -> ConfigError:
+    cause = getattr(error, "strerror", None) or error
+    return ConfigError(f"{path}: the image cannot be read: {cause}. Replace or remove it.")

@@ -1,15 +1,14 @@
 """Supervised data from a folder of images, which are read as they are needed."""
 
-import contextlib
 import os
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated, Literal
 
 import numpy as np
 import torch
-from PIL import Image, UnidentifiedImageError
+from PIL import Image
 from torch import Tensor
 
 from alf_like.core._configurable import configurable
@@ -17,13 +16,12 @@ from alf_like.core.checks import Range
 from alf_like.core.errors import ConfigError
 from alf_like.data._digests import digest_of_files
 from alf_like.data.samples import Data, DataFormat, Indices, Samples
-from alf_like.data.sources._image_files import image_names
+from alf_like.data.sources._image_files import image_names, open_image
 from alf_like.data.sources._image_layout import ROOT, layout
 from alf_like.data.sources._pixels import common_shape, pixels, shape_of
 
 _Path = str | os.PathLike[str]
 _Side = Annotated[int, Range(1, 4096)]
-_MAX_PIXELS = 80_000_000
 
 
 @configurable
@@ -69,37 +67,14 @@ def read_images(paths: Sequence[_Path], shape: Sequence[int]) -> Tensor:
     """uint8 `[B, C, H, W]` for the `shape` `[C, H, W]`, prepared exactly as in training."""
     batch = np.empty((len(paths), *shape), np.uint8)
     for row, path in enumerate(paths):
-        with _opened(path) as image:
+        with open_image(path) as image:
             batch[row] = pixels(image, shape)
     return torch.from_numpy(batch)
 
 
 def _header(path: str) -> tuple[int, int, int]:
-    with _opened(path) as image:
+    with open_image(path) as image:
         return shape_of(image)
-
-
-@contextlib.contextmanager
-def _opened(path: _Path) -> Iterator[Image.Image]:
-    try:
-        with Image.open(path) as image:
-            if image.width * image.height > _MAX_PIXELS:
-                raise Image.DecompressionBombError
-            yield image
-    except Image.DecompressionBombError:
-        raise ConfigError(
-            f"{path}: the image has over {_MAX_PIXELS:,} pixels. Shrink or remove it."
-        ) from None
-    except UnidentifiedImageError:
-        raise ConfigError(
-            f"{path}: this is no image that Pillow can read. Convert it to PNG or JPEG, or "
-            "remove it."
-        ) from None
-    except Exception as error:  # Pillow's decoders raise errors of many types.
-        cause = getattr(error, "strerror", None) or error
-        raise ConfigError(
-            f"{path}: the image cannot be read: {cause}. Replace or remove it."
-        ) from None
 
 
 class _ImageSamples(Samples):
