@@ -8,6 +8,9 @@ SETUP := pyproject.toml setup.py constraints.txt
 unexport PYTHONDONTWRITEBYTECODE
 # With --no-compile, only the modules that are used get compiled.
 INSTALL := $(BIN)/python -m pip install --quiet --no-compile --constraint constraints.txt --editable
+# What `make benchmark` runs, for hours. `make benchmark SUITES=speed` runs one.
+SUITES := speed off_policy_speed search_speed replay_size collection learning muzero atari epoch_speed \
+	supervised scaling probes sweeps examples hypernetwork segmentation graph_scaling
 
 .PHONY: train test test-all conformance gpu-check lint reference benchmark sbx
 
@@ -25,7 +28,7 @@ conformance: $(VENV)/.installed-dev
 	PYTHONPATH=tests/support $(BIN)/python -m conformance
 
 gpu-check: $(VENV)/.installed-test,digits,segmentation
-	$(BIN)/python benchmarks/gpu_check.py
+	$(BIN)/python -m benchmarks gpu_check
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .
@@ -37,29 +40,13 @@ reference: $(VENV)/.installed-dev
 	$(BIN)/python docs/make_reference.py > docs/reference/gin_names.md
 
 benchmark: $(VENV)/.installed-benchmark sbx
-	$(BIN)/python benchmarks/speed.py --output runs/speed.json
-	$(BIN)/python benchmarks/plot.py runs/speed.json runs/speed.png
-	$(BIN)/python benchmarks/off_policy_speed.py
-	$(BIN)/python benchmarks/search_speed.py
-	$(BIN)/python benchmarks/replay_size.py
-	$(BIN)/python benchmarks/collection.py
-	$(BIN)/python benchmarks/learning.py
-	$(BIN)/python benchmarks/muzero.py
-	$(BIN)/python benchmarks/atari.py
 	$(BIN)/python -m pip install --quiet --no-deps mlxtend==0.25.0 scattertext==0.2.2 stardist==0.9.2
-	$(BIN)/python benchmarks/epoch_speed.py
-	$(BIN)/python benchmarks/supervised.py
-	$(BIN)/python benchmarks/scaling.py
-	$(BIN)/python benchmarks/probes.py
-	$(BIN)/python benchmarks/sweeps.py
-	$(BIN)/python benchmarks/examples.py
-	$(BIN)/python benchmarks/hypernetwork.py
-	$(BIN)/python benchmarks/segmentation.py
-	$(BIN)/python benchmarks/graph_scaling.py
+	failed=0; for suite in $(SUITES); do $(BIN)/python -m benchmarks $$suite || failed=1; done; \
+	$(BIN)/python -m benchmarks docs && exit $$failed
 
 sbx: $(SBX_VENV)/.installed
 
-$(SBX_VENV)/.installed: benchmarks/requirements-sbx.txt constraints.txt
+$(SBX_VENV)/.installed: benchmarks/peers/requirements-sbx.txt constraints.txt
 	$(PYTHON) -m venv $(SBX_VENV)
 	$(SBX_VENV)/bin/python -m pip install --quiet --constraint constraints.txt --requirement $<
 	@touch $@

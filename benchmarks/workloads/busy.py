@@ -1,4 +1,4 @@
-"""`busy:Busy-v0` is CartPole with a step that takes 1 ms of CPU time, or `seconds`."""
+"""`Busy-v0` is CartPole with a step that takes 1 ms of CPU time, or `seconds`."""
 
 import time
 
@@ -19,4 +19,4 @@ class Busy(CartPoleEnv):
         return result
 
 
-gymnasium.register("Busy-v0", "busy:Busy", max_episode_steps=500)
+gymnasium.register("Busy-v0", f"{__name__}:Busy", max_episode_steps=500)

@@ -1,4 +1,4 @@
-"""The probes on tiny set-ups. benchmarks/probes.py runs them on the examples, in full."""
+"""The probes on tiny set-ups. `python -m benchmarks probes` runs them on the examples, in full."""
 
 import ctypes
 from pathlib import Path

@@ -1,0 +1,83 @@
+"""Every use of a private name of alf_like, so that a change of its internals is mended here.
+
+Imports are inside the functions. The timed runs of `programs/training.py` call none of them, since
+`against_commit` runs those with older packages.
+"""
+
+
+def replay_buffer(trainer):
+    return trainer._parts.buffer
+
+
+def stored_rows(buffer):
+    """An `Experience` of all its rows, `[length, environments]`."""
+    return buffer._table.tensors
+
+
+def stored_bytes(buffer):
+    return buffer._table.bytes.nbytes
+
+
+def evaluate(trainer):
+    """The mean return of one evaluation now, outside the run's timetable."""
+    return trainer._evaluate()["Metrics/AverageReturn"]
+
+
+def actor_traffic(trainer):
+    """Of one round of collection: its unrolls, and the bytes of the weights and of the steps."""
+    from alf_like._distributed.actors.player import packed
+
+    source = trainer._collector.source
+    unrolls = source._settings.publish_interval
+    return unrolls, len(packed(trainer._parts.agent)), unrolls * stored_bytes(source.latest)
+
+
+def role_of(command_line):
+    """What a child process of a run with actors does."""
+    roles = {"RayActor": "actors", "local_main": "actors", "ray_main": "driver"}
+    return next((role for word, role in roles.items() if word in command_line), "rest of Ray")
+
+
+def wrap_parts(wrap):
+    """Replaces each function through which a run steps, acts, stores or updates.
+
+    `wrap(function, part_of)` gives the replacement. `part_of` takes the function's first argument,
+    and gives "environment", "acting", "replay" or "update".
+    """
+    from alf_like._capture.step import Captured
+    from alf_like._runtime.replay import Replay
+    from alf_like.environments import BatchedEnvironment
+
+    construct, parts = BatchedEnvironment.__init__, {"acting": "acting", "the update": "update"}
+
+    # Each kind of batch has its own `_step`. With evaluation off, the only batch is for training.
+    def construct_wrapped(batch, *arguments, **options):
+        construct(batch, *arguments, **options)
+        batch._step = wrap(batch._step, lambda _: "environment")
+
+    BatchedEnvironment.__init__ = construct_wrapped
+    Replay.add = wrap(Replay.add, lambda _: "replay")
+    Captured.__call__ = wrap(Captured.__call__, lambda step: parts.get(step._name, "replay"))
+
+
+def matrix_kernel():
+    """The C function with which compiled updates multiply matrices."""
+    from alf_like._capture.cpu.program import matmul
+
+    return matmul()
+
+
+def as_step(function, algorithm, compiles):
+    """`function` as acting runs it: with the draws, and the checks before each call of a graph."""
+    from alf_like._capture.step import Captured, CaptureMode
+    from alf_like.core._streams import Stream
+
+    return Captured("the search", function, algorithm, Stream(0), CaptureMode(compiles, compiles))
+
+
+def compiled_bytes(function):
+    """All the memory that `function` holds once it is compiled."""
+    from alf_like._capture.cpu import Program
+    from alf_like._capture.tracer import trace
+
+    return Program(trace(function))._arena.nbytes()

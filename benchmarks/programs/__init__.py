@@ -1,0 +1,1 @@
+"""What the suites measure. `harness.processes.measure` calls one function in a new process."""

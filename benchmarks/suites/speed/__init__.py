@@ -1,0 +1,1 @@
+"""How fast things are. These need an idle machine."""

@@ -1,0 +1,133 @@
+import ast
+import importlib
+import re
+import shutil
+import subprocess
+import sys
+import types
+from pathlib import Path
+
+import pytest
+
+sys.path.append(str(Path(__file__).parents[1]))  # benchmarks/ is not installed.
+
+from benchmarks import __main__ as entry
+from benchmarks import suites
+from benchmarks.harness import pages, store
+from benchmarks.harness.processes import ROOT, Failure
+from benchmarks.harness.tables import Table, span
+
+SOURCES = sorted((ROOT / "benchmarks").rglob("*.py"))
+
+
+def imports_of_alf_like(path):
+    nodes = ast.walk(ast.parse(path.read_text()))
+    found = [node for node in nodes if isinstance(node, ast.ImportFrom)]
+    return [(n.module, a.name) for n in found if n.module.startswith("alf_like") for a in n.names]
+
+
+@pytest.fixture
+def stand_in(tmp_path, monkeypatch):
+    """The `speed` suite with made-up figures, on an AMD processor and a copy of the results."""
+    shutil.copytree(store.RESULTS, tmp_path / "results")
+    monkeypatch.setattr(store, "RESULTS", tmp_path / "results")
+    monkeypatch.setattr(store, "TRIALS", tmp_path / "trials")
+    monkeypatch.setattr(store, "processor", lambda: "AMD Example")
+    suite = types.SimpleNamespace(items=[Table("training", ["Figure"], [["made up"]])])
+
+    def run(options):
+        for item in suite.items:
+            if isinstance(item, Exception):
+                raise item
+            yield item
+
+    monkeypatch.setattr(suites.load("speed"), "run", run)
+    return suite
+
+
+def test_the_docs_show_the_stored_results():
+    """`python -m benchmarks docs` brings them up to date."""
+    texts = [page.read_text("utf-8") for page in pages.every_page()]
+    assert any(map(pages.BLOCK.search, texts))
+    for text in texts:
+        assert len(pages.BLOCK.findall(text)) == text.count("<!-- results:")
+        assert pages.filled(text) == text
+
+
+@pytest.mark.parametrize("name", suites.NAMES)
+def test_a_suite_describes_itself_and_has_results(name):
+    suite = suites.load(name)
+    assert suite.__doc__.splitlines()[0].endswith(".") and suite.TAKES and suite.NEEDS
+    assert f"\n  {name} " in entry.listing()
+    required = ["HEAD"] * (name == "against_commit")
+    usual, is_published = entry.parse(name, required)
+    assert is_published == bool(store.read(name))
+    assert suite.QUICK.keys() <= vars(usual).keys()
+    assert not entry.parse(name, [*required, "--quick"])[1]
+
+
+@pytest.mark.parametrize("name", store.names())
+def test_a_result_says_where_it_comes_from(name):
+    for result in store.read(name):
+        assert all(result[key] for key in ("command", "processor", "commit", "date", "tables"))
+
+
+def test_suites_load_without_torch():
+    """A measured process would inherit their peak of memory."""
+    code = "import sys, benchmarks.__main__ as m; m.listing(); print('torch' in sys.modules)"
+    assert subprocess.check_output([sys.executable, "-c", code], cwd=ROOT, text=True) == "False\n"
+
+
+def test_private_names_are_in_one_file_and_all_imports_exist():
+    for path in SOURCES:
+        for module, name in imports_of_alf_like(path):
+            assert hasattr(importlib.import_module(module), name), path
+            assert path.name == "internals.py" or "._" not in f"{module}.{name}", path
+        assert path.name == "internals.py" or not re.search(r"trainer\._", path.read_text()), path
+
+
+def test_the_usual_options_replace_the_figures_of_the_same_maker(stand_in):
+    intel = [result for result in store.read("speed") if result["processor"].startswith("Intel")]
+    stand_in.items.append("a target")
+    assert entry.main(["speed", "--sbx_python=elsewhere", "--repeats=3"]) == 1
+    *others, new = store.read("speed")
+    assert intel and others == intel
+    assert new["tables"] == {"training": [{"Figure": "made up"}]}
+    assert (new["command"], new["missed"]) == ("python -m benchmarks speed", ["a target"])
+
+
+@pytest.mark.parametrize("option", ["--quick", "--seconds=1", "--workloads=dqn", "--device=cuda"])
+def test_a_trial_leaves_the_stored_figures(stand_in, option):
+    before = store.read("speed")
+    assert entry.main(["speed", option]) == 0
+    assert store.read("speed") == before
+    assert option in (store.TRIALS / "speed.json").read_text()
+
+
+def test_a_failed_run_keeps_its_tables_apart(stand_in):
+    before = store.read("speed")
+    stand_in.items.append(Failure())
+    with pytest.raises(Failure):
+        entry.main(["speed"])
+    assert store.read("speed") == before
+    assert "made up" in (store.TRIALS / "speed.json").read_text()
+
+
+def test_the_table_of_examples_keeps_its_first_two_columns():
+    table = (
+        "| a | b |\n|---|---|\n| `ppo_cart_pole` | [PPO](a.md) | 0 | 0 |\n| `new` | A \\| B | | |"
+    )
+    lines = pages.filled(f"<!-- results: examples -->\n{table}\n<!-- end -->").splitlines()
+    assert re.fullmatch(r"\| `ppo_cart_pole` \| \[PPO\]\(a.md\) \| [1-9].* \| \d+ \|", lines[3])
+    assert lines[4] == "| `new` | A \\| B | not measured | |"
+
+
+@pytest.mark.parametrize("item", ["sped", "speed.trainig", "other"])
+def test_a_block_without_a_result_is_refused(item):
+    with pytest.raises(Failure, match="has no"):
+        pages.filled(f"<!-- results: {item} -->\n<!-- end -->")
+
+
+def test_a_span_orders_figures_by_value_and_leaves_out_their_ranges():
+    assert span(["1,200 / 90", "-3.5 (-9 to 5,000)"]) == "-3.5 to 1,200"
+    assert span(["500 / 500"]) == "500"
