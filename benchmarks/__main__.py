@@ -76,8 +76,8 @@ def run(name: str, arguments: list[str]) -> int:
             print(f"\nThis run's figures are in {path}.")
     if is_published:
         print(f"They are stored in {store.publish(name, result)}. Now run `{COMMAND} docs`.")
-    if result["tables"] and (words := pages.summary(name, result["tables"])):
-        print(f"\n{textwrap.fill(words, 100)}")
+    for finding in pages.findings_of(name, result["tables"]):
+        print(f"\n{textwrap.fill(finding, 100)}")
     for miss in misses:
         print(f"Missed: {miss}.")
     return int(bool(misses))

@@ -128,6 +128,19 @@ def test_a_block_without_a_result_is_refused(item):
         pages.filled(f"<!-- results: {item} -->\n<!-- end -->")
 
 
+def test_a_table_is_shown_once_with_the_processor_that_measured_it_last(stand_in):
+    def result(processor, **counts):
+        tables = {name: [{"Frames": n, "Replay GB": n, "Peak GB": n}] for name, n in counts.items()}
+        return store.new_result("the command") | {"processor": processor, "tables": tables}
+
+    results = [result("Old", memory="111"), result("New", memory="222"), result("Other", more="3")]
+    store.write(store.RESULTS / "atari.json", results)
+    for item in ("atari", "atari.memory"):
+        text = " ".join(pages.filled(f"<!-- results: {item} -->\n<!-- end -->").split())
+        assert "222" in text and "`the command` on New." in text
+        assert not re.search("111|Old|Other", text)
+
+
 def test_a_span_orders_figures_by_value_and_leaves_out_their_ranges():
     assert span(["1,200 / 90", "-3.5 (-9 to 5,000)"]) == "-3.5 to 1,200"
     assert span(["500 / 500"]) == "500"

@@ -2,14 +2,17 @@
 
 A block lies between the lines `<!-- results: ITEMS -->` and `<!-- end -->`. The items are:
 
-    SUITE        The suite's summary in words, with its command and processor.
-    SUITE.TABLE  That table as well. A table of `other` that has only findings is put as words.
+    SUITE        The suite's findings, in words.
+    SUITE.TABLE  One of its tables. A table of `other` that has only findings is put as words.
     examples     The table of examples. The page's own first two columns stay.
     headline     The README's table of speeds.
 
-Commas separate items. Their tables come first, and then their words, as a list.
+Commas separate items, and each is given with its command and processor. A page shows a figure once,
+from the processor that measured it last. Only the speeds beside the peers come from every
+processor, since they differ so much between makers.
 """
 
+import dataclasses
 import decimal
 import re
 import textwrap
@@ -19,10 +22,12 @@ from benchmarks import suites
 from benchmarks.harness import store
 from benchmarks.harness.processes import ROOT, Failure
 from benchmarks.harness.store import UNKNOWN, Result
-from benchmarks.harness.tables import Row, Tables, figures, markdown
+from benchmarks.harness.tables import Row, Tables, column, figures, markdown
 
 BLOCK = re.compile(r"(?ms)^(<!-- results: ([^\n]+?) -->\n)(.*?)^(?=<!-- end -->)")
-WIDTH = 120
+WIDTH = 100
+MOST_IN_A_PARAGRAPH = 2  # Findings. More are put as a list.
+ON_EVERY_PROCESSOR = "speed.training"
 HEADLINE_COLUMNS = {
     "`ppo`": "PPO",
     "`dqn`": "DQN",
@@ -30,6 +35,15 @@ HEADLINE_COLUMNS = {
     "`sac_large`": "SAC, large",
 }
 HEADLINE_ROWS = {"Compiled / SB3": "Stable-Baselines3", "Compiled / SBX": "SBX, its JAX port"}
+
+
+@dataclasses.dataclass
+class Piece:
+    """What an item puts on a page, and the command and processor that it comes from."""
+
+    rows: list[Row]
+    findings: list[str]
+    source: str
 
 
 def every_page() -> list[Path]:
@@ -45,59 +59,90 @@ def block(items: str, old: str) -> str:
         return examples(old)
     if items == "headline":
         return headline()
-    pieces = [piece(*item.strip().split(".", 1)) for item in items.split(",")]
-    tables, texts = [markdown(rows) for rows, _ in pieces if rows], [text for _, text in pieces]
-    lines = [wrapped(f"- {text}", "  ") for text in texts] if texts[1:] else [wrapped(texts[0])]
-    return "\n\n".join([*tables, "\n".join(lines)])
+    pieces = [piece for item in items.split(",") for piece in pieces_of(item.strip())]
+    tables = [markdown(piece.rows) for piece in pieces if piece.rows]
+    return "\n\n".join([*tables, words(pieces)])
 
 
-def wrapped(words: str, indent: str = "") -> str:
-    """A line never breaks inside code."""
-    joined = re.sub(r"`.*?`", lambda code: code[0].replace(" ", "\0"), words)
+def words(pieces: list[Piece]) -> str:
+    """A paragraph for each source, which it names at its end. Several paragraphs make a list."""
+    by_source: dict[str, list[str]] = {}
+    for piece in pieces:
+        by_source.setdefault(piece.source, []).extend(piece.findings)
+    paragraphs = [
+        " ".join([*findings, f"From {source}."]) if findings else f"The table is from {source}."
+        for source, findings in by_source.items()
+    ]
+    if len(paragraphs) > 1:
+        return bullets(paragraphs)
+    [(source, findings)] = by_source.items()
+    if len(findings) > MOST_IN_A_PARAGRAPH:
+        return f"{bullets(findings)}\n\nFrom {source}."
+    return wrapped(paragraphs[0])
+
+
+def bullets(texts: list[str]) -> str:
+    return "\n".join(wrapped(f"- {text}", "  ") for text in texts)
+
+
+def wrapped(text: str, indent: str = "") -> str:
+    """A line never breaks inside code or short brackets."""
+    joined = re.sub(r"`.*?`|\([^()]{,20}\)", lambda whole: whole[0].replace(" ", "\0"), text)
     options = {"subsequent_indent": indent, "break_on_hyphens": False, "break_long_words": False}
     return textwrap.fill(joined, WIDTH, **options).replace("\0", " ")
 
 
-def summary(name: str, tables: Tables) -> str:
-    return getattr(suites.load(name), "summary", lambda _: "")(tables)
+def findings_of(name: str, tables: Tables) -> list[str]:
+    return getattr(suites.load(name), "findings", lambda _: [])(tables)
 
 
 def by_processor(results: list[Result]) -> dict[str, Tables]:
+    """In the order of the processors' names. Rows of tables with one name are put together."""
     merged: dict[str, Tables] = {}
-    for result in results:
+    for result in sorted(results, key=lambda result: result["processor"]):
         for name, rows in result["tables"].items():
             merged.setdefault(result["processor"], {}).setdefault(name, []).extend(rows)
     return merged
 
 
-def piece(name: str, table: str | None = None) -> tuple[list[Row], str]:
-    """An item's rows, and the words below them."""
-    results = store.read(name)
-    if name not in suites.NAMES:
-        results = [result for result in results if table in result["tables"]]
-    if not any(table is None or table in result["tables"] for result in results):
-        raise Failure(f"benchmarks/results/{name}.json has no {table or 'result'} for the docs.")
-    rows, words, measured = [], [], by_processor(results)
-    is_mixed = sum(table in tables for tables in measured.values()) > 1
-    for processor, tables in measured.items():
-        rows += [{"Processor": processor} | r if is_mixed else r for r in tables.get(table, [])]
-        if name in suites.NAMES and (said := summary(name, tables)):
-            words.append(f"On {processor}: {said}" if len(measured) > 1 else said)
-    if rows and list(rows[0]) == ["Finding"]:
-        rows, words = [], [row["Finding"] for row in rows]
-    return rows, " ".join([*words, origin(results)])
+def newest(results: list[Result]) -> dict[str, Tables]:
+    """As `by_processor`, but each table is only under the processor that measured it last."""
+    last = {name: result["processor"] for result in results for name in result["tables"]}
+    return {
+        processor: {name: rows for name, rows in tables.items() if last[name] == processor}
+        for processor, tables in by_processor(results).items()
+        if processor in last.values()
+    }
 
 
-def origin(results: list[Result]) -> str:
-    """The command and the processors, and the commit where it is known."""
-    places = {}
-    for result in results:
-        processor = result["processor"].replace(UNKNOWN, "an unrecorded processor")
-        commit = f" at commit {result['commit']}" * (result["commit"] != UNKNOWN)
-        places[f"on {processor}{commit}"] = None
-    command = results[-1]["command"]
-    how = "Measured without a suite" if command == UNKNOWN else f"From `{command}`"
-    return f"{how} {', and '.join(places)}."
+def pieces_of(item: str) -> list[Piece]:
+    name, _, table = item.partition(".")
+    results = [result for result in store.read(name) if not table or table in result["tables"]]
+    if not results or not (table or name in suites.NAMES):
+        raise Failure(f"benchmarks/results/{name}.json has no {table or 'findings'} for the docs.")
+    command, processor = results[-1]["command"], results[-1]["processor"]
+    if not table:
+        return [
+            Piece([], findings, origin(command, processor))
+            for processor, tables in newest(results).items()
+            if (findings := findings_of(name, tables))
+        ]
+    if item == ON_EVERY_PROCESSOR:
+        rows = [
+            {"Processor": "" if place else processor} | row
+            for processor, tables in by_processor(results).items()
+            for place, row in enumerate(tables[table])
+        ]
+        return [Piece(rows, [], f"`{command}`")]
+    rows = by_processor(results)[processor][table]
+    if list(rows[0]) == ["Finding"]:
+        return [Piece([], column(rows, "Finding"), origin(command, processor))]
+    return [Piece(rows, [], origin(command, processor))]
+
+
+def origin(command: str, processor: str) -> str:
+    how = "runs outside the suites" if command == UNKNOWN else f"`{command}`"
+    return f"{how} on {processor.replace(UNKNOWN, 'an unrecorded processor')}"
 
 
 def examples(old: str) -> str:
@@ -110,7 +155,8 @@ def examples(old: str) -> str:
         example, shows = (cell.strip() for cell in re.split(r"(?<!\\)\|", line)[1:3])
         found = known.get(example, {"Last evaluation": "not measured", "Seconds": ""})
         rows.append({"Example": example, "Shows": shows} | found)
-    return f"{markdown(rows)}\n\n{wrapped(origin(store.read('examples')[-1:]))}"
+    last = store.read("examples")[-1]
+    return f"{markdown(rows)}\n\nFrom {origin(last['command'], last['processor'])}."
 
 
 def headline() -> str:

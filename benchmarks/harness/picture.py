@@ -7,7 +7,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from benchmarks.harness import store
-from benchmarks.harness.pages import by_processor
+from benchmarks.harness.pages import by_processor, newest
 from benchmarks.harness.processes import ROOT
 from benchmarks.harness.tables import Row, Tables, figures, number
 from benchmarks.workloads import WORKLOADS
@@ -67,12 +67,13 @@ def draw_breakdown(axes: Axes, processor: str, rows: list[Row]) -> None:
 
 
 def draw(path: Path = PATH) -> Path:
-    measured = by_processor(store.read("speed"))
-    newest = [processor for processor, tables in measured.items() if "breakdown" in tables][-1]
+    results = store.read("speed")
     figure = Figure(figsize=(11, 4.4), layout="constrained")
     left, right = figure.subplots(1, 2)
-    draw_ratios(left, measured)
-    draw_breakdown(right, newest, measured[newest]["breakdown"])
+    draw_ratios(left, by_processor(results))
+    for processor, tables in newest(results).items():
+        if "breakdown" in tables:
+            draw_breakdown(right, processor, tables["breakdown"])
     for axes, columns in [(left, 2), (right, 5)]:
         axes.set_yticks(range(len(WORKLOADS)), list(WORKLOADS))
         axes.set_ylim(len(WORKLOADS) - 0.5, -0.5)

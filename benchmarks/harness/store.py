@@ -36,7 +36,8 @@ def cpu_info() -> dict[str, str]:
 def processor() -> str:
     """A virtual machine's model name may lack the generation, so the instruction set is added."""
     info = cpu_info()
-    name = re.sub(r"\((R|TM)\)| Processor", "", info.get("model name", platform.processor()))
+    model = info.get("model name", platform.processor())
+    name = re.sub(r"\((R|TM)\)| Processor| CPU| @.*", "", model)
     flags, details = info.get("flags", "").split(), []
     if info.get("vendor_id") == "AuthenticAMD":
         zen = {"25": "Zen 4" if "avx512f" in flags else "Zen 3", "26": "Zen 5"}

@@ -76,10 +76,10 @@ def grouped(rows: Sequence[Row], by: str, name: str) -> dict[str, list[str]]:
     return {key: [row[name] for row in rows if row[by] == key] for key in column(rows, by)}
 
 
-def sentences(tables: Tables, **templates: str) -> str:
+def sentences(tables: Tables, **templates: str) -> list[str]:
     """Each template, filled with the cells of each row of the table that has its name."""
-    return " ".join(
+    return [
         template.format_map(row)
         for name, template in templates.items()
         for row in tables.get(name, [])
-    )
+    ]

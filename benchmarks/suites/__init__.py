@@ -5,7 +5,7 @@ TAKES, NEEDS          About how long it takes, and what it needs, in words.
 QUICK                 The options of a tiny trial.
 add_options(parser)   The defaults are the options of the published figures.
 run(options)          Yields each `Table`, and a text for each target that is missed.
-summary(tables)       Optional: the stored tables in a few sentences, for the docs.
+findings(tables)      Optional: what the tables show, as a list of short texts for the docs.
 IS_PUBLISHED = False  Optional: for a check whose figures are not stored.
 
 A suite imports neither torch nor alf_like. It leaves that to the programs that it measures.

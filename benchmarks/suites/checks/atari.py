@@ -29,6 +29,9 @@ def run(options):
         yield f"the peak is {found['peak']:.2f} GB"
 
 
-def summary(tables):
-    words = "With {Frames} frames, `rainbow_atari` holds {Replay GB} GB of replay and peaks at "
-    return sentences(tables, memory=words + "{Peak GB} GB.")
+def findings(tables):
+    return sentences(
+        tables,
+        memory="With {Frames} frames, `rainbow_atari` holds {Replay GB} GB of replay and peaks at "
+        "{Peak GB} GB.",
+    )

@@ -114,11 +114,11 @@ def run(options):
     yield from (f"{row[0]} ends with other weights" for row in rows if row[-1] == "no")
 
 
-def summary(tables):
+def findings(tables):
     rows = tables["kills"]
     counts = [sum(map(int, column(rows, title))) for title in MOMENTS.values()]
-    return (
-        f"Runs got SIGKILL at {sum(counts)} random moments, {counts[-1]} of them during a save. In "
-        f"{column(rows, 'Equal weights').count('yes')} of {len(rows)} set-ups they ended with "
-        f"exactly the weights of an unbroken run."
-    )
+    return [
+        f"{len(rows)} runs were killed at {sum(counts)} random moments, {counts[-1]} of them "
+        f"during a save, and resumed each time. {column(rows, 'Equal weights').count('yes')} of "
+        f"the {len(rows)} ended with exactly the weights of an unbroken run."
+    ]

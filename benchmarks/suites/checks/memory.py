@@ -25,8 +25,9 @@ def run(options):
         yield "the run is too large, or goes on growing"
 
 
-def summary(tables):
-    words = (
-        "{Steps} steps of DQN peak at {Peak MB} MB, with {With a full buffer} once replay is full."
+def findings(tables):
+    return sentences(
+        tables,
+        memory="DQN peaks at {Peak MB} MB in {Steps} steps, with {With a full buffer} once its "
+        "replay is full.",
     )
-    return sentences(tables, memory=words)

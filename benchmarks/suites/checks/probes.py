@@ -74,7 +74,7 @@ def run(options):
     yield from (*misses["examples"], *misses["faults"])
 
 
-def summary(tables):
+def findings(tables):
     return sentences(
         tables,
         totals="`probe` passes {Examples that pass} model-free examples, in {Seconds} s each. It "

@@ -28,9 +28,10 @@ def run(options):
         yield "saving raises the peak of memory by 10% or more"
 
 
-def summary(tables):
+def findings(tables):
     return sentences(
         tables,
-        saves="Saving {GB} GB of replay takes {First save, s} s, and {Second save, s} s after 1% "
-        "of it has changed. Peak memory goes from {Peak MB before} to {Peak MB after} MB.",
+        saves="Saving {GB} GB of replay takes {First save, s} s. The next save, after 1% of it has "
+        "changed, takes {Second save, s} s. Saving takes peak memory from {Peak MB before} to "
+        "{Peak MB after} MB.",
     )

@@ -78,7 +78,7 @@ def run(options):
         yield "the report is too slow or too large"
 
 
-def summary(tables):
+def findings(tables):
     return sentences(
         tables | {"report": tables["report"][:1]},
         kill="A sweep that is killed and run again writes {Results} `results.csv`.",

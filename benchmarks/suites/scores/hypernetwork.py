@@ -60,13 +60,14 @@ def run(options):
     yield Table("scores", ["Task", "Measure", "Median", "By seed", "Target"], rows)
 
 
-def summary(tables):
+def findings(tables):
+    spans = {
+        key: span(cells) for key, cells in grouped(tables["scores"], "Measure", "Median").items()
+    }
     words = {
         "error of the mean": "On Bayesian linear regression, SVGD and GFSF miss the exact "
-        "posterior's mean by {}",
-        "error of the covariance": "and its covariance by {}.",
-        "accuracy": "On digits the vote is right {} of the time.",
-        "AUROC": "After training on 0 to 5, the uncertainty separates 6 to 9 with an AUROC of {}.",
+        "posterior's mean by {error of the mean} and its covariance by {error of the covariance}.",
+        "accuracy": "On digits, the sampled networks' vote is right {accuracy} of the time. After "
+        "training on 0 to 5, their uncertainty detects 6 to 9 with an AUROC of {AUROC}.",
     }
-    medians = grouped(tables["scores"], "Measure", "Median")
-    return " ".join(words[metric].format(span(cells)) for metric, cells in medians.items())
+    return [text.format_map(spans) for measure, text in words.items() if measure in spans]

@@ -22,7 +22,15 @@ from concurrent.futures import ThreadPoolExecutor
 from benchmarks.harness import options as flags
 from benchmarks.harness.processes import measure
 from benchmarks.harness.store import remembered
-from benchmarks.harness.tables import ExampleRows, Table, by_seed, median, sentences, span
+from benchmarks.harness.tables import (
+    ExampleRows,
+    Table,
+    by_seed,
+    figures,
+    median,
+    number,
+    sentences,
+)
 from benchmarks.workloads.learning import EXAMPLES
 
 TAKES = "2 hours"
@@ -98,7 +106,7 @@ def run(options):
             name: [pool.submit(runs_of, contestant, name, options) for contestant in CONTESTANTS]
             for name in options.examples
         }
-    returns, controls, whole_runs = [], [], []
+    races, returns, controls, whole_runs = [], [], [], []
     for name, futures in jobs.items():
         example, (ours, theirs) = EXAMPLES[name], (future.result() for future in futures)
         yield from misses(name, ours, theirs)
@@ -109,12 +117,16 @@ def run(options):
         scores = by_seed(ours, "final_return", ",.2f" if abs(example.target) < 1 else ",.1f")
         if example.is_control:
             controls.append([*start, f"under {example.target}", scores])
-        else:
+        elif example.eval_interval:
             times = (seconds_to_target(runs, example.target) for runs in (ours, theirs))
-            returns.append([*start, example.target, scores, *times])
+            races.append([*start, example.target, scores, *times])
+        else:
+            returns.append([*start, example.target, scores])
     header = ["Example", "Steps", "Target", "Final return, by seed"]
+    if races:
+        yield Table("races", [*header, "Seconds to the target", "SB3's seconds"], races)
     if returns:
-        yield Table("returns", [*header, "Seconds to the target", "SB3's seconds"], returns)
+        yield Table("returns", header, returns)
     if controls:
         yield Table("controls", header, controls)
     if whole_runs:
@@ -123,13 +135,29 @@ def run(options):
         yield ExampleRows([name, score, seconds] for name, _, score, seconds, *_ in whole_runs)
 
 
-def summary(tables):
-    words = sentences(
+def count_reaching_target(rows):
+    """How many of the rows have a median return that reaches their target."""
+    return sum(
+        statistics.median(map(number, figures(cell))) >= number(row["Target"])
+        for row in rows
+        if (cell := row["Final return, by seed"])
+    )
+
+
+def findings(tables):
+    found = sentences(
         tables,
         whole_runs="After {Steps} steps, {Example} scores {Return} in {CPU seconds} CPU seconds, "
-        "and SB3 {SB3's return} in {SB3's CPU seconds}.",
+        "and SB3 scores {SB3's return} in {SB3's CPU seconds}.",
     )
+    if returns := tables.get("returns"):
+        found.append(
+            f"Of {len(returns)} more examples, {count_reaching_target(returns)} reach their target "
+            f"with their median seed."
+        )
     if controls := tables.get("controls"):
-        scores = (f"{r['Example']} scores {span([r['Final return, by seed']])}" for r in controls)
-        words += f" Without their memory or demonstrations, {', '.join(scores)}."
-    return words.strip()
+        found.append(
+            f"Of {len(controls)} that were run again without their memory or demonstrations, "
+            f"{count_reaching_target(controls) or 'none'} learned the task."
+        )
+    return found

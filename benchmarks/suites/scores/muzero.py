@@ -104,19 +104,20 @@ def run(options):
     yield ExampleRows(in_brief)
 
 
-def summary(tables):
+def findings(tables):
     """The numbers in a sentence are the places of its example's figures. The last is the time."""
     words = {
-        "`muzero_tic_tac_toe`": "loses {0} of 200 games against perfect play, after {minutes} "
-        "minutes of training. Against random play it wins {2} as X and {3} as O.",
+        "`muzero_tic_tac_toe`": "trains in {minutes} minutes, and loses {0} of 200 games against "
+        "perfect play. Against random play it wins {2} as X and {3} as O.",
         "`ray_muzero_tic_tac_toe`": "trains in {minutes} minutes on two cores.",
-        "`muzero_cart_pole`": "scores {0} after {minutes} minutes.",
-        "`muzero_connect_four`": "wins {0} against `WinOrBlockOpponent` after {minutes} minutes.",
+        "`muzero_cart_pole`": "trains in {minutes} minutes, and scores {0}.",
+        "`muzero_connect_four`": "trains in {minutes} minutes, and wins {0} of its games against "
+        "`WinOrBlockOpponent`.",
     }
     found = grouped(tables["scores"], "Example", "By seed")
     spans = {example: [span([cell]) for cell in cells] for example, cells in found.items()}
-    return " ".join(
+    return [
         f"{example} {text.format(*spans[example], minutes=spans[example][-1])}"
         for example, text in words.items()
         if example in spans
-    )
+    ]

@@ -107,6 +107,6 @@ def run(options):
             yield f"training takes over {MOST_MINUTES} minutes"
 
 
-def summary(tables):
+def findings(tables):
     times = (f"{row['At most']} minutes on {row['Data']}" for row in tables["minutes"])
-    return f"A run takes at most {' and '.join(times)}."
+    return [f"A run takes at most {' and '.join(times)}."]

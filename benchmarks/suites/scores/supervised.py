@@ -127,7 +127,3 @@ def run(options):
     if in_brief:
         yield ExampleRows(in_brief)
     yield from misses(results)
-
-
-def summary(tables):
-    return "Scores are on test splits of the UCI digits, 5,000 MNIST images and 4,866 reviews."

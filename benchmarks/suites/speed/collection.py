@@ -61,11 +61,10 @@ def run(options):
     yield backends(options.repeats)
 
 
-def summary(tables):
+def findings(tables):
+    gain = span(column(tables["workers"], "Ratio"))
     others = (f"{figures(r['Ratio'])[0]} with {r['Backend']}" for r in tables["backends"][1:])
-    return (
-        f"When an environment step costs 1 ms, two workers collect "
-        f"{span(column(tables['workers'], 'Ratio'))} times as fast as none. Eight CartPoles are "
-        f"too few for a vector backend to gain: as a share of its speed with `'gymnasium'`, `ppo` "
-        f"reaches {' and '.join(others)}."
-    )
+    return [
+        f"When an environment step costs 1 ms, two workers collect {gain} times as fast as none.",
+        f"On `ppo`'s 8 CartPoles, the speed relative to `'gymnasium'` is {' and '.join(others)}.",
+    ]

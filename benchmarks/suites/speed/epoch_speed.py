@@ -57,7 +57,7 @@ def run(options):
     yield Table("epochs", ["Workload", "Path", "Seconds an epoch", "Plain loop", "Ratio"], rows)
 
 
-def summary(tables):
+def findings(tables):
     ratios = grouped(tables["epochs"], "Path", "Ratio")
     spans = " and ".join(f"{span(cells)} when {path}" for path, cells in ratios.items())
-    return f"As a share of a plain PyTorch loop's time, an epoch takes {spans}."
+    return [f"An epoch's time, divided by a plain PyTorch loop's, is {spans}."]

@@ -49,6 +49,6 @@ def run(options):
     yield Table("growth", header, rows)
 
 
-def summary(tables):
+def findings(tables):
     time, memory = (span(column(tables["growth"], f"Growth in {k}")) for k in ("time", "memory"))
-    return f"Ten times the edges take {time} times the time, and {memory} times the memory."
+    return [f"Ten times as many edges take {time} times as long, and {memory} times the memory."]

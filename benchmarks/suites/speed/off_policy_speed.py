@@ -56,11 +56,11 @@ def run(options):
     yield Table("training", header, rows)
 
 
-def summary(tables):
+def findings(tables):
     words = {
-        "our `dqn`": "With priorities, DQN runs at {} times its usual speed.",
+        "our `dqn`": "With prioritised replay, DQN runs at {} times its usual speed.",
         "sb3-contrib": "QR-DQN is {} times as fast as sb3-contrib's.",
         "SB3": "TD3 is {} times as fast as SB3's.",
     }
     ratios = grouped(tables["training"], "Against", "Ratio")
-    return " ".join(words[rival].format(span(cells)) for rival, cells in ratios.items())
+    return [words[rival].format(span(cells)) for rival, cells in ratios.items()]

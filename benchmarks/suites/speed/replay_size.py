@@ -55,10 +55,10 @@ def run(options):
     yield Table("full_buffer", ["Workload", *speeds, "Peak MB", "SB3's", "Memory ratio"], rows)
 
 
-def summary(tables):
+def findings(tables):
     rows = tables["full_buffer"]
     speed, ours, theirs = (span(column(rows, name)) for name in ("Speed ratio", "Peak MB", "SB3's"))
-    return (
-        f"With {LARGE:,} steps in replay, training runs at {speed} times its speed with {SMALL:,}, "
-        f"and peaks at {ours} MB against SB3's {theirs}."
-    )
+    return [
+        f"With {LARGE:,} steps in replay, training is {speed} times as fast as with {SMALL:,}. "
+        f"It peaks at {ours} MB, and SB3 at {theirs}."
+    ]

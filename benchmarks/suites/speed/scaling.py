@@ -124,13 +124,14 @@ def run(options):
         yield from PARTS[part](options)
 
 
-def summary(tables):
+def findings(tables):
     words = {
         "Two ranks": "Two ranks train `image_classifier` {Ratio} times as fast as one.",
-        "One rank with two threads": "A second thread in place of that rank gives {Ratio}.",
-        "`async_unroll`": "`async_unroll` makes SAC {Ratio} times as fast, when a step costs as "
-        "much as an update.",
+        "One rank with two threads": "One rank with two threads is {Ratio} times as fast as with "
+        "one thread.",
+        "`async_unroll`": "`async_unroll` makes SAC {Ratio} times as fast, when an environment "
+        "step costs as much as an update.",
     }
     rows = [*tables.get("ranks", []), *tables.get("async", [])]
     kinds = [row.get("Processes") or row["Collection"] for row in rows]
-    return " ".join(words[kind].format_map(row) for kind, row in zip(kinds, rows) if kind in words)
+    return [words[kind].format_map(row) for kind, row in zip(kinds, rows) if kind in words]

@@ -75,14 +75,14 @@ def run(options):
         yield "memory grows faster than the trees"
 
 
-def summary(tables):
+def findings(tables):
     by_size = grouped(tables["rates"], "Batch", "Compiled / mctx")
     size = max(by_size, key=int)
     every = span(column(tables["rates"], "Compiled / mctx"))
     agreement = span(column(tables["visits"], "Trees with mctx's visits"))
     memory = span(column(tables["memory"], "Bytes a simulation"))
-    return (
-        f"With the same network, the compiled search is {every} times as fast as mctx's, and "
-        f"{span(by_size[size])} times with a batch of {size}. Without noise, {agreement} of the "
-        f"trees have mctx's visit counts. A tree holds {memory} bytes for each simulation."
-    )
+    return [
+        f"With the same network, the compiled search is {every} times as fast as mctx's "
+        f"({span(by_size[size])} in batches of {size}). Without noise, {agreement} of its trees "
+        f"have mctx's visit counts. It holds {memory} bytes for each simulation."
+    ]

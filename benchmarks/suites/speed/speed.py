@@ -157,17 +157,17 @@ def run(options):
         yield by_workload("breakdown", breakdowns)
 
 
-def summary(tables):
+def findings(tables):
     rows = tables.get("start_up")
     if not rows or "SBX" not in rows[0]:
-        return ""
+        return []
     cold, warm, eager, sb3, sbx = (span(column(rows, kind)) for kind in list(rows[0])[1:])
+    start_up = (
+        f"The first update ends {cold} s after the process starts, or {warm} s once the compiled "
+        f"code is cached. Eager code takes {eager} s, SB3 {sb3} s and SBX {sbx} s."
+    )
     amp = (
-        " With `enable_amp`, {Workload} runs at {To our float32} times its float32 speed, with "
-        "{The processor has}."
+        "On this processor, which has {The processor has}, {Workload} with `enable_amp` runs at "
+        "{To our float32} times its float32 speed."
     )
-    return (
-        f"Start-up to the first update takes {cold} s with an empty cache, {warm} s with a filled "
-        f"one, and {eager} s without compiling. SB3 takes {sb3} s, and SBX {sbx} s."
-        + sentences(tables, bfloat16=amp)
-    )
+    return [start_up, *sentences(tables, bfloat16=amp)]
