@@ -18,11 +18,13 @@ SECTIONS = {
 }
 START = """# Gin names
 
-Every built-in name, with what each parameter takes and its default. `make reference` writes this
-page from the code. An algorithm's own defaults, listed with it, come before these. A `None` among
-`TrainerConfig`'s training settings stands for [the algorithm's
-choice](settings.md#trainerconfig). Pass a class as `@Name`, and something built as
-`@Name()`.
+This page lists every built-in name that a gin file can use, with what each parameter takes and its
+default. `make reference` writes it from the code.
+
+Where a parameter takes "a class", write `@Name`. Where it takes something "built", write `@Name()`.
+An algorithm has defaults of its own, listed below its table, which override those of the networks,
+optimizers and `TrainerConfig`. A `None` among `TrainerConfig`'s training settings means
+[the algorithm's default](settings.md#reinforcement-learning).
 """
 
 
