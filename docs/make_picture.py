@@ -38,6 +38,7 @@ def draw(steps, mean, low, high):
     axes.fill_between(steps, low, high, alpha=0.2, linewidth=0, label="95% interval")
     axes.plot(steps, mean, label=f"interquartile mean of {len(SEEDS)} seeds")
     axes.set(title="PPO on CartPole-v1", xlabel="environment steps", ylabel="training return")
+    axes.set_yticks([0, 250, 500])
     axes.xaxis.set_major_formatter("{x:,.0f}")
     axes.spines[["top", "right"]].set_visible(False)
     axes.grid(alpha=0.25)

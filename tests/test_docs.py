@@ -2,6 +2,7 @@ import re
 import runpy
 from pathlib import Path
 
+import numpy as np
 import pytest
 import runs
 
@@ -88,3 +89,40 @@ def test_the_tutorials_files_work():
     )
     export("run", None, "heater.pt2")
     assert 0 < runpy.run_path("use.py")["power"].item() < 3
+
+
+@pytest.mark.parametrize(
+    ("page", "bindings"),
+    [
+        (
+            "built_ins",
+            """create_environment.env_name = 'CartPole-v1'
+            TrainerConfig.algorithm_ctor = @PPOAlgorithm
+            PPOAlgorithm.value_network_ctor = @PositiveValue
+            PositiveValue.lstm_hidden_size = 4
+            TrainerConfig.num_updates_per_train_iter = 1""",
+        ),
+        (
+            "callbacks",
+            """include 'ac_cart_pole'
+            TrainerConfig.callbacks = [@WeightNorm()]""",
+        ),
+        (
+            "supervised",
+            """TrainerConfig.algorithm_ctor = @Ridge
+            TrainerConfig.data_ctor = @arrays
+            arrays.inputs = 'inputs.npy'
+            arrays.targets = 'targets.npy'""",
+        ),
+    ],
+    ids=["network", "callback", "supervised algorithm"],
+)
+def test_the_class_on_a_page_trains(page, bindings):
+    (code,) = [block for block in blocks(f"extending/{page}.md") if "\nclass " in block]
+    Path(f"page_{page}.py").write_text(code)
+    np.save("inputs.npy", np.eye(20))
+    np.save("targets.npy", np.linspace(0, 1, 20))
+    lines = [f"import page_{page}", *map(str.strip, bindings.splitlines())]
+    Path("page.gin").write_text("\n".join(lines))
+    runs.train("run", "", "page.gin", num_iterations=1)
+    assert runs.status("run")["updates"] > 0
