@@ -52,10 +52,6 @@ def trace(function: Callable[[], list[Tensor]]) -> Trace:
     return recorder.finish(outputs)
 
 
-def _storage(tensor: Tensor) -> int:
-    return tensor.untyped_storage()._cdata
-
-
 def _without_dynamo() -> Any:
     """What is under `torch.compile` is traced as plain code. Importing Dynamo takes seconds."""
     is_loaded = "torch._dynamo" in sys.modules
@@ -109,6 +105,10 @@ class Observer(TorchDispatchMode):
 
     def _observe(self, operation: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         raise NotImplementedError
+
+    def _note_temporary(self, storage: torch.UntypedStorage, buffer: Buffer) -> None:
+        self._created.append(StorageWeakRef(storage))
+        self._buffers[storage._cdata] = buffer
 
     def _views(self, nest: Nest) -> Nest:
         return map_structure(lambda x: self._view(x) if isinstance(x, Tensor) else x, nest)
@@ -231,11 +231,10 @@ class _Recorder(Observer):
     def _note_created(self, result: Any) -> bool:
         """Give each new storage in `result` a buffer. Returns whether there was one."""
         count = len(self._created)
-        for tensor in flatten(result):
-            if isinstance(tensor, Tensor) and _storage(_plain(tensor)) not in self._buffers:
-                storage = tensor.untyped_storage()
-                self._created.append(StorageWeakRef(storage))
-                self._buffers[_storage(tensor)] = Buffer(storage.nbytes(), storage.device)
+        for tensor in (leaf for leaf in flatten(result) if isinstance(leaf, Tensor)):
+            storage = _plain(tensor).untyped_storage()
+            if storage._cdata not in self._buffers:
+                self._note_temporary(storage, Buffer(storage.nbytes(), storage.device))
         return len(self._created) > count
 
     def undo_writes(self) -> None:

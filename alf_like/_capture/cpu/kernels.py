@@ -6,7 +6,7 @@ from typing import NamedTuple, cast
 import torch
 
 from alf_like._capture.cpu.schedule import Kernel, squeezed
-from alf_like._capture.cpu.statements import C_TYPES, Map, Product, Reduce, Scatter, Walk
+from alf_like._capture.cpu.statements import C_TYPES, Map, Reduce, Routine, Scatter
 from alf_like._capture.trace import View
 
 _SIMD = '_Pragma("omp simd")'
@@ -23,33 +23,11 @@ class Code(NamedTuple):
 
 def write(kernel: Kernel) -> Code:
     first = kernel.statements[0]
-    if isinstance(first, Product):
-        return _product(first)
-    if isinstance(first, Walk):
-        return _walk(first)
+    if isinstance(first, Routine):
+        return Code(first.body, first.views)
     if isinstance(first, Reduce):
         return _Reduction(first).code()
     return _loop(cast(list[Map], kernel.statements), kernel)
-
-
-def _product(product: Product) -> Code:
-    views = [product.left, product.right, product.start or product.out, product.out]
-    (batch, rows, columns), depth = product.out.shape, product.left.shape[2]
-    strides = ", ".join(str(stride) for view in views for stride in view.strides[1:])
-    pointers = [f"p{n} + i * {view.strides[0]}" for n, view in enumerate(views)]
-    pointers[2] = pointers[2] if product.start else "0"
-    call = f"matmul({rows}, {columns}, {depth}, {', '.join(pointers)}, strides);"
-    return Code(f"static const long strides[] = {{{strides}}};\n{_for('i', batch)} {call}", views)
-
-
-def _walk(walk: Walk) -> Code:
-    views = [argument for argument in walk.arguments if isinstance(argument, View)]
-    texts = (f"p{views.index(a)}" if isinstance(a, View) else a for a in walk.arguments)
-    return Code(f"{walk.function}({', '.join(texts)});", views)
-
-
-def _for(name: str, size: int) -> str:
-    return f"for (long {name} = 0; {name} < {size}; {name}++)"
 
 
 class _Space:
@@ -79,7 +57,7 @@ class _Space:
         return f"p{number}[{' + '.join(terms) or 0}]"
 
     def loops(self, axes: Sequence[int], body: str, is_parallel: bool = False) -> str:
-        lines = [_for(f"i{axis}", self.axes[axis][0]) for axis in axes]
+        lines = [f"for (long i{n} = 0; i{n} < {self.axes[n][0]}; i{n}++)" for n in axes]
         if is_parallel and lines and self.axes[axes[-1]][0] >= _SHORT:
             lines.insert(-1, _SIMD)
         return "\n".join([*lines, "{", body, "}"])

@@ -1,7 +1,5 @@
 """Turns torch calls into statements. A call that has no lowering stays a call to torch."""
 
-from __future__ import annotations
-
 import dataclasses
 import math
 import platform
@@ -16,12 +14,11 @@ from alf_like._capture.cpu.statements import (
     C_TYPES,
     Check,
     Map,
-    Product,
     Reduce,
+    Routine,
     Scatter,
     Statement,
     Unsupported,
-    Walk,
     literal,
 )
 from alf_like._capture.refusals import REQUIRE
@@ -54,7 +51,7 @@ def lower(call: Call) -> list[Statement]:
     if any(view.dtype not in C_TYPES or not view.numel for view in views):
         return [call]
     if operation is REQUIRE:
-        return [Check(*call.args)]
+        return [Check(**vars(call))]
     if torch.get_num_threads() > 1 and any(view.numel >= _LOOP_FOR_THREADS for view in call.writes):
         return [call]
     if any(a != b and a.may_overlap(b) for a in call.writes for b in call.reads):
@@ -91,14 +88,19 @@ def _walk(name: str, call: Call) -> Statement:
     if shape[-1] > _MOST_ACTIONS_ON_STACK:
         return call
     values = (*call.args, *views_in(call.result))
-    arguments = (v if isinstance(v, View) else literal(v, torch.float64) for v in values)
-    return Walk(f"{name}<{', '.join(map(str, shape))}>", tuple(arguments), call.reads, call.writes)
+    views = views_in(values)
+    arguments = (
+        f"p{views.index(v)}" if isinstance(v, View) else literal(v, torch.float64) for v in values
+    )
+    body = f"{name}<{', '.join(map(str, shape))}>({', '.join(arguments)});"
+    return Routine(body, views, call.reads, call.writes)
 
 
 # Matrix products.
 
 
 def _product(out: View, left: View, right: View, start: View | None = None) -> _Statements:
+    """`out = start + left @ right`, with or without a batch axis."""
     has_better_blas = torch.get_num_threads() > 1 or platform.machine() != "x86_64"
     limit = _PRODUCT_FOR_THREADS if has_better_blas else _LARGE_PRODUCT
     if out.dtype != torch.float32 or math.prod(out.shape[-2:]) * left.shape[-1] >= limit:
@@ -108,11 +110,17 @@ def _product(out: View, left: View, right: View, start: View | None = None) -> _
         yield elementwise(out, template, left=left, right=right, start=start)
         return
     batch = out.shape[:-2] or (1,)
-    start = start and start.expand(out.shape)
-    views: Any = (
-        view and view.expand(batch + view.shape[-2:]) for view in (out, left, right, start)
+    operands = (left, right, (start or out).expand(out.shape), out)
+    views = [view.expand(batch + view.shape[-2:]) for view in operands]
+    strides = ", ".join(str(stride) for view in views for stride in view.strides[1:])
+    pointers = [f"p{n} + i * {view.strides[0]}" for n, view in enumerate(views)]
+    pointers[2] = pointers[2] if start else "0"
+    (rows, columns), depth = out.shape[-2:], left.shape[-1]
+    body = (
+        f"static const long strides[] = {{{strides}}};\nfor (long i = 0; i < {batch[0]}; i++) "
+        f"matmul({rows}, {columns}, {depth}, {', '.join(pointers)}, strides);"
     )
-    yield Product(*views)
+    yield Routine(body, views, views[: 3 if start else 2], views[3:])
 
 
 @_rule("mm", "bmm")

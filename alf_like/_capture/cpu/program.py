@@ -1,7 +1,5 @@
 """Links a trace's kernels, and the calls that are left to torch, into one function."""
 
-from __future__ import annotations
-
 import ctypes
 import functools
 import itertools
@@ -16,7 +14,7 @@ from alf_like._capture.cpu import lowering, schedule
 from alf_like._capture.cpu.kernels import write
 from alf_like._capture.cpu.library import load
 from alf_like._capture.cpu.schedule import Kernel
-from alf_like._capture.cpu.statements import C_TYPES, Check, Walk
+from alf_like._capture.cpu.statements import C_TYPES, Check
 from alf_like._capture.trace import Buffer, Call, Trace, View, with_tensors
 
 
@@ -50,14 +48,12 @@ class Program:
         self._faults = ["an index is out of range, or a whole number is divided by 0"]
         self._outputs: list[Tensor] = with_tensors(trace.outputs, self._tensor)
         parts: list[str | Call] = []
-        for is_torch, run in itertools.groupby(
-            kernels, lambda k: isinstance(k.statements[0], Call)
-        ):
+        for is_torch, run in itertools.groupby(kernels, lambda k: type(k.statements[0]) is Call):
             members: Any = list(run)
             parts += [k.statements[0] for k in members] if is_torch else [self._segment(members)]
         self.left_to_torch = [part.operation for part in parts if isinstance(part, Call)]
-        headers = ["prelude.h", *["tree.h"] * any(isinstance(s, Walk) for s in statements)]
-        library = load(self._source(headers, parts))
+        searches = any(call.operation.namespace == "alf_like" for call in trace.calls)
+        library = load(self._source(["prelude.h", *["tree.h"] * searches], parts))
         storages: Any = [self._arena, *(buffer.storage for buffer in self._lasting)]
         addresses = [ctypes.cast(matmul(), ctypes.c_void_p), *(s.data_ptr() for s in storages)]
         table = (ctypes.c_void_p * len(addresses))(*addresses)
@@ -91,8 +87,9 @@ class Program:
         lines = []
         for kernel in kernels:
             if isinstance(check := kernel.statements[0], Check):
-                self._faults.append(check.message)
-                lines.append(f"if (!*{self._pointer(check.condition)}) return {len(self._faults)};")
+                condition, message = check.args
+                self._faults.append(message)
+                lines.append(f"if (!*{self._pointer(condition)}) return {len(self._faults)};")
                 continue
             body, views = write(kernel)
             parameters = "".join(f", {C_TYPES[v.dtype]} *p{n}" for n, v in enumerate(views))

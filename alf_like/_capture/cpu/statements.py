@@ -1,4 +1,4 @@
-"""What torch calls are lowered to: loops, matrix products, tree walks, and calls left to torch."""
+"""What torch calls are lowered to: loops, calls of our C++ routines, and calls left to torch."""
 
 import dataclasses
 import math
@@ -83,47 +83,17 @@ class Reduce(Map):
 
 
 @dataclasses.dataclass(frozen=True)
-class Product:
-    """`out = start + left @ right`, for float32 `[batch, rows, columns]`."""
+class Routine:
+    """C++ that calls `matmul.cpp` or `tree.h`. In it `p0`, `p1`, ... point to `views`."""
 
-    out: View
-    left: View
-    right: View
-    start: View | None
-
-    @property
-    def reads(self) -> list[View]:
-        return [self.left, self.right, *([self.start] if self.start else [])]
-
-    @property
-    def writes(self) -> list[View]:
-        return [self.out]
-
-
-@dataclasses.dataclass(frozen=True)
-class Walk:
-    """A call of a function in `tree.h`. Each argument is a view, or the text of a literal."""
-
-    function: str
-    arguments: tuple[View | str, ...]
+    body: str
+    views: list[View]
     reads: list[View]
     writes: list[View]
 
 
-@dataclasses.dataclass(frozen=True)
-class Check:
-    """Stops the graph with `message`, unless the one number in `condition` is true."""
-
-    condition: View
-    message: str
-
-    @property
-    def reads(self) -> list[View]:
-        return [self.condition]
-
-    @property
-    def writes(self) -> list[View]:
-        return []
+class Check(Call):
+    """A call of `REQUIRE(condition, message)` that the C++ makes itself."""
 
 
-Statement = Map | Product | Walk | Check | Call
+Statement = Map | Routine | Call

@@ -124,12 +124,10 @@ class Entries(Place):
 class Referents(Place):
     """Any object, as the garbage collector sees it: the objects that it points to."""
 
+    can_go_back = False
+
     def read(self) -> tuple[Any, ...]:
         return tuple(gc.get_referents(self.target))
-
-    @property
-    def can_go_back(self) -> bool:
-        return False
 
     def parts(self) -> Iterable[tuple[str, Any]]:
         return ((self.name, part) for part in self.copy)

@@ -4,8 +4,6 @@ It needs no knowledge of where Python keeps its state. No call is carried out, s
 or random stream can change, and a large model costs no more than a small one with as many calls.
 """
 
-from __future__ import annotations
-
 import dataclasses
 import itertools
 import linecache
@@ -18,11 +16,10 @@ from typing import Any
 import optree
 import torch
 from torch import Tensor
-from torch.multiprocessing.reductions import StorageWeakRef
 
 from alf_like._capture.guard.places import same
 from alf_like._capture.refusals import Untraceable
-from alf_like._capture.trace import Buffer, Call, Trace, View, views_in, written_arguments
+from alf_like._capture.trace import Call, Trace, View, views_in, written_arguments
 from alf_like._capture.tracer import Observer
 from alf_like.core.nest import map_structure
 
@@ -37,9 +34,9 @@ class Differs(Untraceable):
 
 def retrace(trace: Trace, function: Callable[[], list[Tensor]]) -> None:
     """Raises `Untraceable` unless `function` makes the calls of `trace` again."""
-    follower = _Follower(trace)
-    follower.run(function)
-    if next(follower.expected, None) is not None:
+    checker = _Checker(trace)
+    checker.run(function)
+    if next(checker.expected, None) is not None:
         raise Differs("it ends sooner than it did")
 
 
@@ -54,7 +51,7 @@ def _line() -> str:
     return f"{file}:{number} (`{linecache.getline(file, number).strip()}`)"
 
 
-class _Follower(Observer):
+class _Checker(Observer):
     def __init__(self, trace: Trace) -> None:
         super().__init__()
         self.expected, self._calls = iter(trace.log), trace.calls
@@ -110,15 +107,10 @@ class _Follower(Observer):
                 return view
             if view in given:
                 return given[view]
-            if view.buffer not in storages:
-                storages[view.buffer] = self._new_storage(view.buffer)
-            return view.tensor(storages[view.buffer])
+            if (buffer := view.buffer) not in storages:
+                zeros = torch.zeros(buffer.size, dtype=torch.uint8, device=buffer.device)
+                storages[buffer] = zeros.untyped_storage()
+                self._note_temporary(storages[buffer], buffer)
+            return view.tensor(storages[buffer])
 
         return map_structure(tensor_of, call.result)
-
-    def _new_storage(self, buffer: Buffer) -> torch.UntypedStorage:
-        zeros = torch.zeros(buffer.size, dtype=torch.uint8, device=buffer.device)
-        storage = zeros.untyped_storage()
-        self._created.append(StorageWeakRef(storage))
-        self._buffers[storage._cdata] = buffer
-        return storage
