@@ -1,7 +1,5 @@
 """What an actor does, in whichever process it runs."""
 
-from __future__ import annotations
-
 import contextlib
 import dataclasses
 import pickle

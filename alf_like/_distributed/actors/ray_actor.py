@@ -1,26 +1,17 @@
 """What runs in each of Ray's workers."""
 
-from __future__ import annotations
-
 import contextlib
 import functools
 import os
 import socket
-from typing import Any, NamedTuple
+from typing import Any
 
 from alf_like._distributed import ray_setup
 from alf_like._distributed.actors.messages import Order, Plan, Weights
 from alf_like._process.lifetime import describe_error
 from alf_like._process.startup import permanent_imports
 from alf_like.core._table import Rows
-from alf_like.core.errors import ConfigError
-
-
-class Failure(NamedTuple):
-    """An error in the user's code or settings, which another actor would meet too."""
-
-    cause: str
-    is_of_configuration: bool
+from alf_like.core.errors import ConfigError, TrainingError
 
 
 class RayActor:
@@ -30,13 +21,14 @@ class RayActor:
             from alf_like._distributed.actors.player import Player
 
         self._new_player = functools.partial(Player, plan, number, life, rows)
-        self._store = store
+        self._number, self._store = number, store
         self._player: Any = None
 
     def collect(self, order: Order, weights: Weights) -> Any:
         """The delivery, the rows that a successor would go on from, and where this actor runs.
 
-        `weights` serve if the store has none that are newer, as after its own restart.
+        `weights` serve if the store has none that are newer, as after its own restart. An error
+        in the user's code or settings is returned, since another actor would meet it too.
         """
         import ray
 
@@ -51,7 +43,7 @@ class RayActor:
                 self._player.load(weights._replace(data=data))
             delivery = self._player.collect(order)
         except ConfigError as error:
-            return Failure(error.message, True)
+            return ConfigError(f"in actor {self._number}: {error.message}")
         except Exception as error:
-            return Failure(describe_error(error), False)
+            return TrainingError(f"in actor {self._number}: {describe_error(error)}")
         return delivery, self._player.newest_rows, f"pid {os.getpid()} on {socket.gethostname()}"

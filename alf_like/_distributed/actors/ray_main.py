@@ -3,8 +3,6 @@
 The trainer itself never loads Ray, so it keeps its signal handlers and its home folder.
 """
 
-from __future__ import annotations
-
 import collections
 import contextlib
 import logging
@@ -17,13 +15,13 @@ from typing import Any
 from alf_like._distributed import ray_setup
 from alf_like._distributed.actors import messages
 from alf_like._distributed.actors.messages import Delivery, Order, Plan, Weights, WeightStore
-from alf_like._distributed.actors.ray_actor import Failure, RayActor
+from alf_like._distributed.actors.ray_actor import RayActor
 from alf_like._process.channel import Channel, HungUp
 from alf_like._process.child import connect, report
 from alf_like._process.lifetime import START_SECONDS, WATCH_SECONDS
 from alf_like._process.signals import HANDLED_SIGNALS
 from alf_like.core._table import Rows
-from alf_like.core.errors import ConfigError, TrainingError
+from alf_like.core.errors import TrainingError
 
 
 class _Post:
@@ -93,10 +91,8 @@ class _Driver:
             self._notify(logging.WARNING, f"Replacing {post.name}, which {answer}.")
             with self._lock:
                 post.replace(self._weights)
-        if isinstance(answer, Failure):
-            if answer.is_of_configuration:
-                raise ConfigError(f"in {post.name}: {answer.cause}")
-            raise TrainingError(f"in {post.name}: {answer.cause}")
+        if isinstance(answer, Exception):
+            raise answer
         delivery, post.rows, place = answer
         if post.is_new:
             self._notify(logging.INFO, f"Ray {post.name} collects ({place}).")
