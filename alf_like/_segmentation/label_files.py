@@ -2,7 +2,6 @@
 
 import io
 import os
-import sys
 from pathlib import Path
 
 import numpy as np
@@ -27,7 +26,7 @@ def predict_labels(model: Segmenter, source: Path, output: str) -> None:
         header(path)
         if target.exists() and not _is_ours(target):
             raise ConfigError(f"{target} exists, and is no prediction. Choose another --output.")
-    for target, path in tqdm(jobs.items(), disable=None, leave=False, file=sys.stderr):
+    for target, path in tqdm(jobs.items(), disable=None, leave=False):
         _write(target, model.predict([path])[0], path)
     count = f"{len(jobs):,} label image{'s' * (len(jobs) > 1)}"
     print(f"Wrote {count} to {output}, with the model of iteration {model.iteration:,}.")
@@ -36,8 +35,6 @@ def predict_labels(model: Segmenter, source: Path, output: str) -> None:
 def _jobs(source: Path, output: Path) -> dict[Path, Path]:
     """The image for each file to write."""
     names_a_file = output.suffix.lower() in _ONE_FILE and not output.is_dir()
-    if not source.exists():
-        raise ConfigError(f"{source}: there is no such file or folder. Correct --input.")
     if not source.is_dir():
         return {output if names_a_file else output / f"{source.stem}.png": source}
     if names_a_file:

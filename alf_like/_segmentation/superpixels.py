@@ -60,12 +60,13 @@ class Graph(NamedTuple):
         """What networks take, for an `image` `[C, H, W]` in the top left corner of `shape`."""
         margins = [(0, size - own) for size, own in zip(shape, self.superpixels.shape)]
         count = len(self.edges)
+        max_nodes = max_edges // 2 + 1  # Superpixels have 2 to 3 edges each.
         return {
             "image": np.pad(image, [(0, 0), *margins]),
             "superpixels": np.pad(self.superpixels, margins, constant_values=-1),
             "edges": np.pad(self.edges, [(0, max_edges - count), (0, 0)]),
             "edge_mask": np.arange(max_edges) < count,
-            "node_mask": np.arange(_room_for_nodes(max_edges)) < self.num_nodes,
+            "node_mask": np.arange(max_nodes) < self.num_nodes,
         }
 
     @property
@@ -78,10 +79,6 @@ class Graph(NamedTuple):
         is_real = padded["superpixels"] >= 0
         height, width = is_real[:, 0].sum(), is_real[0].sum()
         return cls(padded["superpixels"][:height, :width], padded["edges"][padded["edge_mask"]])
-
-
-def _room_for_nodes(max_edges: int) -> int:
-    return max_edges // 2 + 1  # Superpixels have 2 to 3 edges each.
 
 
 @configurable

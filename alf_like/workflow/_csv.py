@@ -4,7 +4,6 @@ import codecs
 import contextlib
 import csv
 import io
-import itertools
 import os
 import stat
 import sys
@@ -51,7 +50,8 @@ def write_csv(name: str | None, pieces: Iterable[bytes], is_ascii: bool) -> None
             with path.open("wb") as device:
                 _stream(device, mark, pieces)
         else:
-            _replace(path, mark, pieces)
+            with appearing_whole(path) as partial, partial.open("wb") as file:
+                _stream(file, mark, pieces)
     except BrokenPipeError:  # The reader, such as `head`, has had enough.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     except OSError as error:
@@ -68,12 +68,8 @@ def _stream(file: BinaryIO, mark: bytes, pieces: Iterable[bytes]) -> None:
     file.flush()
 
 
-def _replace(path: Path, mark: bytes, pieces: Iterable[bytes]) -> None:
-    with appearing_whole(path) as partial, partial.open("wb") as file:
-        file.writelines(itertools.chain([mark], pieces))
-
-
 def save_table(path: Path, rows: Iterable[Sequence[str | float]]) -> None:
     """NaN leaves its cell empty."""
     content = csv_bytes(["" if cell != cell else cell for cell in row] for row in rows)
-    _replace(path, b"" if content.isascii() else codecs.BOM_UTF8, [content])
+    with appearing_whole(path) as partial:
+        partial.write_bytes(content if content.isascii() else codecs.BOM_UTF8 + content)

@@ -1,7 +1,5 @@
 """Writes a function as `.pt2` or `.onnx`, and tries the file before it takes its place."""
 
-from __future__ import annotations
-
 import contextlib
 import importlib.util
 import io

@@ -1,7 +1,5 @@
 """A supervised model as a function from raw inputs to its answers."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import optree

@@ -1,7 +1,5 @@
 """A policy as `action, next_state = f(observation, state)`, from raw values to raw values."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 from typing import Any

@@ -1,7 +1,5 @@
 """Writes the frames of `play --record_file` as they come, so a long film needs no more memory."""
 
-from __future__ import annotations
-
 import contextlib
 import fractions
 import importlib.util

@@ -22,8 +22,6 @@ _GIN_ADVICE = re.compile(r", or set text_table\.encoding \(.*\)| Set text_table\
 def read_input(path: Path, model: Model) -> tuple[str, list[str] | Path]:
     """The name of the output's first column, and the inputs as the model takes them."""
     kind = model._format.kind
-    if not os.path.exists(path):
-        raise ConfigError(f"{path}: there is no such file or folder. Correct --input.")
     if kind != "text" and is_npy(path):
         if not isinstance(model._format.inputs, list):
             raise ConfigError(f"{path}: the model takes several arrays. Use alf_like.load_model.")

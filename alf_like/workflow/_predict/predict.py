@@ -23,6 +23,8 @@ def predict(root_dir: str, checkpoint: str | None, source: str, output: str | No
     path = Path(os.path.expanduser(source))
     with contextlib.redirect_stdout(sys.stderr):  # What the user's code prints is no part of it.
         model = load_model(root_dir, checkpoint)
+    if not os.path.exists(path):
+        raise ConfigError(f"{path}: there is no such file or folder. Correct --input.")
     if not isinstance(model, Model):
         from alf_like._segmentation.label_files import predict_labels  # It needs an extra.
 

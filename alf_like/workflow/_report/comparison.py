@@ -19,10 +19,8 @@ ENOUGH_SEEDS = 5
 MOST_COMPARED = 10
 _GRID_POINTS = 200
 
-_Band = tuple[np.ndarray, Estimate]
 
-
-@dataclasses.dataclass
+@dataclasses.dataclass(eq=False)
 class Group:
     """
     Attributes:
@@ -35,7 +33,6 @@ class Group:
     counted: list[Run]
     scores: np.ndarray
     name: str = ""
-    _bands: dict[tuple[str, str], _Band | None] = dataclasses.field(default_factory=dict)
 
     @functools.cached_property
     def iqm(self) -> Estimate:
@@ -62,13 +59,9 @@ class Group:
         parts.sort(key=lambda part: not part.startswith("algorithm_ctor"))
         return shortened(", ".join(parts), length)
 
-    def band(self, tag: str, axis: str) -> _Band | None:
+    @functools.cache  # noqa: B019  The command ends with the report.
+    def band(self, tag: str, axis: str) -> tuple[np.ndarray, Estimate] | None:
         """Over the stretch that all its runs cover, so that every point rests on the same ones."""
-        if (tag, axis) not in self._bands:
-            self._bands[tag, axis] = self._new_band(tag, axis)
-        return self._bands[tag, axis]
-
-    def _new_band(self, tag: str, axis: str) -> _Band | None:
         curves = [run.curves[tag] for run in self.counted if tag in run.curves]
         if not curves:
             return None

@@ -1,7 +1,5 @@
 """Writes the report: one page that needs no other file, its tables as CSV and its picture."""
 
-from __future__ import annotations
-
 import base64
 import html
 import importlib.util

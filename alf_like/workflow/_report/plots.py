@@ -1,7 +1,5 @@
 """The report's picture: a row of panels after another."""
 
-from __future__ import annotations
-
 import io
 import warnings
 from collections.abc import Sequence
@@ -39,7 +37,7 @@ def picture(comparison: Comparison) -> bytes:
     with matplotlib.rc_context(_STYLE), warnings.catch_warnings(action="ignore"):
         is_single = len(comparison.runs) == 1
         figure = _single(comparison.runs[0]) if is_single else _several(comparison)
-        figure.suptitle(_short(comparison.task), fontweight="bold")
+        figure.suptitle(shortened(comparison.task, _LONGEST_LABEL), fontweight="bold")
         figure.savefig(content := io.BytesIO(), format="png", dpi=_DPI)
     return content.getvalue()
 
@@ -50,10 +48,6 @@ def one_above_another(pictures: Sequence[bytes]) -> bytes:
     )
     Image.fromarray(pixels).save(whole := io.BytesIO(), "PNG")
     return whole.getvalue()
-
-
-def _short(text: str) -> str:
-    return shortened(text, _LONGEST_LABEL)
 
 
 def _label(group: Group) -> str:
@@ -161,7 +155,7 @@ def _lines(axes: Any, curves: dict[str, Curve], x: str, y: str, axis: str = "ste
     for curve in (thinned(curve, _POINTS) for curve in curves.values()):
         lines += axes.plot(getattr(curve, axis), curve.values, marker="." * (len(curve.steps) < 40))
     if len(lines) > 1:
-        axes.legend(lines, list(map(_short, curves)), fontsize=8)
+        axes.legend(lines, [shortened(name, _LONGEST_LABEL) for name in curves], fontsize=8)
     elif not lines:
         axes.text(0.5, 0.5, "not logged", transform=axes.transAxes, ha="center", color="0.5")
 

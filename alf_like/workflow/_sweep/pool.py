@@ -1,7 +1,5 @@
 """Where trials run: in processes of this machine, or of Ray's."""
 
-from __future__ import annotations
-
 import contextlib
 import os
 import signal

@@ -11,7 +11,7 @@ from typing import Annotated, Any, Literal
 
 from alf_like._config.reader import MAX_FILE_BYTES, parse_configuration
 from alf_like._config.statements import to_text
-from alf_like.core.checks import BadValue, Range, checked
+from alf_like.core.checks import BadValue, Count, Range, checked
 from alf_like.core.errors import ConfigError, _suggest
 
 MOST_TRIALS = 10_000
@@ -19,23 +19,6 @@ SEED = "TrainerConfig.random_seed"
 
 _Seed = Annotated[int, Range(0, 2**63)]
 _Few = Annotated[int, Range(1, MOST_TRIALS)]
-_KEYS: dict[str, Any] = {
-    "desc": str,
-    "comment": Any,
-    "parameters": dict[str, Any],
-    "repeats": _Few,
-    "seeds": Sequence[_Seed],
-    "max_worker_num": _Few,
-    "use_gpu": bool,
-    "gpus": Sequence[Annotated[int, Range(0)]],
-    "search": Literal["grid", "random", "optuna"],
-    "num_settings": _Few,
-    "search_seed": _Seed,
-    "metric": str,
-    "goal": Literal["max", "min"],
-    "use_ray": bool,
-    "ray_address": str,
-}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -61,18 +44,20 @@ Setting = dict[str, str]
 
 @dataclasses.dataclass(frozen=True)
 class Space:
+    """The fields after `parameters` are the JSON's keys, which are checked against these types."""
+
     path: str
     parameters: dict[str, Choices | Interval]
-    seeds: Sequence[int]
+    seeds: Sequence[_Seed]
     desc: str = ""
-    max_worker_num: int = 1
+    max_worker_num: _Few = 1
     use_gpu: bool = False
-    gpus: Sequence[int] = (0,)
-    search: str = "grid"
-    num_settings: int = 0
-    search_seed: int = 0
-    metric: str | None = None
-    goal: str | None = None
+    gpus: Sequence[Count] = (0,)
+    search: Literal["grid", "random", "optuna"] = "grid"
+    num_settings: _Few = 0
+    search_seed: _Seed = 0
+    metric: str = ""
+    goal: Literal["max", "min"] | None = None
     use_ray: bool = False
     ray_address: str | None = None
 
@@ -81,6 +66,10 @@ class Space:
         """How many settings there are to choose from."""
         sizes = [len(v) if isinstance(v, list) else v.size for v in self.parameters.values()]
         return math.inf if math.inf in sizes else math.prod(sizes)
+
+
+_KEYS = Space.__annotations__ | {"repeats": _Few, "comment": Any}
+del _KEYS["path"]
 
 
 def read_space(path: str) -> Space:
