@@ -15,7 +15,7 @@ MOST_RANKS = 256
 _CLOSE_SECONDS = 10.0
 
 
-def _fate(child: Child) -> str | None:
+def _cause_of_exit(child: Child) -> str | None:
     if child.process.poll() is None:
         return None
     try:
@@ -46,6 +46,6 @@ def further_ranks(count: int, root: Path) -> Iterator[None]:
             for rank in range(1, count):
                 children[rank] = Child(f"rank {rank}", f"{__package__}._rank_main")
                 children[rank].send(0, (pickled, rank, count, file))
-            seat = group.Seat(0, count, file, lambda n: _fate(children[n]) if n else None)
+            seat = group.Seat(0, count, file, lambda n: _cause_of_exit(children[n]) if n else None)
             cleanup.callback(group.seat.reset, group.seat.set(seat))
         yield

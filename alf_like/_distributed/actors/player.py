@@ -45,11 +45,11 @@ class Player:
     """Builds its own agent and its share of the environments.
 
     Args:
-        life: How many actors have had this `number` before.
+        num_restarts: How many actors have had this `number` before.
         rows: The newest steps of the environments that it takes over from.
     """
 
-    def __init__(self, plan: Plan, number: int, life: int, rows: Rows | None) -> None:
+    def __init__(self, plan: Plan, number: int, num_restarts: int, rows: Rows | None) -> None:
         torch.set_num_threads(1)
         self._cleanup = contextlib.ExitStack()
         if plan.sources:
@@ -61,7 +61,7 @@ class Player:
         pickled = pickle.loads(plan.pickled)
         self._cleanup.enter_context(pickled.activated())
         recipe: Recipe = pickled.content()
-        ids, seed = plan.ids(number), derive_seed(plan.seed, "actor", number, life)
+        ids, seed = plan.ids(number), derive_seed(plan.seed, "actor", number, num_restarts)
         GlobalStreams.seed(seed)
         with using_defaults(recipe.defaults):
             environment = recipe.environment_ctor(seed=seed, max_batch_size=len(ids))

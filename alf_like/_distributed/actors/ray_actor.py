@@ -15,12 +15,14 @@ from alf_like.core.errors import ConfigError, TrainingError
 
 
 class RayActor:
-    def __init__(self, plan: Plan, number: int, life: int, rows: Rows | None, store: Any) -> None:
+    def __init__(
+        self, plan: Plan, number: int, num_restarts: int, rows: Rows | None, store: Any
+    ) -> None:
         ray_setup.return_home()
         with permanent_imports():
             from alf_like._distributed.actors.player import Player
 
-        self._new_player = functools.partial(Player, plan, number, life, rows)
+        self._new_player = functools.partial(Player, plan, number, num_restarts, rows)
         self._number, self._store = number, store
         self._player: Any = None
 

@@ -24,8 +24,8 @@ from alf_like.core._table import Rows
 from alf_like.core.errors import TrainingError
 
 
-class _Post:
-    """The place of one actor, and of those that replace it."""
+class _ActorHandle:
+    """One actor with its open orders, which pass on to the actor that replaces it."""
 
     def __init__(self, ray: Any, plan: Plan, number: int, store: Any) -> None:
         self._ray, self._plan, self._number, self._store = ray, plan, number, store
@@ -33,13 +33,15 @@ class _Post:
         self.name = f"actor {number}"
         self.rows: Rows | None = None if plan.rows is None else plan.rows[:, ids.start : ids.stop]
         self.open: collections.deque[tuple[Order, Any]] = collections.deque()
-        self.losses, self.is_new, self._life = 0, True, -1
+        self.losses, self.is_new, self._num_restarts = 0, True, -1
         self._start()
 
     def _start(self) -> None:
-        self._life += 1
+        self._num_restarts += 1
         kind = self._ray.remote(num_cpus=1)(RayActor)
-        self.actor = kind.remote(self._plan, self._number, self._life, self.rows, self._store)
+        self.actor = kind.remote(
+            self._plan, self._number, self._num_restarts, self.rows, self._store
+        )
 
     def order(self, order: Order, weights: Weights) -> None:
         self.open.append((order, self.actor.collect.remote(order, weights)))
@@ -56,7 +58,7 @@ class _Driver:
     def __init__(self, ray: Any, channel: Channel, plan: Plan) -> None:
         self._ray, self._channel, self._plan = ray, channel, plan
         self._store = ray.remote(num_cpus=0, max_restarts=-1)(WeightStore).remote()
-        self._posts = [_Post(ray, plan, n, self._store) for n in range(plan.num_actors)]
+        self._handles = [_ActorHandle(ray, plan, n, self._store) for n in range(plan.num_actors)]
         self._lock, self._orders = threading.Lock(), threading.Semaphore(0)
         self._ending: Exception | None = None
 
@@ -69,8 +71,8 @@ class _Driver:
                         self._weights = content._replace(data=self._ray.put(content.data))
                         self._store.publish.remote(self._weights)
                         continue
-                    for post in self._posts:
-                        post.order(content, self._weights)
+                    for handle in self._handles:
+                        handle.order(content, self._weights)
                 self._orders.release()
         except Exception as error:
             self._ending = error
@@ -79,40 +81,40 @@ class _Driver:
     def serve(self) -> None:
         threading.Thread(target=self._listen, daemon=True).start()
         while self._orders.acquire():
-            parts = [self._delivery(post) for post in self._posts]
+            parts = [self._delivery(handle) for handle in self._handles]
             self._channel.send(messages.DELIVERY, Delivery.side_by_side(parts))
 
-    def _delivery(self, post: _Post) -> Delivery:
-        while isinstance(answer := self._answer(post), str):
-            if post.losses + 1 == messages.MOST_LOSSES:
+    def _delivery(self, handle: _ActorHandle) -> Delivery:
+        while isinstance(answer := self._answer(handle), str):
+            if handle.losses + 1 == messages.MOST_LOSSES:
                 raise TrainingError(
-                    f"{post.name} {answer}. That is {post.losses + 1} times in a row."
+                    f"{handle.name} {answer}. That is {handle.losses + 1} times in a row."
                 )
-            self._notify(logging.WARNING, f"Replacing {post.name}, which {answer}.")
+            self._notify(logging.WARNING, f"Replacing {handle.name}, which {answer}.")
             with self._lock:
-                post.replace(self._weights)
+                handle.replace(self._weights)
         if isinstance(answer, Exception):
             raise answer
-        delivery, post.rows, place = answer
-        if post.is_new:
-            self._notify(logging.INFO, f"Ray {post.name} collects ({place}).")
-        post.losses, post.is_new = 0, False
+        delivery, handle.rows, place = answer
+        if handle.is_new:
+            self._notify(logging.INFO, f"Ray {handle.name} collects ({place}).")
+        handle.losses, handle.is_new = 0, False
         with self._lock:
-            post.open.popleft()
+            handle.open.popleft()
         return delivery
 
-    def _answer(self, post: _Post) -> Any:
+    def _answer(self, handle: _ActorHandle) -> Any:
         """What the actor returns for its oldest order or, as text, why it never will."""
-        timeout = self._plan.timeout + START_SECONDS * post.is_new
+        timeout = self._plan.timeout + START_SECONDS * handle.is_new
         deadline = time.monotonic() + timeout
         while self._ending is None:
             try:
-                return self._ray.get(post.open[0][1], timeout=WATCH_SECONDS)
+                return self._ray.get(handle.open[0][1], timeout=WATCH_SECONDS)
             except self._ray.exceptions.GetTimeoutError:
                 if time.monotonic() > deadline:
                     return (
                         f"did not answer within {timeout:g} s (TrainerConfig.actor_timeout)"
-                        + ", perhaps for want of a free CPU" * post.is_new
+                        + ", perhaps for want of a free CPU" * handle.is_new
                     )
             except self._ray.exceptions.RayError as error:
                 return f"has died ({type(error).__name__})"
