@@ -1,6 +1,8 @@
 """Short runs for tests, in this process or in a real one, and ways to read what they leave."""
 
 import contextlib
+import importlib
+import io
 import json
 import os
 import signal
@@ -67,6 +69,21 @@ def _variables():
 def command(name, *flags, **options):
     """Run a command to its end."""
     return python("-m", f"alf_like.bin.{name}", *flags, **options)
+
+
+def call(name, *flags, code=0):
+    """Run a command in this process. Returns its stdout or, with an exit `code`, its stderr."""
+    module = importlib.reload(importlib.import_module(f"alf_like.bin.{name}"))  # For fresh flags.
+    out, errors = io.StringIO(), io.StringIO()
+    with (
+        contextlib.redirect_stdout(out),
+        contextlib.redirect_stderr(errors),
+        pytest.raises(SystemExit) as ending,
+    ):
+        module.main(list(flags))
+    assert ending.value.code == code, errors.getvalue()
+    sys.stderr.write(errors.getvalue())
+    return (errors if code else out).getvalue()
 
 
 def python(*flags, **options):

@@ -1,5 +1,6 @@
 import json
 import pickle
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -14,11 +15,9 @@ from suite import ALGORITHMS, SUPERVISED, on_classic_control, with_memory_and_tr
 from tiny_encoder import WORDS, build_tiny_encoder
 
 import alf_like
-from alf_like import AlgStep, ConfigError, nest
+from alf_like import AlgStep, nest
 from alf_like.algorithms import ActorCriticAlgorithm
 from alf_like.data.sources.arrays import arrays
-from alf_like.workflow._export.files import export
-from alf_like.workflow._play.play import play
 
 # For each file and its episodes of inputs: the first output at each step.
 STRANGER = """
@@ -118,12 +117,20 @@ def _as_nest(space):
 QUICK = {"ppo.onnx", "dqn.pt2", "iqn.pt2", "own.pt2"}
 
 
+def export(root, output, code=0):
+    return runs.call("export", f"--root_dir={root}", f"--output={output}", code=code)
+
+
+def record(name, *flags, code=0):
+    return runs.call("play", "--root_dir=run", f"--record_file={name}", *flags, code=code)
+
+
 @pytest.mark.parametrize("are_quick", runs.slow_unless([True, False], bool))
 def test_exported_policies_act_as_load_policy_does_in_a_process_without_alf_like(are_quick):
     episodes, expected = {}, {}
     for name in (name for name in POLICIES if (name in QUICK) == are_quick):
         runs.train(f"runs/{name}", POLICIES[name], num_iterations=3)
-        said = export(f"runs/{name}", None, name)
+        said = export(f"runs/{name}", name)
         assert "[batch" in said and ("reward" in said) == (name == "own.pt2")
         episodes[name], expected[name] = played(f"runs/{name}", "reward" in said)
     command = [sys.executable, "-I", "-c", STRANGER]
@@ -146,7 +153,7 @@ def test_an_exported_model_answers_as_load_model_does(name):
         SUPERVISED[name] if name != "classifier" else "TrainerConfig.algorithm_ctor = @Classifier"
     )
     runs.train("run", f"{text}\nTrainerConfig.data_ctor = @pixels", num_iterations=1)
-    export("run", None, "model.pt2")
+    export("run", "model.pt2")
     extra, model = {"alf_like.json": ""}, alf_like.load_model("run")
     images = np.random.default_rng(1).integers(256, size=(5, 1, 8, 8), dtype=np.uint8)
     classes, chances, *rest = torch.export.load("model.pt2", extra_files=extra).module()(
@@ -168,7 +175,7 @@ def test_a_text_model_is_exported_from_its_tokens():
         text_table.path = 'texts.csv'
         TransformerClassifier.encoder = 'encoder'"""
     runs.train("run", text, num_iterations=1)
-    assert "[batch, length]" in export("run", None, "model.pt2")
+    assert "[batch, length]" in export("run", "model.pt2")
     model, texts = alf_like.load_model("run"), [" ".join(list(WORDS)[:n]) for n in (1, 7, 3)]
     tokens = nest.flatten(model.algorithm.prepare_inputs(texts))
     chances = torch.export.load("model.pt2").module()(*tokens)[1]
@@ -195,8 +202,8 @@ def test_what_no_file_can_hold_is_refused_with_the_reason_and_the_old_file_stays
         "run", on_classic_control("muzero") if fault == "searches" else text, num_iterations=1
     )
     Path("policy.pt2").write_text("old")
-    with pytest.raises(ConfigError, match=f"predict_step cannot be exported: .*{reason}"):
-        export("run", "latest", "policy.pt2")
+    message = export("run", "policy.pt2", code=2)
+    assert re.search(f"predict_step cannot be exported: .*{reason}", message)
     assert Path("policy.pt2").read_text() == "old" and len(list(Path().iterdir())) == 2
 
 
@@ -206,7 +213,7 @@ def test_a_film_has_a_frame_for_each_time_step(name, monkeypatch):
 
     monkeypatch.delenv("DISPLAY", raising=False)
     runs.train("run", on_classic_control("sac"), num_iterations=1)
-    assert play("run", "latest", 2, 0, record_file=name)["record_file"] == name
+    assert json.loads(record(name, "--num_episodes=2").splitlines()[-1])["record_file"] == name
     with av.open(name) as film:
         frames = [np.asarray(frame.to_image(), float) for frame in film.decode(video=0)]
     assert len(frames) == 2 * 16 and frames[0].shape == (500, 500, 3)
@@ -217,8 +224,6 @@ def test_a_film_has_a_frame_for_each_time_step(name, monkeypatch):
 @pytest.mark.filterwarnings("ignore:.*render_mode")
 def test_an_environment_that_draws_nothing_is_refused():
     runs.train("run", on("a2c", "toy_envs:Constant-v0"), num_iterations=1)
-    with pytest.raises(ConfigError, match="render_mode"):
-        play("run", "latest", 1, 0, record_file="film.gif")
-    with pytest.raises(ConfigError, match=r"ends in \.mp4 or \.gif"):
-        play("run", "latest", 1, 0, record_file="film.avi")
+    assert "render_mode" in record("film.gif", code=2)
+    assert "ends in .mp4 or .gif" in record("film.avi", code=2)
     assert [path.name for path in Path().iterdir()] == ["run"]

@@ -1,5 +1,6 @@
 import json
 import os
+import re
 from pathlib import Path
 
 import gymnasium
@@ -11,16 +12,20 @@ from suite import ALGORITHMS, on_toy
 from alf_like._runtime.actor import Actor
 from alf_like._runtime.demonstration_steps import demonstration_steps
 from alf_like.core._streams import derive_seed
-from alf_like.core.errors import ConfigError
 from alf_like.core.nest import map_structure
 from alf_like.data import load_demonstrations
 from alf_like.environments._spaces import Interface
 from alf_like.workflow._play import recording
-from alf_like.workflow._play.play import play
 
 
-def record(num_episodes, path="demos.npz"):
-    return play("run", "latest", num_episodes, seed=0, save_demonstrations=path)
+def play(num_episodes, *flags, code=0):
+    """The results or, with an exit `code`, the message."""
+    text = runs.call("play", "--root_dir=run", f"--num_episodes={num_episodes}", *flags, code=code)
+    return text if code else json.loads(text.splitlines()[-1])
+
+
+def record(num_episodes, path="demos.npz", code=0):
+    return play(num_episodes, f"--save_demonstrations={path}", code=code)
 
 
 def train_on_constant(**settings):
@@ -40,7 +45,7 @@ def test_recorded_actions_replay_in_plain_gymnasium(env_name, limit, num_workers
     runs.train("run", text, num_iterations=1, epsilon_greedy=1.0)
     results = record(5, "new/demos.npz")
     episodes = load_demonstrations(results.pop("demonstrations"))
-    assert results == play("run", "latest", 5, seed=0) and len(episodes) == 5
+    assert results == play(5) and len(episodes) == 5
     env = gymnasium.make(env_name, max_episode_steps=limit)
     for index, episode in enumerate(episodes):
         first, _ = env.reset(seed=derive_seed(derive_seed(0, "play"), "episode", index))
@@ -103,14 +108,12 @@ def test_the_command_records_a_cut_off_episode_as_a_time_limit():
 def test_a_bad_path_is_refused_before_the_run_is_opened_and_nothing_is_touched(path, message):
     Path("old.npz").write_text("mine")
     Path("broken").symlink_to("nowhere")
-    with pytest.raises(ConfigError, match=message):
-        record(1, path)
+    assert message in record(1, path, code=2)
     assert sorted(os.listdir()) == ["broken", "old.npz"] and Path("old.npz").read_text() == "mine"
 
 
 def test_a_play_that_fails_leaves_no_file_or_folder():
-    with pytest.raises(ConfigError, match="checkpoint"):
-        record(1, "new/demos.npz")
+    assert "checkpoint" in record(1, "new/demos.npz", code=2)
     assert not os.listdir()
 
 
@@ -127,8 +130,7 @@ def test_when_memory_runs_out_the_steps_so_far_are_saved(monkeypatch):
     free = iter([2**40] * 3 + [0])
     monkeypatch.setattr(recording, "_CHECK_BYTES", 1)
     monkeypatch.setattr(recording, "free_bytes", lambda: next(free))
-    with pytest.raises(ConfigError, match=r"memory is running out.*saved in demos\.npz"):
-        record(1)
+    assert re.search(r"memory is running out.*saved in demos\.npz", record(1, code=2))
     assert [(len(e.actions), e.terminated) for e in load_demonstrations("demos.npz")] == [
         (3, False)
     ]

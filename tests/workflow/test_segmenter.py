@@ -1,3 +1,4 @@
+import functools
 import shutil
 from pathlib import Path
 
@@ -13,7 +14,6 @@ from alf_like import ConfigError
 from alf_like.core import _rules
 from alf_like.environments.segmentation import SegmentationEnv
 from alf_like.workflow import segmenter
-from alf_like.workflow._predict.predict import predict
 
 
 @pytest.fixture(scope="module")
@@ -65,20 +65,20 @@ def test_bad_input_is_refused(root, monkeypatch):
 
 
 def test_predict_writes_label_images_and_replaces_only_its_own(root):
+    predict = functools.partial(runs.call, "predict", f"--root_dir={root}")
     write_folder("in")
     for _ in range(2):
-        predict(root, None, "in/images", "in/images/out")
+        predict("--input=in/images", "--output=in/images/out")
     written = sorted(Path("in/images/out").rglob("*"))
     expected = alf_like.load_model(root).predict(f"in/images/{n}.png" for n in range(4))
     np.testing.assert_equal([np.asarray(Image.open(path)) for path in written], expected)
     for _ in range(2):
-        predict(root, None, "in/images/3.png", "one.tif")
+        predict("--input=in/images/3.png", "--output=one.tif")
     assert np.array_equal(Image.open("one.tif"), expected[3])
     before = Path("in/labels/0.png").read_bytes()
-    with pytest.raises(ConfigError, match="is no prediction"):
-        predict(root, None, "in/images", "in/labels")
+    assert "is no prediction" in predict("--input=in/images", "--output=in/labels", code=2)
     assert Path("in/labels/0.png").read_bytes() == before
-    predict(root, None, "in/images/3.png", None)
+    predict("--input=in/images/3.png")
     assert np.array_equal(Image.open(f"{root}/predictions/3.png"), expected[3])
 
 
