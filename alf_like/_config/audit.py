@@ -7,12 +7,15 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from alf_like._config import gin_names, gin_session
-from alf_like._config.gin_session import reaches
 from alf_like._config.statements import Binding, Macro, Reference, leaves
 from alf_like.core.errors import _suggest
 
 # No class builds these by itself, so swapping a class cannot be why they are unused.
 _ONLY_BY_REFERENCE = ("alf_like.data.transformers", "alf_like.data.reward_noise", "alf_like.core")
+
+
+def _reaches(binding_scope: str, call_scope: str) -> bool:
+    return not binding_scope or f"{call_scope}/".startswith(f"{binding_scope}/")
 
 
 class Verdict(enum.Enum):
@@ -41,6 +44,10 @@ class _Entry:
     @property
     def identity(self) -> tuple[str, str, str]:
         return self.binding.scope, self.record.selector, self.binding.parameter
+
+    @property
+    def key(self) -> str:
+        return dataclasses.replace(self.binding, name=gin_names.short_name(self.record)).key
 
 
 class _Audit:
@@ -90,8 +97,8 @@ class _Audit:
                 scope, selector = reference.scope, gin_names.lookup(reference.name).selector
                 for entry in set(self._final.values()) - reached:
                     is_its_own = entry.record.selector == selector
-                    is_in_its_scope = bool(scope) and reaches(scope, entry.binding.scope)
-                    if is_in_its_scope or (is_its_own and reaches(entry.binding.scope, scope)):
+                    is_in_its_scope = bool(scope) and _reaches(scope, entry.binding.scope)
+                    if is_in_its_scope or (is_its_own and _reaches(entry.binding.scope, scope)):
                         reached.add(entry)
                         values.append(entry.binding.value)
         return reached
@@ -111,17 +118,12 @@ class _Audit:
                     reason = f"{entry.binding.key} has no effect: what referred to it is not used."
                     verdicts[entry] = verdict, reason
         for entry in self._final.values():
-            key = self._key(entry)
             if entry in verdicts:
-                found.append(Finding(entry.binding, key, *verdicts[entry]))
-            elif why := self._switched_off(key):
-                reason = f"{key} has no effect: {why}."
+                found.append(Finding(entry.binding, entry.key, *verdicts[entry]))
+            elif why := self._switched_off(entry.key):
+                reason = f"{entry.key} has no effect: {why}."
                 found.append(Finding(entry.binding, "", Verdict.IDLE, reason))
         return found
-
-    @staticmethod
-    def _key(entry: _Entry) -> str:
-        return dataclasses.replace(entry.binding, name=gin_names.short_name(entry.record)).key
 
     def _unused_macros(self) -> Iterator[Finding]:
         found = (leaf for binding in self._bindings for leaf in leaves(binding.value))
@@ -147,17 +149,17 @@ class _Audit:
     def _judge(self, entry: _Entry) -> tuple[Verdict, str]:
         binding, selector = entry.binding, entry.record.selector
         no_effect = f"{binding.key} has no effect"
-        if why := self._switched_off(self._key(entry)):
+        if why := self._switched_off(entry.key):
             return Verdict.IDLE, f"{no_effect}: {why}."
         scopes = [scope for scope, called in self._calls if called == selector]
         if not binding.scope and (later := self._later_choice_of_class(entry)):
             return Verdict.IDLE, f"{no_effect}, now that {later.where} sets {later}."
-        if reached := [scope for scope in scopes if reaches(binding.scope, scope)]:
+        if reached := [scope for scope in scopes if _reaches(binding.scope, scope)]:
             return self._judge_overridden(entry, reached)
         is_users = not selector.startswith("alf_like.")
         is_function = not inspect.isclass(entry.record.wrapped)
         known_scopes = {scope for scope, called in self._calls if scope and called != "gin.macro"}
-        is_known = any(reaches(binding.scope, scope) for scope in known_scopes)
+        is_known = any(_reaches(binding.scope, scope) for scope in known_scopes)
         may_come = entry in self._passed or (is_users and is_function and not scopes)
         if binding.scope and not is_known and not may_come:
             advice = (
@@ -173,6 +175,11 @@ class _Audit:
         if scopes:
             places = " and ".join(f"'{scope}/'" if scope else "without a scope" for scope in scopes)
             return Verdict.MISTAKE, f"{never}built in that scope, only {places}."
+        for _, called in self._calls:
+            if called.startswith("alf_like.") and called.endswith(f".{entry.record.name}"):
+                built_in = gin_names.short_name(gin_names.lookup(called))
+                advice = f"Write {built_in} for that, or pass @{binding.name} to what needs yours."
+                return Verdict.MISTAKE, f"{never}built, only the built-in of that name. {advice}"
         built = {
             gin_names.lookup(called).name
             for (_, called), parameters in self._calls.items()

@@ -28,7 +28,6 @@ from alf_like.core._configurable import checked_argument
 from alf_like.core.errors import ConfigError, _suggest
 
 _MACRO, _CONSTANT = "gin.macro", "gin.constant"
-_MAX_BUILD_DEPTH = 50
 _sessions: list[Configuration] = []
 
 
@@ -164,23 +163,25 @@ def _apply(configuration: Configuration, loaded_names_only: bool) -> None:
     _refuse_cycles()
 
 
+def _bound_for(scope: str, selector: str) -> dict[str, Any]:
+    """What a call in `scope` is given, by bindings of that scope and of those around it."""
+    return gin.config._get_bindings(selector, scope.split("/"))
+
+
 def _refuse_cycles() -> None:
     """Gin would build `A.x = @A()` without end. A scope's own binding can break such a cycle."""
-    config = gin.config._CONFIG
     finished: set[tuple[str, str]] = set()
 
     def visit(call: tuple[str, str], path: tuple[tuple[str, str], ...]) -> None:
         scope, selector = call
         if call in finished:
             return
-        outer = sorted(s for s, other in config if other == selector and reaches(s, scope))
-        values = {name: value for s in outer for name, value in config[s, selector].items()}
-        for parameter, value in values.items():
+        for parameter, value in _bound_for(*call).items():
             for reference in gin.config.iterate_references(value):
                 inner = ("/".join(reference.scopes) or scope, reference.configurable.selector)
                 if not reference.evaluate:
                     continue
-                if inner in (*path, call) or len(path) > _MAX_BUILD_DEPTH:
+                if inner in (*path, call):
                     key = f"{selector.rpartition('.')[2]}.{parameter}"
                     raise ConfigError(
                         f"{key} needs {to_text(_from_gin(reference))}, which needs {key} again. "
@@ -190,9 +191,8 @@ def _refuse_cycles() -> None:
                 visit(inner, (*path, call))
         finished.add(call)
 
-    for call in list(config):
-        if any(True for _ in gin.config.iterate_references(config[call])):
-            visit(call, ())
+    for call in list(gin.config._CONFIG):
+        visit(call, ())
 
 
 def _import(module: str, where: str) -> None:
@@ -325,23 +325,11 @@ def current_configuration() -> Configuration:
 
 def operative_defaults() -> list[Binding]:
     """The values that unset parameters took, for everything that has been built."""
-    bound = gin.config._CONFIG
     defaults = {
-        (scope, selector): {
-            parameter: value
-            for parameter, value in values.items()
-            if not any(
-                other == selector and reaches(outer, scope) and parameter in bound[outer, other]
-                for outer, other in bound
-            )
-        }
-        for (scope, selector), values in gin.config._OPERATIVE_CONFIG.items()
+        call: {name: value for name, value in values.items() if name not in _bound_for(*call)}
+        for call, values in gin.config._OPERATIVE_CONFIG.items()
     }
     return _bindings(defaults)
-
-
-def reaches(binding_scope: str, call_scope: str) -> bool:
-    return not binding_scope or f"{call_scope}/".startswith(f"{binding_scope}/")
 
 
 def scoped_references() -> dict[int, str]:

@@ -172,3 +172,13 @@ def test_a_copy_takes_the_bindings_of_a_bundled_example_and_resumes(copied):
         runs.train("copy", text, gin_file, num_env_steps=steps)
     assert modules_by_class("copy")["SacAlgorithm"] == "sac"
     assert runs.status("copy")["weights_sha256"] == runs.status("original")["weights_sha256"]
+
+
+def test_bindings_that_go_to_an_unused_copy_are_refused_with_the_name_of_the_original(copied):
+    original = "algorithms.td_loss.OneStepTDLoss"
+    message = f"OneStepTDLoss is never built, only the built-in of that name. Write {original} for"
+    text = text_of("sac") + "\n{}.gamma = 0.5"
+    with pytest.raises(alf_like.ConfigError, match=message):
+        runs.train("run", text.format("OneStepTDLoss"), copied("td_loss"))
+    runs.train("run", text.format(original), copied("td_loss"))
+    assert modules_by_class("run")["OneStepTDLoss"] == "alf_like.algorithms.td_loss"
