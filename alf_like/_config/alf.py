@@ -3,8 +3,6 @@
 A file is translated into ordinary bindings before gin sees it, and a run stores only those.
 """
 
-from __future__ import annotations
-
 import dataclasses
 import inspect
 import re

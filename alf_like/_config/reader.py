@@ -1,7 +1,5 @@
 """Reads gin text into plain statements, within limits of size and depth."""
 
-from __future__ import annotations
-
 import ast
 import functools
 import glob
@@ -247,33 +245,21 @@ def _statements(text: str, source: str, numbered: bool) -> Sequence[Any]:
 
 
 def _limit_macros(configuration: Configuration) -> None:
-    """Refuse macros that make values too large or too deep, without expanding any."""
-    last = {binding.key: binding for binding in configuration.bindings}
-    macros = configuration.macros
-    measured: dict[str, tuple[int, int]] = {}
-
-    def measure(value: Any, level: int) -> tuple[int, int]:
-        """How many values this expands to, and how deeply they are nested."""
-        if level > 2 * MAX_NESTING:
-            return 1, level
-        if isinstance(value, Macro) and value.name in macros:
-            if value.name not in measured:
-                measured[value.name] = (1, 0)  # A cycle is reported when the macro is bound.
-                measured[value.name] = measure(macros[value.name], level + 1)
-            parts = [measured[value.name]]
-        elif isinstance(value, list | tuple | dict) and value:
-            items = [*value, *value.values()] if isinstance(value, dict) else value
-            parts = [measure(item, level + 1) for item in items]
-        else:
-            return 1, 0
-        return 1 + sum(size for size, _ in parts), 1 + max(depth for _, depth in parts)
-
-    total = 0
-    for binding in last.values():
-        size, depth = measure(binding.value, 0)
-        total += size
-        if total > MAX_VALUES or depth > 2 * MAX_NESTING:
-            raise ConfigError(
-                f"{binding.where}: macros expand too far. The limit is {MAX_VALUES:,} values in "
-                f"all, {2 * MAX_NESTING} deep."
-            )
+    """Refuse macros that make values too large or too deep, without building those values."""
+    macros, total = configuration.macros, 0
+    for binding in {binding.key: binding for binding in configuration.bindings}.values():
+        pending: list[tuple[Any, int, set[str]]] = [(binding.value, 0, set())]
+        while pending:
+            value, depth, inside = pending.pop()
+            total += 1
+            if total > MAX_VALUES or depth > 2 * MAX_NESTING:
+                raise ConfigError(
+                    f"{binding.where}: macros expand too far. The limit is {MAX_VALUES:,} values "
+                    f"in all, {2 * MAX_NESTING} deep."
+                )
+            # A macro inside itself is reported when it is bound.
+            if isinstance(value, Macro) and value.name in macros and value.name not in inside:
+                pending.append((macros[value.name], depth + 1, inside | {value.name}))
+            elif isinstance(value, list | tuple | dict):
+                items = [*value, *value.values()] if isinstance(value, dict) else value
+                pending += [(item, depth + 1, inside) for item in items]

@@ -54,12 +54,9 @@ class Channel:
         return b"".join(pieces)
 
     def hang_up(self) -> None:
-        """Unlike `close`, this reaches the copies in forks too, and wakes a thread that sends."""
+        """Shutting down reaches the copies in forks too, and wakes a thread that sends."""
         with contextlib.suppress(OSError):
             self._socket.shutdown(socket.SHUT_RDWR)
-        self.close()
-
-    def close(self) -> None:
         self._socket.close()
 
 

@@ -63,19 +63,21 @@ class Child:
             )
 
     def send(self, code: int, content: Any = None) -> None:
-        try:
+        with contextlib.suppress(HungUp):  # `receive` reports a dead child.
             self._channel.send(code, content)
-        except HungUp:
-            return  # `receive` reports a dead child.
 
     def receive(self, deadline: float, timeout: float) -> tuple[int, Any]:
         try:
-            if not self._wait(deadline):
-                self.process.kill()
-                raise Lost(
-                    f"{self.name} did not answer within {timeout:g} s. If the environment is "
-                    f"that slow, raise {self._timeout_setting}."
-                )
+            while not self._channel.wait(WATCH_SECONDS):
+                # A process that the child has forked keeps the pipe open after the child's death.
+                if self._exit_code(0) is not None and not self._channel.wait(0):
+                    raise HungUp
+                if time.monotonic() >= deadline and not self._channel.wait(0):
+                    self.process.kill()
+                    raise Lost(
+                        f"{self.name} did not answer within {timeout:g} s. If the environment is "
+                        f"that slow, raise {self._timeout_setting}."
+                    )
             code, content = self._channel.receive()
         except HungUp:
             raise Lost(f"{self.name} {_describe_exit(self._exit_code(_CLOSE_SECONDS))}.") from None
@@ -88,15 +90,6 @@ class Child:
     def has_news(self) -> bool:
         """Whether, within a moment, there is a message or a death for `receive` to report."""
         return self._channel.wait(WATCH_SECONDS) or self._exit_code(0) is not None
-
-    def _wait(self, deadline: float) -> bool:
-        # A process that the child has forked keeps the pipe open after the child's death.
-        while not self._channel.wait(WATCH_SECONDS):
-            if self._exit_code(0) is not None and not self._channel.wait(0):
-                raise HungUp
-            if time.monotonic() >= deadline:
-                return self._channel.wait(0)
-        return True
 
     def _exit_code(self, seconds: float) -> int | None:
         """None if it has not ended within that time."""

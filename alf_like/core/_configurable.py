@@ -5,12 +5,13 @@ import contextvars
 import functools
 import inspect
 import typing
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar, overload
 
 import gin
 
 from alf_like.core._moved import PUBLIC_PATHS
+from alf_like.core._tracing import setting
 from alf_like.core.checks import BadValue, checked
 from alf_like.core.errors import ConfigError
 
@@ -42,14 +43,9 @@ def configurable(target: Any = None, /, *, denylist: Sequence[str] = ()) -> Any:
         return gin.configurable(target, denylist=list(denylist) or None)
 
 
-@contextlib.contextmanager
-def using_defaults(defaults: Mapping[str, Any]) -> Iterator[None]:
+def using_defaults(defaults: Mapping[str, Any]) -> contextlib.AbstractContextManager[None]:
     """Fill the parameters, named `Configurable.parameter`, that no caller and no binding sets."""
-    token = _defaults.set({**_defaults.get({}), **defaults})
-    try:
-        yield
-    finally:
-        _defaults.reset(token)
+    return setting(_defaults, {**_defaults.get({}), **defaults})
 
 
 _signature_of = functools.cache(inspect.signature)
@@ -96,7 +92,9 @@ def _checking(
                     given[name] = checked_argument(owner, function, name, given[name])
             elif key in defaults:
                 given[name] = defaults[key]
-                record_operative(selector, name, defaults[key])
+                # Gin is told the value that the parameter really took, for `configured.gin`.
+                this_call = (gin.current_scope_str(), selector)
+                gin.config._OPERATIVE_CONFIG.setdefault(this_call, {})[name] = defaults[key]
             elif parameter.default is parameter.empty and name in denylist:
                 raise ConfigError(
                     f"{owner} gets its `{name}` from the code that builds it. In gin, write "
@@ -117,9 +115,3 @@ def named_function(function: _T, module: str | None = None) -> _T:
     selector = f"{module}.{function.__name__}"
     gin.config._REGISTRY[selector] = gin.config._REGISTRY[selector]._replace(wrapper=function)
     return function
-
-
-def record_operative(selector: str, parameter: str, value: Any) -> None:
-    """Tell gin the value that an unset parameter really took, for `configured.gin`."""
-    key = (gin.current_scope_str(), selector)
-    gin.config._OPERATIVE_CONFIG.setdefault(key, {})[parameter] = value

@@ -4,10 +4,10 @@ NumPy values, deques, sets and random generators become tagged tuples of plain v
 imports or calls anything that the data names.
 """
 
-import collections
 import functools
 import random
 import sys
+from collections import Counter, OrderedDict, defaultdict, deque
 from typing import Any
 
 import numpy as np
@@ -17,18 +17,11 @@ from alf_like.core._streams import generator_state, set_generator_state
 _TAG = "__alf_like__"
 _SCALARS = (type(None), bool, int, float, complex, str)
 _BIT_GENERATORS = {
-    kind.__name__: kind
-    for kind in (
-        np.random.PCG64,
-        np.random.PCG64DXSM,
-        np.random.MT19937,
-        np.random.Philox,
-        np.random.SFC64,
-    )
+    name: getattr(np.random, name) for name in ("PCG64", "PCG64DXSM", "MT19937", "Philox", "SFC64")
 }
 _FACTORIES: dict[str, Any] = {kind.__name__: kind for kind in (int, float, list, set, dict)}
-_COLLECTIONS: dict[str, Any] = {"set": set, "frozenset": frozenset, "tuple": tuple}
-_MAPPINGS: dict[str, Any] = {"Counter": collections.Counter, "OrderedDict": collections.OrderedDict}
+_COLLECTIONS: dict[str, Any] = {kind.__name__: kind for kind in (set, frozenset, tuple)}
+_MAPPINGS: dict[str, Any] = {kind.__name__: kind for kind in (dict, Counter, OrderedDict)}
 _MAX_DEPTH = 50
 _MAX_INT_BITS = 2000  # torch does not load integers of more than 255 bytes.
 
@@ -60,10 +53,8 @@ def encode(value: Any, copy_tensors: bool = False, _depth: int = 0) -> Any:
 
     if kind in (list, tuple) and not _looks_tagged(value):
         return kind(map(inner, value))
-    if kind is dict:
-        if all(map(_is_scalar, value)):
-            return {key: inner(item) for key, item in value.items()}
-        return (_TAG, "dict", inner(list(value.items())))
+    if kind is dict and all(map(_is_scalar, value)):
+        return {key: inner(item) for key, item in value.items()}
     if kind is bytes:
         return (_TAG, "bytes", bytearray(b"." + value))  # torch cannot load an empty one.
     torch = sys.modules.get("torch")
@@ -85,13 +76,13 @@ def _take_apart(value: Any) -> tuple[Any, ...]:
         return (tag, value.tobytes(), value.dtype.str, value.shape)
     if kind is int:
         return ("int", hex(value))
-    if kind is collections.deque:
+    if kind is deque:
         return ("deque", list(value), value.maxlen)
     if kind in _COLLECTIONS.values():
         return (kind.__name__, list(value))
     if kind in _MAPPINGS.values():
         return (kind.__name__, list(value.items()))
-    if kind is collections.defaultdict and value.default_factory in _FACTORIES.values():
+    if kind is defaultdict and value.default_factory in _FACTORIES.values():
         return ("defaultdict", list(value.items()), value.default_factory.__name__)
     is_known = kind is np.random.Generator and type(value.bit_generator) in _BIT_GENERATORS.values()
     if is_known or kind in (random.Random, np.random.RandomState):
@@ -119,30 +110,25 @@ def _put_together(tag: str, content: Any, *details: Any) -> Any:
         return array.copy() if tag == "array" else array[()]
     if tag == "int":
         return int(content, 16)
-    if tag == "torch.Size":
-        import torch
-
-        return torch.Size(content)
-    if tag == "dict":
-        return dict(content)
     if tag == "deque":
-        return collections.deque(content, details[0])
+        return deque(content, details[0])
     if tag in _COLLECTIONS:
         return _COLLECTIONS[tag](content)
     if tag in _MAPPINGS:
         return _MAPPINGS[tag](dict(content))
     if tag == "defaultdict":
-        return collections.defaultdict(_FACTORIES[details[0]], content)
-    set_generator_state(generator := _new_generator(tag, content), content)
-    return generator
-
-
-def _new_generator(tag: str, state: Any) -> Any:
-    if tag == "Random":
-        return random.Random()
-    if tag == "torch.Generator":
+        return defaultdict(_FACTORIES[details[0]], content)
+    generator: Any
+    if tag.startswith("torch."):
         import torch
 
-        return torch.Generator()
-    bits = _BIT_GENERATORS[state["bit_generator"]]()
-    return np.random.RandomState(bits) if tag == "RandomState" else np.random.Generator(bits)
+        if tag == "torch.Size":
+            return torch.Size(content)
+        generator = torch.Generator()
+    elif tag == "Random":
+        generator = random.Random()
+    else:  # NumPy's `Generator` or `RandomState`.
+        kind = np.random.RandomState if tag == "RandomState" else np.random.Generator
+        generator = kind(_BIT_GENERATORS[content["bit_generator"]]())
+    set_generator_state(generator, content)
+    return generator

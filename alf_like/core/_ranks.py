@@ -5,13 +5,14 @@ Every rank must make the same calls of `gather`, `sum_` and the like, in the sam
 
 import contextlib
 import contextvars
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
 from alf_like.core._streams import derive_seed
+from alf_like.core._tracing import setting
 
 _T = TypeVar("_T")
 
@@ -75,27 +76,18 @@ def current() -> Ranks:
     return _current.get()
 
 
-@contextlib.contextmanager
-def _setting(variable: contextvars.ContextVar[_T], value: _T) -> Iterator[None]:
-    token = variable.set(value)
-    try:
-        yield
-    finally:
-        variable.reset(token)
-
-
 def using(ranks: Ranks) -> contextlib.AbstractContextManager[None]:
-    return _setting(_current, ranks)
+    return setting(_current, ranks)
 
 
 def muted() -> contextlib.AbstractContextManager[None]:
     """For tracing, which each rank does when it meets a new shape: sums are only recorded."""
-    return _setting(_is_muted, True)
+    return setting(_is_muted, True)
 
 
 def pooling() -> contextlib.AbstractContextManager[None]:
     """In the block, all ranks work on their parts of one batch."""
-    return _setting(_pools, True) if current().size > 1 else contextlib.nullcontext()
+    return setting(_pools, True) if current().size > 1 else contextlib.nullcontext()
 
 
 def is_pooling() -> bool:
@@ -137,7 +129,7 @@ class _Sum(torch.autograd.Function):
     @staticmethod
     def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None]:
         # On a GPU this runs in a thread of torch's, which has none of our context.
-        with using(context.ranks), _setting(_is_muted, context.is_muted):
+        with using(context.ranks), setting(_is_muted, context.is_muted):
             return summed(gradient), None
 
 

@@ -1,22 +1,27 @@
-"""Lets the platform's own steps take short cuts that a graph could not."""
+"""What holds for the length of a block, such as that its code is being traced into a graph."""
 
 import contextlib
 import contextvars
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, TypeVar
 
+_T = TypeVar("_T")
 _is_traced = contextvars.ContextVar("is_traced", default=False)
 # If not, code may look at a tensor's value, or use NumPy, in place of several torch calls.
 is_traced = _is_traced.get
 
 
 @contextlib.contextmanager
-def tracing() -> Iterator[None]:
-    token = _is_traced.set(True)
+def setting(variable: contextvars.ContextVar[_T], value: _T) -> Iterator[None]:
+    token = variable.set(value)
     try:
         yield
     finally:
-        _is_traced.reset(token)
+        variable.reset(token)
+
+
+def tracing() -> contextlib.AbstractContextManager[None]:
+    return setting(_is_traced, True)
 
 
 def keep_fast(attributes: dict[str, Any]) -> None:

@@ -67,9 +67,10 @@ def checked(value: Any, annotation: Any) -> Any:
     try:
         return _fit(value, annotation)
     except _WrongType:
-        raise BadValue(
-            f"must be {_describe(annotation)}, not {_show(value)}.{_hint(value, annotation)}"
-        ) from None
+        problem = f"must be {_describe(annotation)}, not {_show(value)}."
+        if typing.get_origin(annotation) is Literal and isinstance(value, str):
+            problem += _suggest(value, (c for c in annotation.__args__ if isinstance(c, str)))
+        raise BadValue(problem) from None
 
 
 def _fit(value: Any, annotation: Any) -> Any:
@@ -188,10 +189,3 @@ def _show(value: Any) -> str:
     if isinstance(value, _LITERALS):
         return repr(value)
     return f"@{value.__name__}" if hasattr(value, "__name__") else f"@{type(value).__name__}()"
-
-
-def _hint(value: Any, annotation: Any) -> str:
-    if typing.get_origin(annotation) is Literal and isinstance(value, str):
-        choices = [choice for choice in typing.get_args(annotation) if isinstance(choice, str)]
-        return _suggest(value, choices)
-    return ""

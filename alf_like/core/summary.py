@@ -6,8 +6,10 @@ work inside compiled code too. Several scalars with one name in one step are ave
 
 import contextlib
 import contextvars
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, NamedTuple
+
+from alf_like.core._tracing import setting
 
 __all__ = ["histogram", "image", "scalar", "should_record_summaries", "text"]
 
@@ -53,10 +55,5 @@ def _record(item: _Item) -> None:
         sink(item)
 
 
-@contextlib.contextmanager
-def _recording_to(sink: _Sink | None) -> Iterator[None]:
-    token = _sink.set(sink)
-    try:
-        yield
-    finally:
-        _sink.reset(token)
+def _recording_to(sink: _Sink | None) -> contextlib.AbstractContextManager[None]:
+    return setting(_sink, sink)

@@ -106,9 +106,9 @@ def test_a_long_message_survives_signals():
     finally:
         signal.setitimer(signal.ITIMER_REAL, 0)
         signal.signal(signal.SIGALRM, previous)
-        ours.close()
+        ours.hang_up()
         sender.join()
-        theirs.close()
+        theirs.hang_up()
 
 
 def test_bindings_and_classes_passed_by_reference_reach_workers_that_load_no_torch():
