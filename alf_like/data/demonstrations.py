@@ -1,7 +1,7 @@
 """Saving and loading demonstrations: whole episodes, as a Gymnasium environment saw them."""
 
 import os
-import uuid
+import tempfile
 from collections.abc import Iterable
 from pathlib import Path
 
@@ -17,19 +17,16 @@ def save_demonstrations(path: str | os.PathLike[str], episodes: Iterable[Episode
     """Write an `.npz` file at exactly `path`. One that is there is replaced whole or not at all."""
     checked = checked_episodes(episodes, f"cannot save {os.fspath(path)}")
     target = Path(os.path.realpath(os.path.expanduser(path)))
-    temporary = target.parent / f".{uuid.uuid4().hex}.tmp"
     try:
         if target.exists() and not target.is_file():
             raise ConfigError(f"cannot save {os.fspath(path)}: it is not a file. Give a file name.")
         target.parent.mkdir(parents=True, exist_ok=True)
-        try:
-            with temporary.open("xb") as file:
+        with tempfile.TemporaryDirectory(prefix=".", dir=target.parent) as folder:
+            with Path(folder, target.name).open("wb") as file:
                 write_episodes(file, checked)
                 file.flush()
                 os.fsync(file.fileno())
-            temporary.replace(target)
-        finally:
-            temporary.unlink(missing_ok=True)
+            os.replace(file.name, target)
     except OSError as error:
         raise ConfigError(
             f"cannot save {os.fspath(path)}: {error.strerror}. Choose another place."

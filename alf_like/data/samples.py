@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Any, Literal
 
 import numpy as np
+import optree
 from torch import Tensor
 
 from alf_like.core.nest import Nest
@@ -60,21 +61,17 @@ class DataFormat:
 
     @property
     def input_spec(self) -> Nest:
-        return _specs(self.inputs)
+        return optree.tree_map(
+            lambda leaf: TensorSpec(tuple(leaf[1]), leaf[0]),
+            self.inputs,
+            is_leaf=lambda node: isinstance(node, list),
+        )
 
     @property
     def target_spec(self) -> TensorSpec:
         if self.class_names is None:
             return TensorSpec(self.target_shape)
         return TensorSpec.discrete(len(self.class_names))
-
-
-def _specs(inputs: Nest) -> Nest:
-    if isinstance(inputs, dict):
-        return {key: _specs(inner) for key, inner in inputs.items()}
-    if isinstance(inputs, tuple):
-        return tuple(map(_specs, inputs))
-    return None if inputs is None else TensorSpec(tuple(inputs[1]), inputs[0])
 
 
 @dataclasses.dataclass(frozen=True)

@@ -152,14 +152,11 @@ def _read_arrays(path: Path) -> dict[str, Array]:
         names = [n for n in members if n in _FIELDS or n.startswith("observations/")]
         for field in _FIELDS:
             if not any(name.partition("/")[0] == field for name in names):
-                raise ConfigError(_missing(field, [n for n in members if n not in names], path))
+                near = [n for n in members if n not in names and _suggest(n, [field])]
+                only = f", only {near[0]!r}" if near else ""
+                raise ConfigError(f"{path} has no field {field!r}{only}. {_SEE_DOCS}")
         names.remove("format_version")
         return read(names)
-
-
-def _missing(field: str, unknown: list[str], path: Path) -> str:
-    near = next((name for name in unknown if _suggest(name, [field])), None)
-    return f"{path} has no field {field!r}{f', only {near!r}' if near else ''}. {_SEE_DOCS}"
 
 
 def _check_version(array: Array, path: Path) -> None:
@@ -188,16 +185,14 @@ def _declared_bytes(member: IO[bytes], field: str) -> int:
 
 def _opened(path: Path) -> zipfile.ZipFile:
     try:
-        if not path.is_file():
-            cause = "is not a file" if path.exists() else "does not exist"
-            raise ConfigError(f"{path} {cause}. Give the path of an .npz file of demonstrations.")
-        return zipfile.ZipFile(path)
-    except ConfigError:
-        raise
+        if path.is_file():
+            return zipfile.ZipFile(path)
     except OSError as error:
         raise ConfigError(f"{path} cannot be read: {error.strerror}.") from None
     except (zipfile.BadZipFile, ValueError, NotImplementedError):
         raise ConfigError(f"{path} {_why_no_zip(path)}") from None
+    cause = "is not a file" if path.exists() else "does not exist"
+    raise ConfigError(f"{path} {cause}. Give the path of an .npz file of demonstrations.")
 
 
 def _why_no_zip(path: Path) -> str:

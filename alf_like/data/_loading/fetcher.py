@@ -1,9 +1,8 @@
 """Reads batches of samples, in order."""
 
 import collections
-import contextlib
 import itertools
-from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
+from collections.abc import Callable, Generator, Iterable, Mapping
 from typing import NamedTuple
 
 import torch
@@ -49,45 +48,34 @@ class Fetcher:
         answer signals, and what it raises ends this fetch.
         """
         try:
-            yield from self._batches(jobs, while_waiting)
+            if not self._num_workers:
+                yield from (self._read(job) for job in jobs)
+                return
+            for number in range(len(self._workers), self._num_workers):
+                self._workers.append(LoaderWorker(number, self._read, self._timeout))
+            orders: collections.deque[Order] = collections.deque()
+            for worker, job in zip(itertools.cycle(tuple(self._workers)), jobs):
+                orders.append(worker.submit(job, while_waiting))
+                if len(orders) > self._num_workers:
+                    yield orders.popleft().result(while_waiting)
+            while orders:
+                yield orders.popleft().result(while_waiting)
         except Exception:
             self.has_failed = True
             raise
-
-    def _batches(
-        self, jobs: Iterable[Job], while_waiting: Callable[[], object]
-    ) -> Iterator[tuple[Nest, Tensor | None]]:
-        if not self._num_workers:
-            yield from (self._read(job) for job in jobs)
-            return
-        for number in range(len(self._workers), self._num_workers):
-            self._workers.append(LoaderWorker(number, self._read, self._timeout))
-        orders: collections.deque[Order] = collections.deque()
-        for worker, job in zip(itertools.cycle(tuple(self._workers)), jobs):
-            orders.append(worker.submit(job, while_waiting))
-            if len(orders) > self._num_workers:
-                yield orders.popleft().result(while_waiting)
-        while orders:
-            yield orders.popleft().result(while_waiting)
 
     def _read(self, job: Job) -> tuple[Nest, Tensor | None]:
         samples = self._sources[job.source]
         if not samples.is_random:
             return samples.take(job.indices)
-        with isolated_streams(job.seed), _on_one_thread():
-            return samples.take(job.indices)
+        num_threads = torch.get_num_threads()
+        torch.set_num_threads(1)  # As in a worker, since the rounding of a long sum depends on it.
+        try:
+            with isolated_streams(job.seed):
+                return samples.take(job.indices)
+        finally:
+            torch.set_num_threads(num_threads)
 
     def close(self) -> None:
         while self._workers:
             self._workers.pop().close()
-
-
-@contextlib.contextmanager
-def _on_one_thread() -> Iterator[None]:
-    """As in a worker, since the rounding of a long sum depends on the number of threads."""
-    num_threads = torch.get_num_threads()
-    torch.set_num_threads(1)
-    try:
-        yield
-    finally:
-        torch.set_num_threads(num_threads)

@@ -9,7 +9,7 @@ import dataclasses
 import functools
 import pickle
 from collections.abc import Callable
-from typing import IO, Any, NoReturn
+from typing import IO, Any
 
 import gin
 from torch import Tensor
@@ -57,33 +57,30 @@ class LoaderWorker:
         return self.order
 
     def poll(self, order: Order, while_waiting: Callable[[], object]) -> None:
-        """Wait a moment for the order. Only such waiting counts towards the timeout."""
+        """Wait a moment for the order. Only such waiting counts towards the timeout.
+
+        A worker that is lost or late is closed, and the next call says why.
+        """
         if self._ending is not None:
             raise TrainingError(self._ending)
-        if self._child.has_news():
-            return self._collect(order)
-        self._waited += WATCH_SECONDS
-        if self._waited >= self._timeout:
-            self._fail(
+        if not self._child.has_news():
+            self._waited += WATCH_SECONDS
+            if self._waited < self._timeout:
+                while_waiting()
+                return
+            return self.close(
                 f"{self._child.name} did not read its batch within TrainerConfig.loader_timeout "
                 f"({self._timeout:g} s)."
             )
-        while_waiting()
-
-    def _collect(self, order: Order) -> None:
         try:
             self._child.receive(0, 0)
             with self._rewound("rb") as file:
                 order.batch = pickle.load(file)
         except Lost as loss:
-            self._fail(str(loss))
+            return self.close(str(loss))
         except (ConfigError, TrainingError) as error:
             order.error = error
         self.order = None
-
-    def _fail(self, ending: str) -> NoReturn:
-        self.close(ending)
-        raise TrainingError(ending) from None
 
     def close(self, ending: str | None = None) -> None:
         """The worker has nothing to save, so it is given no time to finish."""

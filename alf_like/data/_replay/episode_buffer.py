@@ -1,7 +1,5 @@
 """A replay buffer that knows its episodes: it stores their constants once, and can draw them."""
 
-from __future__ import annotations
-
 import bisect
 from typing import Any, cast
 

@@ -1,7 +1,5 @@
 """The chances of a replay buffer's windows (Schaul et al., 2016)."""
 
-from __future__ import annotations
-
 import math
 from typing import Any
 

@@ -1,6 +1,5 @@
 """The cells of chosen columns, from CSV, TSV or JSON Lines."""
 
-import contextlib
 import csv
 import itertools
 import json
@@ -34,12 +33,14 @@ def read_rows(file: TextFile, columns: Columns, delimiter: str | None) -> list[R
     if not first:
         raise file.error(None, "the file is empty.")
     is_json = file.suffix in (".jsonl", ".ndjson", ".json") or first.startswith('{"')
-    with _cells_of_any_length():
-        rows = list(
-            _json_rows(file, lines, columns)
-            if is_json
-            else _delimited_rows(file, lines, columns, delimiter)
-        )
+    usual_limit = csv.field_size_limit(2**31 - 1)  # A cell may have any length.
+    try:
+        if is_json:
+            rows = list(_json_rows(file, lines, columns))
+        else:
+            rows = list(_delimited_rows(file, lines, columns, delimiter))
+    finally:
+        csv.field_size_limit(usual_limit)
     if not rows:
         raise file.error(None, "there are no rows below the header.")
     for line, cells in rows:
@@ -47,15 +48,6 @@ def read_rows(file: TextFile, columns: Columns, delimiter: str | None) -> list[R
             name = list(columns.values())[cells.index("")]
             raise file.error(line, f"'{name}' is empty. Fill it in, or remove the row.")
     return rows
-
-
-@contextlib.contextmanager
-def _cells_of_any_length() -> Iterator[None]:
-    limit = csv.field_size_limit(2**31 - 1)
-    try:
-        yield
-    finally:
-        csv.field_size_limit(limit)
 
 
 def _matches(name: str, names: Sequence[str]) -> list[int]:
