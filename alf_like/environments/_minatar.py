@@ -42,12 +42,8 @@ def make(render_mode: str | None = None, sticky_action_prob: float = 0.1, **argu
     return gymnasium.wrappers.HumanRendering(env) if has_window else env
 
 
-def _register() -> None:
-    if "MinAtar/Breakout-v1" not in gymnasium.registry:
-        register_envs()
-    for spec in gymnasium.registry.values():
-        if spec.entry_point == "minatar.gym:BaseEnv":
-            spec.entry_point = f"{__name__}:make"
-
-
-_register()
+if "MinAtar/Breakout-v1" not in gymnasium.registry:
+    register_envs()
+for _spec in gymnasium.registry.values():
+    if _spec.entry_point == "minatar.gym:BaseEnv":
+        _spec.entry_point = f"{__name__}:make"

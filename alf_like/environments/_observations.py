@@ -1,7 +1,5 @@
 """Stores an environment's observations, and holds them to its space."""
 
-from __future__ import annotations
-
 import functools
 import logging
 from collections.abc import Callable, Iterator

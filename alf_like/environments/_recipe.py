@@ -1,11 +1,10 @@
 """From an id and its arguments to a Gymnasium environment, or to an error that says why not."""
 
 import contextlib
-import dataclasses
 import importlib
 import importlib.util
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import gymnasium
@@ -92,21 +91,23 @@ def registered(env_name: str) -> registration.EnvSpec:
     raise ConfigError(f"unknown environment '{name}'.{advice}", _ENV_NAME)
 
 
-@dataclasses.dataclass(frozen=True)
 class Recipe:
-    """Makes one environment, here or in a worker."""
+    """Makes one environment, here or in a worker. `modules` is what that is known to import."""
 
-    env_name: str
-    spec: registration.EnvSpec
-    max_episode_steps: int | None
-    arguments: dict[str, Any]
-    wrappers: tuple[Callable[..., Any], ...]
-
-    @property
-    def modules(self) -> list[str]:
-        """What making the environment is known to import."""
-        names = (self.env_name, self.spec.entry_point)
-        return [name.partition(":")[0] for name in names if isinstance(name, str) and ":" in name]
+    def __init__(
+        self, env_name: str, limit: int | None, arguments: dict[str, Any], wrappers: Sequence[Any]
+    ) -> None:
+        self.env_name, self.arguments, self.wrappers = env_name, arguments, tuple(wrappers)
+        self.max_episode_steps = -1 if limit == 0 else limit
+        self.spec = registered(env_name)
+        if self.spec.entry_point is None:
+            raise ConfigError(
+                f"{self.spec.id} has only a `vector_entry_point`. Use create_environment.backend = "
+                "'native'.",
+                "create_environment.backend",
+            )
+        paths = (name for name in (env_name, self.spec.entry_point) if isinstance(name, str))
+        self.modules = [path.partition(":")[0] for path in paths if ":" in path]
 
     def __call__(self) -> Any:
         _import_registrar(self.env_name)

@@ -12,7 +12,7 @@ from alf_like.environments._batches.backends import VECTOR_BACKENDS
 from alf_like.environments._batches.local import LocalEnvironment
 from alf_like.environments._batches.vector import VectorEnvironment
 from alf_like.environments._batches.workers import WorkerEnvironment
-from alf_like.environments._recipe import CannotRender, Recipe, registered
+from alf_like.environments._recipe import CannotRender, Recipe
 from alf_like.environments.batched import BatchedEnvironment
 
 _BACKENDS = ("gymnasium", *VECTOR_BACKENDS)
@@ -53,12 +53,7 @@ def create_environment(
     """
     size = min(num_parallel_environments, max_batch_size or num_parallel_environments)
     keys = tuple(info_keys)
-
-    def whole(batch: BatchedEnvironment, modules: Sequence[str] = ()) -> BatchedEnvironment:
-        batch._whole_size, batch._modules = num_parallel_environments, modules
-        batch._name = env_name
-        return batch
-
+    batch: BatchedEnvironment
     with _blaming_this_scope():
         backend = _checked_backend(backend, gym_env_wrappers, num_workers)
         # A vector environment only draws frames, so the window is ours.
@@ -67,19 +62,16 @@ def create_environment(
         arguments = dict(env_kwargs or {}) | ({"render_mode": mode} if mode else {})
         if backend in VECTOR_BACKENDS:
             env, limit = VECTOR_BACKENDS[backend](env_name, size, arguments, max_episode_steps)
-            return whole(VectorEnvironment(env, seed, keys, limit, has_window))
-        limit = -1 if max_episode_steps == 0 else max_episode_steps
-        if (spec := registered(env_name)).entry_point is None:
-            raise ConfigError(
-                f"{spec.id} has only a `vector_entry_point`. Use create_environment.backend = "
-                "'native'.",
-                "create_environment.backend",
-            )
-        recipe = Recipe(env_name, spec, limit, arguments, tuple(gym_env_wrappers))
-        if not num_workers:
-            return whole(LocalEnvironment(recipe, range(size), seed, keys), recipe.modules)
-        workers = WorkerEnvironment(recipe, size, seed, keys, min(num_workers, size), step_timeout)
-        return whole(workers, recipe.modules)
+            batch = VectorEnvironment(env, seed, keys, limit, has_window)
+        else:
+            recipe = Recipe(env_name, max_episode_steps, arguments, gym_env_wrappers)
+            if num_workers := min(num_workers, size):
+                batch = WorkerEnvironment(recipe, size, seed, keys, num_workers, step_timeout)
+            else:
+                batch = LocalEnvironment(recipe, range(size), seed, keys)
+            batch._modules = recipe.modules
+    batch._name, batch._whole_size = env_name, num_parallel_environments
+    return batch
 
 
 def _checked_backend(name: str, wrappers: Sequence[Any], num_workers: int) -> str:

@@ -1,7 +1,5 @@
 """From an id and its arguments to a vector environment, Gymnasium's own or EnvPool's."""
 
-from __future__ import annotations
-
 import contextlib
 import warnings
 from collections.abc import Callable, Iterable, Iterator

@@ -30,27 +30,20 @@ class InProcessEnvironment(BatchedEnvironment):
         self._write_observation, self._check_observations = observations.write, observations.check
 
     def _note_info(self, row: int, info: dict[str, Any]) -> None:
-        extras = self._extras[row]
+        extras = self._extras[row] if self._lengths[row] else {}  # A reset adds nothing to them.
         if "is_success" in info:
             extras["SuccessRate"] = float(bool(info["is_success"]))
         for key, array in self._arrays.env_info.items():
-            array[row] = value = self._info_number(row, info, key)
+            try:
+                array[row] = value = float(info.get(key, 0))
+            except (TypeError, ValueError):
+                raise TrainingError(
+                    f"{self._place(row)} gave info[{key!r}] = {info[key]!r}. Each of "
+                    "create_environment.info_keys must name a number."
+                ) from None
             if key in info:
                 extras[key] = value
                 extras[f"{key}_sum"] = extras.get(f"{key}_sum", 0.0) + value
-
-    def _note_first_info(self, row: int, info: dict[str, Any]) -> None:
-        for key, array in self._arrays.env_info.items():
-            array[row] = self._info_number(row, info, key)
-
-    def _info_number(self, row: int, info: dict[str, Any], key: str) -> float:
-        try:
-            return float(info.get(key, 0))
-        except (TypeError, ValueError):
-            raise TrainingError(
-                f"{self._place(row)} gave info[{key!r}] = {info[key]!r}. Each of "
-                "create_environment.info_keys must name a number."
-            ) from None
 
     def _start_episode(self, row: int) -> None:
         self._has_ended[row], self._returns[row], self._lengths[row] = False, 0.0, 0

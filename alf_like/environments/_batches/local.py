@@ -55,7 +55,7 @@ class LocalEnvironment(InProcessEnvironment):
         self._step_types[row] = StepType.FIRST
         self._rewards[row] = self._arrays.prev_action[row] = 0
         self._discounts[row] = 1
-        self._note_first_info(row, info)
+        self._note_info(row, info or {})
 
     def _step(self, actions: np.ndarray) -> int:
         resumables, has_ended, lengths = self._resumables, self._has_ended, self._lengths
@@ -140,19 +140,17 @@ class LocalEnvironment(InProcessEnvironment):
         return problems
 
     def _verify(self, row: int, replayed: Replayed) -> None:
-        if not self._shows(row, replayed.observation):
+        other = Table(self._interface.observation_spec, (1,)).arrays
+        observations = Observations(self._interface, other, lambda _: self._place(row))
+        observations.write(0, replayed.observation)
+        pairs = zip(flatten(other), flatten(self._arrays.observation))
+        if not all(np.array_equal(theirs[0], ours[row]) for theirs, ours in pairs):
             raise CannotRestore("replaying its episode led to another observation")
         total = 0.0
         for reward in replayed.rewards:
             total += float(np.sum(self._checked_reward(row, reward)))
         if total != self._returns[row]:
             raise CannotRestore("replaying its episode led to other rewards")
-
-    def _shows(self, row: int, observation: Any) -> bool:
-        other = Table(self._interface.observation_spec, (1,)).arrays
-        Observations(self._interface, other, lambda _: self._place(row)).write(0, observation)
-        pairs = zip(flatten(other), flatten(self._arrays.observation))
-        return all(np.array_equal(theirs[0], ours[row]) for theirs, ours in pairs)
 
     def _set_attributes(self, values: Mapping[str, float]) -> None:
         for env in (resumable.env for resumable in self._resumables):

@@ -1,9 +1,7 @@
 """A batch that one Gymnasium vector environment steps all at once."""
 
-from __future__ import annotations
-
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import gymnasium
@@ -17,12 +15,8 @@ from alf_like.core.time_step import StepType
 from alf_like.environments._api import checked_reset, name_wrong_api
 from alf_like.environments._batches.envpool import Pool
 from alf_like.environments._batches.in_process import LARGEST_REWARD, InProcessEnvironment
-from alf_like.environments._saving.attributes import (
-    copy_layers,
-    keep_attributes_fast,
-    restore_layers,
-)
-from alf_like.environments._saving.resumable import CannotRestore
+from alf_like.environments._saving.attributes import copy_layers
+from alf_like.environments._saving.resumable import restore_saved, why_lost
 from alf_like.environments._spaces import Interface
 
 _ABOUT_TENSORS = (
@@ -63,7 +57,6 @@ class VectorEnvironment(InProcessEnvironment):
             for name in ("action", "observation", "single_action", "single_observation"):
                 if space := getattr(env, f"{name}_space", None):
                     space.seed(derive_seed(seed, f"{name} space"))
-            keep_attributes_fast(env)
             self._reset([None] * size)
             if_refused.pop_all()
 
@@ -82,8 +75,7 @@ class VectorEnvironment(InProcessEnvironment):
         for row in self._ids:
             self._start_row(row)
         self._write_observation(..., observations)
-        for row, single in self._single_infos(info):
-            self._note_first_info(row, single)
+        self._note_infos(info)
         self._check_observations()
         if self._window is not None:
             self._window.reset()
@@ -123,9 +115,7 @@ class VectorEnvironment(InProcessEnvironment):
         for row in fillers:
             self._start_row(row)
         self._write_observation(..., observations)
-        for row, single in self._single_infos(info):
-            note = self._note_info if self._lengths[row] else self._note_first_info
-            note(row, single)
+        self._note_infos(info)
         for row in np.logical_or(terminated, truncated).nonzero()[0].tolist():
             arrays.step_type[row] = StepType.LAST
             arrays.discount[row] = not terminated[row]
@@ -159,7 +149,7 @@ class VectorEnvironment(InProcessEnvironment):
             raise self._non_finite_reward(row, rewards[row])
         return rewards
 
-    def _single_infos(self, info: dict[str, Any]) -> Iterator[tuple[int, dict[str, Any]]]:
+    def _note_infos(self, info: dict[str, Any]) -> None:
         """Each environment's share of what we read. `info["_key"]` says which reported `key`."""
         info_keys = self._interface.info_keys
         if not info_keys and "is_success" not in info:
@@ -167,7 +157,7 @@ class VectorEnvironment(InProcessEnvironment):
         keys = [key for key in ("is_success", *info_keys) if key in info]
         for row in self._ids:
             reported = (key for key in keys if f"_{key}" not in info or info[f"_{key}"][row])
-            yield row, {key: _share(info[key], row) for key in reported}
+            self._note_info(row, {key: _share(info[key], row) for key in reported})
 
     def _save(self) -> list[dict[str, Any]]:
         opaque: list[str] = []
@@ -190,24 +180,15 @@ class VectorEnvironment(InProcessEnvironment):
         whole = states[0].get(self._state_key, {"problem": "they were saved by another backend"})
         # The count gives new episodes their seeds, so that they are not the run's first ones again.
         self._num_calls = whole.get("num_calls", self._num_calls)
-        problem = whole.get("problem")
         try:
-            if problem is not None:
-                # The episodes are lost, but what a wrapper has learned need not be.
-                with contextlib.suppress(Exception):
-                    restore_layers(self._env, whole["layers"], wrappers_only=True)
-            elif missing := restore_layers(self._env, whole["layers"]):
-                problem = f"a new vector environment lacks the object in {', '.join(missing)}"
-        except CannotRestore as error:
-            problem = str(error)
+            restore_saved(self._env, whole)
         except Exception as error:
-            problem = f"restoring them raised {type(error).__name__}: {error}"
-        self._is_lost = problem is not None
-        if problem is None:
-            return []
-        for row in self._ids:
-            self._cut_off(row)
-        return [f"all environments start new episodes: {problem}"]
+            self._is_lost = True
+            for row in self._ids:
+                self._cut_off(row)
+            return [f"all environments start new episodes: {why_lost(error)}"]
+        self._is_lost = False
+        return []
 
     def _render(self) -> Any:
         frames = self._env.render()

@@ -42,21 +42,6 @@ class _Batch(LocalEnvironment):
         return problems
 
 
-def _start(channel: Channel, memory: int) -> None:
-    pickled, seed, info_keys, batch_size, ids = channel.receive()[1]
-    with pickled.activated(loaded_names_only=True), contextlib.ExitStack() as cleanup:
-        try:
-            make = pickled.content()
-            GlobalStreams.seed(derive_seed(seed, "worker", ids[0]))
-            batch = cleanup.enter_context(_Batch(make, ids, seed, info_keys))
-            channel.send(0, (batch._interface, gin_session.export_calls()))
-            channel.receive()  # The trainer has now given the memory its size.
-            shared = SharedRows(memory, batch._interface, batch_size)
-            _serve(channel, batch, shared, slice(ids.start, ids.stop))
-        except Exception as error:  # Reported before closing, which may fail as well.
-            report(channel, error)
-
-
 def _serve(channel: Channel, batch: _Batch, shared: SharedRows, rows: slice) -> None:
     actions, time_steps = shared.actions[rows], shared.time_steps.bytes[rows]
     finished, num_steps, answer = batch._finished, 0, None
@@ -82,12 +67,21 @@ def _stay_awake(channel: Channel) -> None:
 
 def _main() -> None:
     channel, (memory,) = connect()
-    try:
-        # A worker that took the trainer's core on waking would hold up the other workers' start.
-        with waking_politely():
-            _start(channel, memory)
-    except Exception as error:
-        report(channel, error)
+    # A worker that took the trainer's core on waking would hold up the other workers' start.
+    # Closing may fail as well, but by then nobody listens.
+    with waking_politely(), contextlib.suppress(Exception), contextlib.ExitStack() as cleanup:
+        try:
+            pickled, seed, info_keys, batch_size, ids = channel.receive()[1]
+            cleanup.enter_context(pickled.activated(loaded_names_only=True))
+            make = pickled.content()
+            GlobalStreams.seed(derive_seed(seed, "worker", ids[0]))
+            batch = cleanup.enter_context(_Batch(make, ids, seed, info_keys))
+            channel.send(0, (batch._interface, gin_session.export_calls()))
+            channel.receive()  # The trainer has now given the memory its size.
+            shared = SharedRows(memory, batch._interface, batch_size)
+            _serve(channel, batch, shared, slice(ids.start, ids.stop))
+        except Exception as error:
+            report(channel, error)
 
 
 if __name__ == "__main__":

@@ -31,22 +31,15 @@ _MAX_OBJECT_DEPTH = 3
 _Path = tuple[Any, ...]
 
 
-def _layers(env: Any) -> Iterator[Any]:
-    """The wrappers, outermost first, and then the environment itself."""
-    while isinstance(env, _WRAPPERS):
-        yield env
-        env = env.env
-    yield env
-
-
-def keep_attributes_fast(env: Any) -> None:
-    for holder in _layers(env):
-        keep_fast(vars(holder))
+def _layers(env: Any) -> list[Any]:
+    """The wrappers, outermost first, and then the environment itself, ready to be looked into."""
+    keep_fast(vars(env))
+    return [env, *_layers(env.env)] if isinstance(env, _WRAPPERS) else [env]
 
 
 def copy_layers(env: Any, opaque: list[str], before_reset: bool = False) -> dict[str, Any]:
     """The plain state of every layer. The names of what is left out are added to `opaque`."""
-    holders = list(_layers(env))
+    holders = _layers(env)
     states = [_copy_state(holder, opaque, before_reset=before_reset) for holder in holders]
     seen: dict[int, _Path] = {}
     links: list[tuple[_Path, _Path]] = []
@@ -57,7 +50,7 @@ def copy_layers(env: Any, opaque: list[str], before_reset: bool = False) -> dict
 
 def restore_layers(env: Any, saved: dict[str, Any], wrappers_only: bool = False) -> list[str]:
     """Undo `copy_layers`. Returns the names of the helper objects that `env` does not have."""
-    holders = list(_layers(env))
+    holders = _layers(env)
     missing: list[str] = []
     restored: dict[int, Any] = {}
     for holder, state in zip(holders, saved["states"], strict=True):
@@ -111,7 +104,7 @@ def _copy_state(
     attributes = _attributes(holder)
     if _saves_itself(holder):
         try:
-            state["own"] = _detached(holder.state_dict())
+            state["own"] = encode(holder.state_dict(), copy_tensors=True)
         except NotPlain as problem:
             opaque.append(f"{kind}.state_dict() ({problem})")
         except Exception:
@@ -132,17 +125,13 @@ def _copy_state(
         try:
             if name in views:
                 raise NotPlain
-            state["values"][name] = _detached(value)
+            state["values"][name] = encode(value, copy_tensors=True)
         except NotPlain:
             if depth < _MAX_OBJECT_DEPTH and _is_simple_object(value):
                 state["objects"][name] = _copy_state(value, opaque, depth + 1, before_reset)
             else:
                 opaque.append(f"{kind}.{name}")
     return state
-
-
-def _detached(value: Any) -> Any:
-    return encode(value, copy_tensors=True)
 
 
 def _overlapping_arrays(attributes: dict[str, Any]) -> set[str]:

@@ -9,17 +9,31 @@ import numpy as np
 from alf_like.core._plain import decode, encode
 from alf_like.core._streams import derive_seed
 from alf_like.environments._api import checked_reset
-from alf_like.environments._saving.attributes import (
-    copy_layers,
-    keep_attributes_fast,
-    restore_layers,
-)
+from alf_like.environments._saving.attributes import copy_layers, restore_layers
 
 MAX_REPLAYED_STEPS = 100_000
 
 
 class CannotRestore(Exception):
     """The episode is lost. The message says why."""
+
+
+def why_lost(error: Exception) -> str:
+    if isinstance(error, CannotRestore):
+        return str(error)
+    return f"restoring the saved state raised {type(error).__name__}: {error}"
+
+
+def restore_saved(env: Any, state: dict[str, Any]) -> None:
+    """Give a single or a vector environment its saved `layers`, unless there was a `problem`."""
+    if "problem" in state:
+        # The episode is lost, but what a wrapper has learned need not be.
+        with contextlib.suppress(Exception):
+            restore_layers(env, state["layers"], wrappers_only=True)
+        raise CannotRestore(state["problem"])
+    missing = restore_layers(env, state["layers"])
+    if missing and "actions" not in state:  # A replay makes them anew.
+        raise CannotRestore(f"a new environment lacks the object in {', '.join(missing)}")
 
 
 class Replayed(NamedTuple):
@@ -47,7 +61,6 @@ class Resumable:
         self._first: Any = self._reset_with(self._episode_seed(0))
         opaque: list[str] = []
         copy_layers(env, opaque)
-        keep_attributes_fast(env)
         self._replays = bool(opaque)
         self._start = before if self._replays else None
         self.step = self._step_and_record if self._replays else env.step
@@ -103,25 +116,14 @@ class Resumable:
         """Go back to `state`. Returns what a replay came to, to be verified."""
         self._num_episodes, self._first = state["num_episodes"], None
         try:
-            if "problem" in state:
-                # The episode is lost, but what a wrapper has learned need not be.
-                with contextlib.suppress(Exception):
-                    restore_layers(self.env, state["layers"], wrappers_only=True)
-                raise CannotRestore(state["problem"])
-            return self._restore(state)
+            restore_saved(self.env, state)
+            return self._replay(state) if "actions" in state else None
         except Exception as error:
             # Without a new seed it would live through the run's first episodes again.
             self._reset_with(derive_seed(self._seed, "restart", self._num_episodes))
-            if isinstance(error, CannotRestore):
-                raise
-            raise CannotRestore(f"restoring it raised {type(error).__name__}: {error}") from None
+            raise CannotRestore(why_lost(error)) from None
 
-    def _restore(self, state: dict[str, Any]) -> Replayed | None:
-        missing = restore_layers(self.env, state["layers"])
-        if "actions" not in state:
-            if missing:
-                raise CannotRestore(f"a new one lacks the object in {', '.join(missing)}")
-            return None
+    def _replay(self, state: dict[str, Any]) -> Replayed:
         self._start, self._actions = state["layers"], []
         self._replays, self.step = True, self._step_and_record
         observation, _ = self._reset_with(self._episode_seed(self._num_episodes - 1))

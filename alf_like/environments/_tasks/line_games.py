@@ -31,7 +31,7 @@ class _LineGame(Game):
         return np.zeros(self._shape, np.float32)
 
     def _cell(self, cells: list[float], action: int) -> int:
-        raise NotImplementedError
+        return action
 
     def move(self, board: Board, action: int) -> tuple[Board, float | None]:
         board = self.passed(board)
@@ -60,9 +60,6 @@ class TicTacToe(_LineGame):
 
     def legal_actions(self, board: Board) -> Any:
         return board.ravel() == 0
-
-    def _cell(self, cells: list[float], action: int) -> int:
-        return action
 
     def describe(self) -> str:
         return "\n".join(self._rows(np.arange(9).reshape(3, 3).astype(str)))
