@@ -9,13 +9,13 @@ from alf_like import configurable
 from alf_like.core.nest import Nest
 from alf_like.core.specs import TensorSpec, action_mask
 from alf_like.networks.distributions import Distribution
-from alf_like.networks.encoder import ConvLayers, FcLayers, LayerSize, Network, build_encoder
+from alf_like.networks.encoder import ConvLayers, FcLayers, LayerSize, NetworkWithEncoder
 from alf_like.networks.layers import Activation, linear_head
 from alf_like.networks.projections import CategoricalProjectionNetwork, NormalProjectionNetwork
 
 
 @configurable(denylist=["observation_spec", "action_spec"])
-class ActorDistributionNetwork(Network):
+class ActorDistributionNetwork(NetworkWithEncoder):
     """A distribution over actions. An observation's `action_mask` rules illegal ones out."""
 
     def __init__(
@@ -30,16 +30,12 @@ class ActorDistributionNetwork(Network):
         continuous_projection_net_ctor: Callable[..., nn.Module] = NormalProjectionNetwork,
         gru_hidden_size: LayerSize | None = None,
     ) -> None:
-        super().__init__()
-        self.encoder = build_encoder(observation_spec, locals())
+        super().__init__(observation_spec, locals())
         self._is_discrete = action_spec.is_discrete
         project = (
             CategoricalProjectionNetwork if self._is_discrete else continuous_projection_net_ctor
         )
         self.projection = project(self.encoder.output_size, action_spec)
-
-    def initial_state(self, batch_size: int) -> Nest:
-        return self.encoder.initial_state(batch_size)
 
     def forward(
         self, observation: Nest, state: Nest = (), step_type: Tensor | None = None
@@ -51,7 +47,7 @@ class ActorDistributionNetwork(Network):
 
 
 @configurable(denylist=["observation_spec", "action_spec"])
-class ActorNetwork(Network):
+class ActorNetwork(NetworkWithEncoder):
     """A deterministic continuous action in [-1, 1]."""
 
     def __init__(
@@ -64,13 +60,9 @@ class ActorNetwork(Network):
         activation: Activation = torch.relu,
         gru_hidden_size: LayerSize | None = None,
     ) -> None:
-        super().__init__()
-        self.encoder = build_encoder(observation_spec, locals())
+        super().__init__(observation_spec, locals())
         self.head = linear_head(self.encoder.output_size, action_spec.numel)
         self._shape = action_spec.shape
-
-    def initial_state(self, batch_size: int) -> Nest:
-        return self.encoder.initial_state(batch_size)
 
     def forward(
         self, observation: Nest, state: Nest = (), step_type: Tensor | None = None

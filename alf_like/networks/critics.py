@@ -14,13 +14,14 @@ from alf_like.networks.encoder import (
     FcLayers,
     LayerSize,
     Network,
+    NetworkWithEncoder,
     build_encoder,
 )
 from alf_like.networks.layers import Activation, linear_head
 
 
 @configurable(denylist=["observation_spec"])
-class ValueNetwork(Network):
+class ValueNetwork(NetworkWithEncoder):
     """V(s)."""
 
     def __init__(
@@ -33,12 +34,8 @@ class ValueNetwork(Network):
         orthogonal_init: bool = True,
         gru_hidden_size: LayerSize | None = None,
     ) -> None:
-        super().__init__()
-        self.encoder = build_encoder(observation_spec, locals())
+        super().__init__(observation_spec, locals())
         self.head = linear_head(self.encoder.output_size, 1, 1.0 if orthogonal_init else None)
-
-    def initial_state(self, batch_size: int) -> Nest:
-        return self.encoder.initial_state(batch_size)
 
     def forward(
         self, observation: Nest, state: Nest = (), step_type: Tensor | None = None

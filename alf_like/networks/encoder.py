@@ -121,3 +121,14 @@ def build_encoder(input_spec: Nest, arguments: Mapping[str, Any]) -> EncodingNet
     """
     _, *names = inspect.signature(EncodingNetwork).parameters
     return EncodingNetwork(input_spec, **{n: arguments[n] for n in names if n in arguments})
+
+
+class NetworkWithEncoder(Network):
+    """Its `encoder` comes from `build_encoder`, and has all of its recurrent state."""
+
+    def __init__(self, input_spec: Nest, arguments: Mapping[str, Any]) -> None:
+        super().__init__()
+        self.encoder = build_encoder(input_spec, arguments)
+
+    def initial_state(self, batch_size: int) -> Nest:
+        return self.encoder.initial_state(batch_size)

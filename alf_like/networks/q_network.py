@@ -11,7 +11,7 @@ from alf_like.core.checks import NonNegative
 from alf_like.core.errors import ConfigError
 from alf_like.core.nest import Nest
 from alf_like.core.specs import TensorSpec, action_mask
-from alf_like.networks.encoder import ConvLayers, FcLayers, LayerSize, Network, build_encoder
+from alf_like.networks.encoder import ConvLayers, FcLayers, LayerSize, Network, NetworkWithEncoder
 from alf_like.networks.layers import Activation, mlp_head
 from alf_like.ops.masking import mask_illegal
 
@@ -34,7 +34,7 @@ class _PerAction(nn.Module):
 
 
 @configurable(denylist=["observation_spec", "action_spec"])
-class QNetwork(Network):
+class QNetwork(NetworkWithEncoder):
     """Q(s, a) for every discrete action, `[..., A]`. An illegal action's value is -1e30.
 
     Args:
@@ -64,8 +64,7 @@ class QNetwork(Network):
         head_ctor: Callable[..., Network] | None = None,
         latent_ctor: Callable[..., nn.Module] | None = None,
     ) -> None:
-        super().__init__()
-        self.encoder = build_encoder(observation_spec, locals())
+        super().__init__(observation_spec, locals())
         self.latent: Any = latent_ctor and latent_ctor(self.encoder.output_size, observation_spec)
         last: Any = self.latent or self.encoder
         size, num_actions = last.output_size, action_spec.num_categories[0]
@@ -92,9 +91,6 @@ class QNetwork(Network):
                 "Override both."
             )
         self.gives_plain_values = not (head_ctor or latent_ctor) and noisy_std is None
-
-    def initial_state(self, batch_size: int) -> Nest:
-        return self.encoder.initial_state(batch_size)
 
     def forward(
         self, observation: Nest, state: Nest = (), step_type: Tensor | None = None
