@@ -62,12 +62,14 @@ def run(name: str, arguments: list[str]) -> int:
     options, is_published = parse(name, arguments)
     command = f"{COMMAND} {name} {'' if is_published else shlex.join(arguments)}".strip()
     result, misses, start = store.new_result(command), [], time.monotonic()
+    # A tiny trial is too short to reach a speed or a score, but a check must hold at any size.
+    has_targets = not options.quick or suites.NAMES[name] == "checks"
     try:
         for item in suites.load(name).run(options):
             if isinstance(item, Table):
                 result["tables"][item.name] = item.rows
                 print(f"\n{markdown(item.rows)}", flush=True)
-            else:
+            elif has_targets:
                 misses.append(item)
     finally:  # What a long run has measured before it fails is too slow to lose.
         result |= {"missed": misses, "minutes": round((time.monotonic() - start) / 60, 1)}

@@ -104,6 +104,13 @@ def test_a_trial_leaves_the_stored_figures(stand_in, option):
     assert option in (store.TRIALS / "speed.json").read_text()
 
 
+@pytest.mark.parametrize(("name", "exit_code"), [("speed", 0), ("muzero", 0), ("kills", 1)])
+def test_only_a_check_has_targets_in_a_tiny_trial(name, exit_code, monkeypatch):
+    monkeypatch.setattr(suites.load(name), "run", lambda options: iter(["a target"]))
+    monkeypatch.setattr(suites.load(name), "findings", lambda tables: [])
+    assert entry.main([name, "--quick"]) == exit_code
+
+
 def test_a_failed_run_keeps_its_tables_apart(stand_in):
     before = store.read("speed")
     stand_in.items.append(Failure())
