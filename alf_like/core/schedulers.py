@@ -156,40 +156,29 @@ class StepScheduler(_Piecewise):
 
 
 @configurable
+@dataclasses.dataclass(eq=False, repr=False)
 class ExponentialScheduler(Scheduler):
     """`initial_value * decay_rate ** (progress / decay_time)`."""
 
-    def __init__(
-        self,
-        progress_type: ProgressType,
-        initial_value: float,
-        decay_rate: Positive,
-        decay_time: Positive,
-    ) -> None:
-        super().__init__(progress_type)
-        self.initial_value = initial_value
-        self.decay_rate = decay_rate
-        self.decay_time = decay_time
+    progress_type: ProgressType
+    initial_value: float
+    decay_rate: Positive
+    decay_time: Positive
 
     def value_at(self, progress: float) -> float:
         return self.initial_value * self.decay_rate ** (progress / self.decay_time)
 
 
 @configurable
+@dataclasses.dataclass(eq=False, repr=False)
 class StepDecayScheduler(Scheduler):
     """`initial_value * decay_rate ** floor(progress / decay_time)`, down to `final_value`."""
 
-    def __init__(
-        self,
-        progress_type: ProgressType,
-        initial_value: NonNegative,
-        decay_rate: Fraction,
-        decay_time: Positive,
-        final_value: NonNegative = 0.0,
-    ) -> None:
-        super().__init__(progress_type)
-        self.initial_value, self.final_value = initial_value, final_value
-        self.decay_rate, self.decay_time = decay_rate, decay_time
+    progress_type: ProgressType
+    initial_value: NonNegative
+    decay_rate: Fraction
+    decay_time: Positive
+    final_value: NonNegative = 0.0
 
     def value_at(self, progress: float) -> float:
         steps = math.floor(progress / self.decay_time + 1e-9)  # 0.3 / 0.1 is just under 3.
@@ -197,14 +186,14 @@ class StepDecayScheduler(Scheduler):
 
 
 @configurable
+@dataclasses.dataclass(eq=False, repr=False)
 class GaussianDecayScheduler(Scheduler):
     """From `initial_value` to `final_value`, as `exp(-(progress / width) ** 2 / 2)` falls to 0."""
 
-    def __init__(
-        self, progress_type: ProgressType, initial_value: float, final_value: float, width: Positive
-    ) -> None:
-        super().__init__(progress_type)
-        self.initial_value, self.final_value, self.width = initial_value, final_value, width
+    progress_type: ProgressType
+    initial_value: float
+    final_value: float
+    width: Positive
 
     def value_at(self, progress: float) -> float:
         distance = progress / self.width

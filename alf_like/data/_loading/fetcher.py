@@ -10,7 +10,7 @@ from torch import Tensor
 
 from alf_like.core._streams import isolated_streams
 from alf_like.core.nest import Nest
-from alf_like.data._loading.worker import LoaderWorker, Order
+from alf_like.data._loading.worker import LoaderWorker
 from alf_like.data.samples import Indices, Samples
 
 
@@ -53,13 +53,13 @@ class Fetcher:
                 return
             for number in range(len(self._workers), self._num_workers):
                 self._workers.append(LoaderWorker(number, self._read, self._timeout))
-            orders: collections.deque[Order] = collections.deque()
+            results: collections.deque[Callable[[], Nest]] = collections.deque()
             for worker, job in zip(itertools.cycle(tuple(self._workers)), jobs):
-                orders.append(worker.submit(job, while_waiting))
-                if len(orders) > self._num_workers:
-                    yield orders.popleft().result(while_waiting)
-            while orders:
-                yield orders.popleft().result(while_waiting)
+                results.append(worker.submit(job, while_waiting))
+                if len(results) > self._num_workers:
+                    yield results.popleft()()
+            while results:
+                yield results.popleft()()
         except Exception:
             self.has_failed = True
             raise

@@ -3,12 +3,10 @@
 It writes each into shared memory and then sends a short message, so neither side blocks the other.
 """
 
-from __future__ import annotations
-
-import dataclasses
 import functools
 import pickle
 from collections.abc import Callable
+from concurrent.futures import Future
 from typing import IO, Any
 
 import gin
@@ -22,65 +20,58 @@ from alf_like.core.errors import ConfigError, TrainingError
 from alf_like.core.nest import Nest, map_structure
 
 
-@dataclasses.dataclass
-class Order:
-    """A job that a worker has been given. Its error waits until the batch is asked for."""
-
-    worker: LoaderWorker
-    batch: Nest = None
-    error: Exception | None = None
-
-    def result(self, while_waiting: Callable[[], object]) -> Nest:
-        while self.worker.order is self:
-            self.worker.poll(self, while_waiting)
-        if self.error is not None:
-            raise self.error
-        return self.batch
-
-
 class LoaderWorker:
-    """The trainer's end of a worker that calls `read(job)`. `order` is the job that it is on."""
+    """The trainer's end of a worker that calls `read(job)`."""
 
     def __init__(self, number: int, read: Callable[[Any], Nest], timeout: float) -> None:
-        self.order: Order | None = None
+        self._pending: Future[Nest] | None = None
         self._timeout, self._waited = timeout, 0.0
         self._ending: str | None = None
         self._memory = nameless_file()
         self._child = Fork(f"loader worker {number}", functools.partial(self._serve, read))
 
-    def submit(self, job: Any, while_waiting: Callable[[], object]) -> Order:
-        """Finishes the previous order first, whether or not anyone still wants it."""
-        while self.order is not None:
-            self.poll(self.order, while_waiting)
-        self.order, self._waited = Order(self), 0.0
-        self._child.send(0, (job, gin.current_scope()))
-        return self.order
+    def submit(self, job: Any, while_waiting: Callable[[], object]) -> Callable[[], Nest]:
+        """Returns a function that waits for the batch, or raises what reading it raised.
 
-    def poll(self, order: Order, while_waiting: Callable[[], object]) -> None:
-        """Wait a moment for the order. Only such waiting counts towards the timeout.
-
-        A worker that is lost or late is closed, and the next call says why.
+        The previous job is finished first, whether or not anyone still wants its batch.
         """
+        while self._pending is not None:
+            self._poll(self._pending, while_waiting)
+        batch = self._pending = Future()
+        self._waited = 0.0
+        self._child.send(0, (job, gin.current_scope()))
+
+        def result() -> Nest:
+            while not batch.done():
+                self._poll(batch, while_waiting)
+            return batch.result()
+
+        return result
+
+    def _poll(self, batch: Future[Nest], while_waiting: Callable[[], object]) -> None:
+        """Wait a moment for the batch. Only such waiting counts towards the timeout."""
         if self._ending is not None:
             raise TrainingError(self._ending)
-        if not self._child.has_news():
-            self._waited += WATCH_SECONDS
-            if self._waited < self._timeout:
-                while_waiting()
-                return
-            return self.close(
+        if self._child.has_news():
+            try:
+                self._child.receive(0, 0)
+                with self._rewound("rb") as file:
+                    batch.set_result(pickle.load(file))
+            except Lost as loss:
+                self.close(str(loss))
+                raise
+            except (ConfigError, TrainingError) as error:
+                batch.set_exception(error)
+            self._pending = None
+            return
+        self._waited += WATCH_SECONDS
+        if self._waited >= self._timeout:
+            self.close(
                 f"{self._child.name} did not read its batch within TrainerConfig.loader_timeout "
                 f"({self._timeout:g} s)."
             )
-        try:
-            self._child.receive(0, 0)
-            with self._rewound("rb") as file:
-                order.batch = pickle.load(file)
-        except Lost as loss:
-            return self.close(str(loss))
-        except (ConfigError, TrainingError) as error:
-            order.error = error
-        self.order = None
+            raise TrainingError(self._ending)
+        while_waiting()
 
     def close(self, ending: str | None = None) -> None:
         """The worker has nothing to save, so it is given no time to finish."""

@@ -48,9 +48,12 @@ class InProcessEnvironment(BatchedEnvironment):
     def _start_episode(self, row: int) -> None:
         self._has_ended[row], self._returns[row], self._lengths[row] = False, 0.0, 0
         self._extras[row] = {}
+        self._arrays.step_type[row], self._arrays.discount[row] = StepType.FIRST, 1
+        self._arrays.reward[row] = self._arrays.prev_action[row] = 0
 
-    def _end_episode(self, row: int) -> None:
-        self._has_ended[row] = True
+    def _end_episode(self, row: int, terminated: Any) -> None:
+        self._cut_off(row)
+        self._arrays.discount[row] = not terminated
         totals = float(self._returns[row]), int(self._lengths[row])
         self._finished.append(_Episode(self._ids[row], *totals, self._extras[row]))
 
@@ -73,6 +76,6 @@ class InProcessEnvironment(BatchedEnvironment):
         self._extras[row] = dict(extras)
 
     def _cut_off(self, row: int) -> None:
-        """End an episode that is lost as if at a time limit, without counting it."""
+        """End an episode as if at a time limit, without counting it."""
         self._has_ended[row] = True
         self._arrays.step_type[row] = StepType.LAST

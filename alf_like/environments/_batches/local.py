@@ -34,12 +34,11 @@ class LocalEnvironment(InProcessEnvironment):
                     Interface.of(env, info_keys)
                 self._resumables.append(Resumable(env, derive_seed(seed, "environment", env_id)))
             super().__init__(Interface.of(self._resumables[0].env, info_keys), ids)
-            arrays = self._arrays
             self._convert_actions = self._interface.action_converter()
             self._has_vector_reward = bool(self._interface.reward_shape)
             # A memoryview stores one number in half the time that an array takes.
-            self._step_types, self._discounts = arrays.step_type.data, arrays.discount.data
-            self._rewards = arrays.reward if self._has_vector_reward else arrays.reward.data
+            rewards = self._arrays.reward
+            self._rewards = rewards if self._has_vector_reward else rewards.data
             self._reset([None] * len(ids))
             if_refused.pop_all()
 
@@ -52,9 +51,6 @@ class LocalEnvironment(InProcessEnvironment):
         observation, info = self._resumables[row].reset(seed)
         self._start_episode(row)
         self._write_observation(row, observation)
-        self._step_types[row] = StepType.FIRST
-        self._rewards[row] = self._arrays.prev_action[row] = 0
-        self._discounts[row] = 1
         self._note_info(row, info or {})
 
     def _step(self, actions: np.ndarray) -> int:
@@ -91,11 +87,9 @@ class LocalEnvironment(InProcessEnvironment):
                 self._note_info(row, info)
             # The step type and the discount are written only when they change.
             if terminated or truncated:
-                self._step_types[row] = StepType.LAST
-                self._discounts[row] = not terminated
-                self._end_episode(row)
+                self._end_episode(row, terminated)
             elif length == 1:
-                self._step_types[row] = StepType.MID
+                self._arrays.step_type[row] = StepType.MID
         self._check_observations()
         return num_steps
 

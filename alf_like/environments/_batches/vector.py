@@ -71,19 +71,13 @@ class VectorEnvironment(InProcessEnvironment):
         self._device = next((x.device for x in flatten(observations) if is_tensor(x)), None)
         self._num_calls += 1
         self._is_lost = False
-        self._arrays.discount[...] = 1
         for row in self._ids:
-            self._start_row(row)
+            self._start_episode(row)
         self._write_observation(..., observations)
         self._note_infos(info)
         self._check_observations()
         if self._window is not None:
             self._window.reset()
-
-    def _start_row(self, row: int) -> None:
-        self._start_episode(row)
-        self._arrays.step_type[row] = StepType.FIRST
-        self._arrays.reward[row] = self._arrays.prev_action[row] = 0
 
     def _step(self, actions: np.ndarray) -> int:
         if self._is_lost:
@@ -113,13 +107,11 @@ class VectorEnvironment(InProcessEnvironment):
         arrays.discount[...] = 1
         fillers = self._has_ended.nonzero()[0].tolist()
         for row in fillers:
-            self._start_row(row)
+            self._start_episode(row)
         self._write_observation(..., observations)
         self._note_infos(info)
         for row in np.logical_or(terminated, truncated).nonzero()[0].tolist():
-            arrays.step_type[row] = StepType.LAST
-            arrays.discount[row] = not terminated[row]
-            self._end_episode(row)
+            self._end_episode(row, terminated[row])
         self._check_observations()
         if self._window is not None:
             self._window.step(None)
