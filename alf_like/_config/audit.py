@@ -7,8 +7,8 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from alf_like._config import gin_names, gin_session
-from alf_like._config.statements import Binding, Macro, Reference, leaves
-from alf_like.core.errors import _suggest
+from alf_like._config.statements import Binding, Macro, Reference, leaves, references
+from alf_like.core.errors import ConfigError, _suggest
 
 # No class builds these by itself, so swapping a class cannot be why they are unused.
 _ONLY_BY_REFERENCE = ("alf_like.data.transformers", "alf_like.data.reward_noise", "alf_like.core")
@@ -76,16 +76,11 @@ class _Audit:
         scopes = ("/".join(parts[:length]) for length in range(len(parts), -1, -1))
         return next(filter(None, (self._final.get((s, selector, parameter)) for s in scopes)), None)
 
-    def _references(self, value: Any) -> Iterator[Reference]:
-        pending = [value]
-        seen: set[str] = set()
-        while pending:
-            for leaf in leaves(pending.pop()):
-                if isinstance(leaf, Reference):
-                    yield leaf
-                elif isinstance(leaf, Macro) and leaf.name in self._macros.keys() - seen:
-                    seen.add(leaf.name)
-                    pending.append(self._macros[leaf.name].value)
+    def _references(self, value: Any) -> list[Reference]:
+        try:
+            return references(gin_session.expand_macros(value, gin_session.session().macros))
+        except ConfigError:  # A binding that was replaced may name a macro that is not defined.
+            return references(value)
 
     def _reached_from(self, values: list[Any]) -> set[_Entry]:
         """The bindings that would configure what `values` refer to, and so on from those."""

@@ -93,9 +93,8 @@ def plain_values(configuration: Configuration) -> dict[str, Any]:
             return {key: plain(item) for key, item in value.items()}
         return [plain(item) for item in value] if isinstance(value, list | tuple) else value
 
-    return {
-        b.key: plain(_expand(b.value, macros, ())) for b in configuration.bindings if b.parameter
-    }
+    bindings = (binding for binding in configuration.bindings if binding.parameter)
+    return {binding.key: plain(expand_macros(binding.value, macros)) for binding in bindings}
 
 
 def session() -> Configuration:
@@ -210,10 +209,7 @@ def _import(module: str, where: str) -> None:
 
 
 def _bind(binding: Binding, macros: Mapping[str, Any]) -> None:
-    try:
-        expanded = _expand(binding.value, macros, ())
-    except TypeError:
-        raise ConfigError("a dictionary's key cannot be a list or a dictionary.") from None
+    expanded = expand_macros(binding.value, macros)
     value = map_leaves(_to_gin, binding.value)
     if not binding.parameter:
         gin.bind_parameter((binding.key, _MACRO, "value"), value)
@@ -235,9 +231,7 @@ def _bind(binding: Binding, macros: Mapping[str, Any]) -> None:
         checked_argument(record.name, function, binding.parameter, map_leaves(_stand_in, expanded))
 
 
-def _expand(value: Any, macros: Mapping[str, Any], parents: tuple[str, ...]) -> Any:
-    """`value` with its macros replaced."""
-
+def expand_macros(value: Any, macros: Mapping[str, Any], parents: tuple[str, ...] = ()) -> Any:
     def expand(leaf: Any) -> Any:
         if not isinstance(leaf, Macro) or gin.config._CONSTANTS.matching_selectors(leaf.name):
             return leaf
@@ -246,7 +240,7 @@ def _expand(value: Any, macros: Mapping[str, Any], parents: tuple[str, ...]) -> 
         if leaf.name not in macros:
             advice = _suggest(leaf.name, macros) or f" Add a line `{leaf.name} = ...`."
             raise ConfigError(f"%{leaf.name} is not defined.{advice}")
-        return _expand(macros[leaf.name], macros, (*parents, leaf.name))
+        return expand_macros(macros[leaf.name], macros, (*parents, leaf.name))
 
     return map_leaves(expand, value)
 

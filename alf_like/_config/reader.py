@@ -9,6 +9,7 @@ import sys
 import tokenize
 from collections.abc import Sequence
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any, NoReturn
 
 from gin import config_parser
@@ -67,14 +68,6 @@ def _find(name: str, folders: Sequence[Path], where: str) -> Path:
     examples = ", ".join(sorted(path.stem for path in examples_folder().glob("*.gin")))
     advice = _suggest(name, near) or f" The bundled examples are {examples}."
     raise ConfigError(f"{where}: there is no file or bundled example '{name}'.{advice}")
-
-
-class _Delegate(config_parser.ParserDelegate):  # type: ignore[misc]
-    def configurable_reference(self, scoped_configurable_name: str, evaluate: bool) -> Reference:
-        return Reference(scoped_configurable_name, evaluate)
-
-    def macro(self, macro_name: str) -> Macro:
-        return Macro(macro_name)
 
 
 class _Reader:
@@ -145,7 +138,7 @@ class _Parser(config_parser.ConfigParser):  # type: ignore[misc]
 
     def __init__(self, text: str) -> None:
         self._bracket_lines: list[int] = []
-        super().__init__(text, _Delegate())
+        super().__init__(text, SimpleNamespace(configurable_reference=Reference, macro=Macro))
 
     def _fail(self, problem: str) -> NoReturn:
         raise _Unreadable(self._current_token.start[0], problem)
