@@ -3,13 +3,16 @@
 import dataclasses
 import hashlib
 import json
+from collections.abc import Sequence
 
 import numpy as np
+import torch
+from torch import Tensor
 
 from alf_like.core._configurable import configurable
 from alf_like.core.checks import Count, Fraction, PositiveCount
 from alf_like.core.errors import ConfigError
-from alf_like.data._views import Subset, Unlabeled
+from alf_like.core.nest import Nest, map_structure
 from alf_like.data.samples import Data, Indices, Samples
 
 _SPLITS = ("train", "validation", "test", "unlabeled")
@@ -77,7 +80,7 @@ def _at_most(samples: Samples, count: int, seed: int) -> Samples:
         return samples
     hashes, labels = _hashes_and_labels(samples, f"subset {seed}")
     ranks, sizes = _ranks(hashes, labels)
-    return Subset(samples, np.lexsort((hashes, ranks / sizes))[:count])
+    return _Subset(samples, np.lexsort((hashes, ranks / sizes))[:count])
 
 
 def _carve(train: Samples, shares: dict[str, float], seed: int) -> dict[str, Samples]:
@@ -110,9 +113,9 @@ def _carve(train: Samples, shares: dict[str, float], seed: int) -> dict[str, Sam
                 parameter,
             )
         is_chosen = np.isin(groups, chosen)
-        splits[name] = Subset(train, np.flatnonzero(is_chosen))
+        splits[name] = _Subset(train, np.flatnonzero(is_chosen))
         is_train &= ~is_chosen
-    return {**splits, "train": Subset(train, np.flatnonzero(is_train))}
+    return {**splits, "train": _Subset(train, np.flatnonzero(is_train))}
 
 
 def _hide_labels(data: Data, count: int, seed: int) -> Data:
@@ -125,7 +128,53 @@ def _hide_labels(data: Data, count: int, seed: int) -> Data:
             "split_data.num_labels",
         )
     kept, hidden = np.split(np.lexsort((hashes, _ranks(hashes, labels)[0])), [count])
-    parts = [part for part in (data.unlabeled, Subset(data.train, hidden)) if part]
+    parts = [part for part in (data.unlabeled, _Subset(data.train, hidden)) if part]
     return dataclasses.replace(
-        data, train=Subset(data.train, kept), unlabeled=Unlabeled(parts) if parts else None
+        data, train=_Subset(data.train, kept), unlabeled=_Unlabeled(parts) if parts else None
     )
+
+
+class _Subset(Samples):
+    """The samples at `indices`, in their original order."""
+
+    def __init__(self, samples: Samples, indices: Indices) -> None:
+        self._samples, self._indices = samples, np.sort(indices)
+        self.labels = None if samples.labels is None else samples.labels[self._indices]
+        self.is_random = samples.is_random
+
+    def __len__(self) -> int:
+        return len(self._indices)
+
+    def take(self, indices: Indices) -> tuple[Nest, Tensor | None]:
+        return self._samples.take(self._indices[indices])
+
+    def keys(self) -> Sequence[str]:
+        keys = self._samples.keys()
+        return [keys[index] for index in self._indices.tolist()]
+
+
+class _Unlabeled(Samples):
+    """The inputs of `parts`, one after another, without their targets."""
+
+    def __init__(self, parts: Sequence[Samples]) -> None:
+        self._parts = parts
+        self._starts = np.cumsum([0, *map(len, parts)])
+        self.is_random = any(part.is_random for part in parts)
+
+    def __len__(self) -> int:
+        return int(self._starts[-1])
+
+    def take(self, indices: Indices) -> tuple[Nest, None]:
+        owners = np.searchsorted(self._starts, indices, side="right") - 1
+        batches = [
+            self._parts[owner].take(indices[owners == owner] - self._starts[owner])[0]
+            for owner in np.unique(owners)
+        ]
+        order = np.argsort(np.argsort(owners, kind="stable"))
+        if isinstance(batches[0], list):
+            texts = [text for batch in batches for text in batch]
+            return [texts[index] for index in order], None
+        return map_structure(lambda *pieces: torch.cat(pieces)[order], *batches), None
+
+    def keys(self) -> Sequence[str]:
+        return [key for keys in (part.keys() for part in self._parts) for key in keys]

@@ -17,7 +17,7 @@ from alf_like._process.lifetime import waking_politely
 from alf_like.core._plain import decode, encode
 from alf_like.core._streams import GlobalStreams, derive_seed
 from alf_like.environments._batches.local import LocalEnvironment
-from alf_like.environments._batches.shared_rows import SharedRows
+from alf_like.environments._batches.workers import SharedRows
 
 _AWAKE_SECONDS = 0.001
 
