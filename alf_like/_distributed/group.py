@@ -21,7 +21,7 @@ from torch import Tensor, distributed
 from torch._C._distributed_c10d import FileStore, PrefixStore
 from torch.distributed.rendezvous import rendezvous
 
-from alf_like._process.lifetime import START_SECONDS, waking_politely
+from alf_like._process.lifetime import START_SECONDS, batch_scheduling
 from alf_like.core import _ranks
 from alf_like.core.errors import ConfigError, TrainingError, _cause
 
@@ -245,7 +245,7 @@ def joined(on_gpu: bool, timeout: float) -> Iterator[_ranks.Ranks]:
     group = _launched_group(timeout) if own is None else _own_group(own, timeout)
     # Gloo's network thread spins while another holds its lock. If it takes that one's core, a sum
     # takes 2 ms in place of 0.3.
-    with _on_loopback() if own else contextlib.nullcontext(), waking_politely():
+    with _on_loopback() if own else contextlib.nullcontext(), batch_scheduling():
         group._open(on_gpu)
     try:
         with _ranks.using(group):

@@ -60,7 +60,7 @@ class Channel:
         self._socket.close()
 
 
-def nameless_file() -> IO[bytes]:
+def anonymous_file() -> IO[bytes]:
     """A file that the system frees with the last process that holds it, however that ends."""
     if sys.platform == "linux" and hasattr(os, "memfd_create"):
         return open(os.memfd_create("alf_like"), "r+b")

@@ -13,8 +13,8 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from alf_like._process.channel import Channel, HungUp
-from alf_like._process.lifetime import WATCH_SECONDS, describe_error, live_as_long_as
-from alf_like._process.signals import handling_signals, hidden_from_children
+from alf_like._process.lifetime import WATCH_SECONDS, describe_error, exit_with_parent
+from alf_like._process.signals import blocking_signals, handling_signals
 from alf_like.core.errors import ConfigError, TrainingError
 
 _CLOSE_SECONDS = 2.0
@@ -53,7 +53,7 @@ class Child:
         command = [sys.executable, "-P", "-m", module, *map(str, numbers)]
         variables = {"OMP_NUM_THREADS": "1"} | os.environ
         variables["PYTHONPATH"] = os.pathsep.join(entry or os.getcwd() for entry in sys.path)
-        with theirs, hidden_from_children():
+        with theirs, blocking_signals():
             self.process = subprocess.Popen(
                 command,
                 pass_fds=files,
@@ -87,7 +87,7 @@ class Child:
             raise TrainingError(f"{self.name} failed: {content}")
         return code, content
 
-    def has_news(self) -> bool:
+    def is_ready(self) -> bool:
         """Whether, within a moment, there is a message or a death for `receive` to report."""
         return self._channel.wait(WATCH_SECONDS) or self._exit_code(0) is not None
 
@@ -108,7 +108,7 @@ def _describe_exit(code: int | None) -> str:
     return f"was killed by {signal.Signals(-code).name}" if code < 0 else f"exited with code {code}"
 
 
-def dismiss(children: Iterable[Child], seconds: float = _CLOSE_SECONDS) -> None:
+def shut_down(children: Iterable[Child], seconds: float = _CLOSE_SECONDS) -> None:
     """Hang up, and kill those that have not ended by themselves in time."""
     children = list(children)
     for child in children:
@@ -128,7 +128,7 @@ def connect(ends_itself: bool = False, takes_signals: bool = False) -> tuple[Cha
     """
     parent, from_main_thread, *files = map(int, sys.argv[1:])
     if not ends_itself:
-        live_as_long_as(parent, bool(from_main_thread), takes_signals)
+        exit_with_parent(parent, bool(from_main_thread), takes_signals)
     for file in files:
         os.set_inheritable(file, False)
     return Channel(socket.socket(fileno=files[0])), files[1:]

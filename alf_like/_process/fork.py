@@ -19,8 +19,8 @@ import torch
 
 from alf_like._process.channel import Channel, HungUp
 from alf_like._process.child import Child
-from alf_like._process.lifetime import live_as_long_as
-from alf_like._process.signals import hidden_from_children
+from alf_like._process.lifetime import exit_with_parent
+from alf_like._process.signals import blocking_signals
 
 _EXIT_SECONDS = 2.0
 
@@ -55,12 +55,12 @@ def fork(function: Callable[[], None]) -> psutil.Process:
     """The copy computes on one thread, ignores the trainer's signals and never outlives us."""
     parent, from_main_thread = os.getpid(), threading.current_thread() is threading.main_thread()
     flush_output()  # Or the copy would print it again.
-    with hidden_from_children():
+    with blocking_signals():
         if pid := os.fork():
             return psutil.Process(pid)
         try:
             gc.freeze()  # Our garbage may own files and CUDA memory, which the copy must not free.
-            live_as_long_as(parent, from_main_thread)
+            exit_with_parent(parent, from_main_thread)
             _reopen_files()
             os.environ["OMP_NUM_THREADS"] = "1"
             torch.set_num_threads(1)

@@ -18,7 +18,7 @@ START_SECONDS = 120.0  # For a new process to load its libraries, however short 
 _PR_SET_PDEATHSIG = 1
 
 
-def live_as_long_as(parent: int, from_main_thread: bool, takes_signals: bool = False) -> None:
+def exit_with_parent(parent: int, from_main_thread: bool, takes_signals: bool = False) -> None:
     """The trainer decides when to stop, also when a whole process group is signalled."""
     for number in () if takes_signals else HANDLED_SIGNALS:
         signal.signal(number, signal.SIG_IGN)
@@ -27,17 +27,17 @@ def live_as_long_as(parent: int, from_main_thread: bool, takes_signals: bool = F
     # this signal when the thread that started us ends, so that must be the trainer's main one.
     if sys.platform == "linux" and from_main_thread:
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
-    threading.Thread(target=_exit_with, args=[parent], daemon=True).start()
+    threading.Thread(target=_watch_parent, args=[parent], daemon=True).start()
 
 
-def _exit_with(parent: int) -> None:
+def _watch_parent(parent: int) -> None:
     while os.getppid() == parent:
         time.sleep(WATCH_SECONDS)
     os._exit(1)
 
 
 @contextlib.contextmanager
-def waking_politely() -> Iterator[None]:
+def batch_scheduling() -> Iterator[None]:
     """This thread, and those that it starts in the block, take nobody's core when they wake."""
     with contextlib.ExitStack() as cleanup:
         with contextlib.suppress(OSError):

@@ -65,7 +65,7 @@ def handling_signals() -> Iterator[Requests]:
 
 
 @contextlib.contextmanager
-def hidden_from_children() -> Iterator[None]:
+def blocking_signals() -> Iterator[None]:
     """Processes started in the block, such as the compiler, survive a signal to our group."""
     previous = signal.pthread_sigmask(signal.SIG_BLOCK, HANDLED_SIGNALS)
     try:

@@ -9,7 +9,7 @@ from gymnasium.spaces import Discrete
 from alf_like.core._configurable import configurable
 from alf_like.core.checks import Count, PositiveCount, Range
 from alf_like.core.errors import ConfigError
-from alf_like.environments._recipe import missing_package
+from alf_like.environments._factory import missing_package
 
 _WRAPPERS = "create_environment.gym_env_wrappers"
 

@@ -12,7 +12,7 @@ from alf_like.environments._batches.backends import VECTOR_BACKENDS
 from alf_like.environments._batches.local import LocalEnvironment
 from alf_like.environments._batches.vector import VectorEnvironment
 from alf_like.environments._batches.workers import WorkerEnvironment
-from alf_like.environments._recipe import CannotRender, Recipe
+from alf_like.environments._factory import CannotRender, EnvironmentFactory
 from alf_like.environments.batched import BatchedEnvironment
 
 _BACKENDS = ("gymnasium", *VECTOR_BACKENDS)
@@ -64,12 +64,12 @@ def create_environment(
             env, limit = VECTOR_BACKENDS[backend](env_name, size, arguments, max_episode_steps)
             batch = VectorEnvironment(env, seed, keys, limit, has_window)
         else:
-            recipe = Recipe(env_name, max_episode_steps, arguments, gym_env_wrappers)
+            make = EnvironmentFactory(env_name, max_episode_steps, arguments, gym_env_wrappers)
             if num_workers := min(num_workers, size):
-                batch = WorkerEnvironment(recipe, size, seed, keys, num_workers, step_timeout)
+                batch = WorkerEnvironment(make, size, seed, keys, num_workers, step_timeout)
             else:
-                batch = LocalEnvironment(recipe, range(size), seed, keys)
-            batch._modules = recipe.modules
+                batch = LocalEnvironment(make, range(size), seed, keys)
+            batch._modules = make.modules
     batch._name, batch._whole_size = env_name, num_parallel_environments
     return batch
 

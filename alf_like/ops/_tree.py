@@ -38,7 +38,7 @@ class Trees(NamedTuple):
     bounds: Tensor
 
     @classmethod
-    def planted(cls, prior: Tensor, value: Tensor, num_simulations: int) -> "Trees":
+    def from_roots(cls, prior: Tensor, value: Tensor, num_simulations: int) -> "Trees":
         size, num_actions = prior.shape
         shape = (size, num_simulations + 1)
         trees = cls(

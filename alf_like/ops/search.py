@@ -82,7 +82,7 @@ def puct_search(
         prior = prior + _on_host(exploration_fraction) * (
             dirichlet_noise(dirichlet_alpha, mask) - prior
         )
-    trees = Trees.planted(prior, root.value.cpu(), num_simulations)
+    trees = Trees.from_roots(prior, root.value.cpu(), num_simulations)
     if known_value_bounds is not None:
         trees.bounds.copy_(torch.tensor(known_value_bounds))
 
@@ -120,7 +120,7 @@ def gumbel_search(
         temperature: The scale of the Gumbel noise on the root's logits. The paper explores with 1.
     """
     logits, mask = _legal_logits(root)
-    trees = Trees.planted(logits.softmax(-1), root.value.cpu(), num_simulations)
+    trees = Trees.from_roots(logits.softmax(-1), root.value.cpu(), num_simulations)
     scores = logits
     if isinstance(temperature, Tensor) or temperature:
         scores = logits + _on_host(temperature) * gumbel_noise(logits.shape)

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from alf_like._distributed import group
-from alf_like._process.child import Child, dismiss
+from alf_like._process.child import Child, shut_down
 from alf_like._process.pickling import Pickled
 from alf_like.core.errors import ConfigError, TrainingError
 
@@ -42,7 +42,7 @@ def further_ranks(count: int, root: Path) -> Iterator[None]:
             folder = cleanup.enter_context(tempfile.TemporaryDirectory(prefix="alf_like-"))
             file, pickled = os.path.join(folder, "store"), Pickled.of(root)
             children: dict[int, Child] = {}
-            cleanup.callback(lambda: dismiss(children.values(), _CLOSE_SECONDS))
+            cleanup.callback(lambda: shut_down(children.values(), _CLOSE_SECONDS))
             for rank in range(1, count):
                 children[rank] = Child(f"rank {rank}", f"{__package__}._rank_main")
                 children[rank].send(0, (pickled, rank, count, file))

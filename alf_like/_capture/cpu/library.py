@@ -17,7 +17,7 @@ import subprocess
 import tempfile
 from pathlib import Path
 
-from alf_like._process.signals import hidden_from_children
+from alf_like._process.signals import blocking_signals
 
 _log = logging.getLogger(__name__)
 
@@ -47,7 +47,7 @@ def cache_folder() -> Path:
 
 
 def _run(compiler: tuple[str, ...], source: str, *options: str) -> str:
-    with hidden_from_children():
+    with blocking_signals():
         result = subprocess.run(
             [*compiler, *_FLAGS, *options, "-"], input=source, capture_output=True, text=True
         )

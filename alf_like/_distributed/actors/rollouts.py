@@ -20,7 +20,7 @@ from alf_like._distributed.actors import messages
 from alf_like._distributed.actors.messages import Order, Plan, Weights
 from alf_like._distributed.actors.player import Recipe, packed
 from alf_like._distributed.actors.sources import user_sources
-from alf_like._process.child import Child, Lost, dismiss
+from alf_like._process.child import Child, Lost, shut_down
 from alf_like._process.lifetime import START_SECONDS
 from alf_like._process.pickling import Pickled
 from alf_like._runtime.agent import Agent
@@ -128,7 +128,7 @@ class RemoteRollouts:
             self._order(random_steps, 0)
         # Ray's driver keeps the time of each actor.
         is_late = not self._settings.num_actors and time.monotonic() > self._deadline
-        if not is_late and not self._child.has_news():
+        if not is_late and not self._child.is_ready():
             return False
         code, content = self._child.receive(0, timeout)
         if code == messages.NOTICE:
@@ -186,9 +186,9 @@ class RemoteRollouts:
             return
         self._sender.shutdown(wait=False, cancel_futures=True)
         if not self._settings.num_actors:
-            dismiss([child])
+            shut_down([child])
             return
-        dismiss([child], _RAY_CLOSE_SECONDS)
+        shut_down([child], _RAY_CLOSE_SECONDS)
         with contextlib.suppress(ProcessLookupError):  # What a killed driver has left of Ray.
             os.killpg(child.process.pid, signal.SIGKILL)
 

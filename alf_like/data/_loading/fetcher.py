@@ -12,8 +12,8 @@ import gin
 import torch
 from torch import Tensor
 
-from alf_like._process.channel import Channel, nameless_file
-from alf_like._process.child import Lost, dismiss, report
+from alf_like._process.channel import Channel, anonymous_file
+from alf_like._process.child import Lost, report, shut_down
 from alf_like._process.fork import Fork, flush_output
 from alf_like._process.lifetime import WATCH_SECONDS
 from alf_like.core._streams import isolated_streams
@@ -100,7 +100,7 @@ class _Worker:
         self._pending: Future[Nest] | None = None
         self._timeout, self._waited = timeout, 0.0
         self._ending: str | None = None
-        self._memory = nameless_file()
+        self._memory = anonymous_file()
         self._child = Fork(f"loader worker {number}", functools.partial(self._serve, read))
 
     def submit(self, job: Any, while_waiting: Callable[[], object]) -> Callable[[], Nest]:
@@ -125,7 +125,7 @@ class _Worker:
         """Wait a moment for the batch. Only such waiting counts towards the timeout."""
         if self._ending is not None:
             raise TrainingError(self._ending)
-        if self._child.has_news():
+        if self._child.is_ready():
             try:
                 self._child.receive(0, 0)
                 with self._rewound("rb") as file:
@@ -149,7 +149,7 @@ class _Worker:
     def close(self, ending: str | None = None) -> None:
         """The worker has nothing to save, so it is given no time to finish."""
         self._ending = ending or f"{self._child.name} has been closed."
-        dismiss([self._child], 0)
+        shut_down([self._child], 0)
         self._memory.close()
 
     def _rewound(self, mode: str) -> IO[bytes]:

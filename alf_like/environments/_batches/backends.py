@@ -10,7 +10,7 @@ from gymnasium.vector import AutoresetMode
 
 from alf_like.core.errors import ConfigError, _suggest
 from alf_like.environments._batches.envpool import Pool
-from alf_like.environments._recipe import explaining_refusal, missing_package, registered
+from alf_like.environments._factory import explaining_refusal, missing_package, registered
 
 _BACKEND = "create_environment.backend"
 _ENV_NAME = "create_environment.env_name"

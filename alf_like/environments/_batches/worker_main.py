@@ -13,7 +13,7 @@ from typing import Any
 from alf_like._config import gin_session
 from alf_like._process.channel import Channel
 from alf_like._process.child import connect, report
-from alf_like._process.lifetime import waking_politely
+from alf_like._process.lifetime import batch_scheduling
 from alf_like.core._plain import decode, encode
 from alf_like.core._streams import GlobalStreams, derive_seed
 from alf_like.environments._batches.local import LocalEnvironment
@@ -69,7 +69,7 @@ def _main() -> None:
     channel, (memory,) = connect()
     # A worker that took the trainer's core on waking would hold up the other workers' start.
     # Closing may fail as well, but by then nobody listens.
-    with waking_politely(), contextlib.suppress(Exception), contextlib.ExitStack() as cleanup:
+    with batch_scheduling(), contextlib.suppress(Exception), contextlib.ExitStack() as cleanup:
         try:
             pickled, seed, info_keys, batch_size, ids = channel.receive()[1]
             cleanup.enter_context(pickled.activated(loaded_names_only=True))

@@ -4,18 +4,19 @@ import mmap
 import os
 import pickle
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from alf_like._config import gin_session
-from alf_like._process.channel import nameless_file
-from alf_like._process.child import Child, dismiss
+from alf_like._process.channel import anonymous_file
+from alf_like._process.child import Child, shut_down
 from alf_like._process.lifetime import START_SECONDS
 from alf_like._process.pickling import Pickled
 from alf_like.core._table import Table, row_bytes
 from alf_like.core.errors import ConfigError
+from alf_like.environments._factory import EnvironmentFactory
 from alf_like.environments._spaces import Interface
 from alf_like.environments.batched import BatchedEnvironment
 
@@ -54,7 +55,7 @@ class WorkerEnvironment(BatchedEnvironment):
 
     def __init__(
         self,
-        make: Callable[[], Any],
+        make: EnvironmentFactory,
         batch_size: int,
         seed: int,
         info_keys: tuple[str, ...],
@@ -64,7 +65,7 @@ class WorkerEnvironment(BatchedEnvironment):
         self._timeout = step_timeout
         self._workers: list[_Worker] = []
         try:
-            setup = (Pickled.of(make, getattr(make, "modules", ())), seed, info_keys)
+            setup = (Pickled.of(make, make.modules), seed, info_keys)
         except (TypeError, pickle.PicklingError) as error:
             raise ConfigError(
                 f"the environment cannot be sent to a worker ({error}). Define it and its "
@@ -72,7 +73,7 @@ class WorkerEnvironment(BatchedEnvironment):
                 "create_environment.num_workers",
             ) from None
         try:
-            with nameless_file() as memory:
+            with anonymous_file() as memory:
                 for number in range(num_workers):
                     ids = range(*(batch_size * n // num_workers for n in (number, number + 1)))
                     self._workers.append(_Worker(number, ids, memory.fileno()))
@@ -128,4 +129,4 @@ class WorkerEnvironment(BatchedEnvironment):
         return self._call([("_render",)] * len(self._workers))[0]
 
     def close(self) -> None:
-        dismiss(self._workers)
+        shut_down(self._workers)

@@ -9,7 +9,7 @@ from typing import Any
 
 from alf_like._config.statements import Configuration
 from alf_like._distributed import ray_setup
-from alf_like._process.child import Child, dismiss
+from alf_like._process.child import Child, shut_down
 from alf_like._process.signals import HANDLED_SIGNALS
 from alf_like.core.errors import ConfigError, TrainingError
 from alf_like.workflow._sweep.space import Space
@@ -39,11 +39,11 @@ class Process:
         except (ConfigError, TrainingError) as error:
             return str(error).removeprefix("the trial ").removeprefix("failed: ")
         finally:
-            dismiss([self._child])
+            shut_down([self._child])
         return ""
 
     def close(self) -> None:
-        dismiss([self._child], 0)
+        shut_down([self._child], 0)
 
 
 class _OnRay:

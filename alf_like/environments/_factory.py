@@ -91,7 +91,7 @@ def registered(env_name: str) -> registration.EnvSpec:
     raise ConfigError(f"unknown environment '{name}'.{advice}", _ENV_NAME)
 
 
-class Recipe:
+class EnvironmentFactory:
     """Makes one environment, here or in a worker. `modules` is what that is known to import."""
 
     def __init__(
