@@ -5,6 +5,7 @@ import gymnasium
 import odd_envs
 import pytest
 import runs
+from odd_envs import Collected
 
 from alf_like import ConfigError, create_environment
 
@@ -39,7 +40,8 @@ def test_without_atari_an_id_that_may_be_a_game_names_the_extra(monkeypatch):
 
 
 def test_a_name_without_a_version_means_the_newest():
-    assert create_environment("CartPole")._interface.max_episode_steps == 500
+    create_environment("CartPole", gym_env_wrappers=[envs := Collected()])
+    assert envs[0].spec.id == "CartPole-v1"
 
 
 @pytest.mark.parametrize(

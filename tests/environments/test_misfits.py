@@ -7,6 +7,7 @@ import pytest
 import runs
 import torch
 from gymnasium import spaces
+from odd_envs import Collected
 
 import alf_like
 from alf_like import ConfigError, TrainingError, create_environment
@@ -47,9 +48,9 @@ def test_a_value_outside_a_space_of_whole_numbers_stops_any_step(
     if is_nested:
         space = spaces.Dict(a=spaces.Discrete(2), b=spaces.Tuple([space]))
         observation, name = {"a": 0, "b": (observation,)}, r"observation\['b'\]\[0\]"
-    batch = scripted(space)
+    batch = scripted(space, gym_env_wrappers=[envs := Collected()])
     batch.step([0, 0])
-    batch._unwrapped(1).observation = observation
+    envs[1].observation = observation
     message = rf"environment 1, at step 2 .* gave {value} .*its {name}, where its space, {kind}"
     with pytest.raises(TrainingError, match=message):
         batch.step([0, 0])
@@ -74,9 +75,10 @@ def test_another_type_passes_if_nothing_is_lost_and_floats_may_overstep(space, o
 
 @pytest.mark.parametrize("value", [0.9, 3])
 def test_the_observation_of_a_later_reset_is_held_too(value):
-    batch = scripted(spaces.Discrete(3), 1, env_kwargs={"length": 1})
+    envs = Collected()
+    batch = scripted(spaces.Discrete(3), 1, env_kwargs={"length": 1}, gym_env_wrappers=[envs])
     batch.step([0])
-    batch._unwrapped(0).observe = lambda: value
+    envs[0].observe = lambda: value
     with pytest.raises(TrainingError, match=rf"at step 0 .* gave {value} .* Discrete\(3\)"):
         batch.step([0])
 

@@ -4,21 +4,22 @@ import numpy as np
 import pytest
 import torch
 from gymnasium import spaces
+from odd_envs import Collected
 
 from alf_like import ConfigError, TrainingError, create_environment
 from alf_like.core import _rules
 
 
-def scripted(**arguments):
-    return create_environment("odd_envs:Scripted-v0", env_kwargs={"length": 99, **arguments})
+def scripted(*wrappers, size=1, **arguments):
+    return create_environment("odd_envs:Scripted-v0", size, {"length": 99, **arguments}, wrappers)
 
 
 def received(space, *actions):
     """The spec that an algorithm sees, and what the environment gets for `actions`."""
-    batch = scripted(action_space=space)
+    batch = scripted(envs := Collected(), action_space=space)
     for action in actions:
         assert batch.step([action]).prev_action.tolist() == [action]
-    given = batch._unwrapped(0).actions
+    given = envs[0].actions
     assert all(space.contains(action) for action in given)
     return batch.action_spec(), [np.asarray(action).tolist() for action in given]
 
@@ -43,11 +44,14 @@ def test_unbounded_actions_are_not_scaled_but_keep_to_a_bound_that_exists():
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
 def test_an_action_is_scaled_to_the_same_bits_in_a_batch_of_any_size(dtype):
     space = box([-0.3, 0.1, -np.inf], [0.7, np.inf, np.inf], dtype)
-    convert = scripted(action_space=space)._interface.action_converter()
     actions = np.random.default_rng(0).uniform(-1.5, 1.5, (200, 3)).astype(np.float32)
     actions[0] = np.nan
-    one_by_one = np.array([convert(action[None])[0] for action in actions])
-    np.testing.assert_array_equal(one_by_one, convert(actions), strict=True)
+    single = scripted(one := Collected(), action_space=space, length=999)
+    for action in actions:
+        single.step([action])
+    scripted(many := Collected(), size=len(actions), action_space=space).step(actions)
+    at_once = np.array([env.actions[0] for env in many])
+    np.testing.assert_array_equal(np.array(one[0].actions), at_once, strict=True)
 
 
 def test_a_box_of_integers_gets_the_nearest_ones():

@@ -2,14 +2,17 @@ import numpy as np
 import pytest
 import torch
 from gymnasium import spaces
+from odd_envs import Collected
 
 from alf_like import StepType, TrainingError, create_environment
 
 FIRST, MID, LAST = StepType.FIRST, StepType.MID, StepType.LAST
 
 
-def scripted(size=1, info_keys=(), **arguments):
-    return create_environment("odd_envs:Scripted-v0", size, arguments, info_keys=info_keys)
+def scripted(size=1, info_keys=(), wrappers=(), **arguments):
+    return create_environment(
+        "odd_envs:Scripted-v0", size, arguments, wrappers, info_keys=info_keys
+    )
 
 
 def trace(batch, num_steps):
@@ -45,10 +48,10 @@ def test_ten_episodes_of_three_steps_are_thirty_environment_steps():
 
 
 def test_the_action_of_a_filler_never_reaches_the_environment():
-    batch = scripted(length=2)
+    batch = scripted(wrappers=[envs := Collected()], length=2)
     for action in (0, 0, 1, 0, 0, 1):
         batch.step([action])
-    assert batch._unwrapped(0).actions == [0, 0, 0, 0]
+    assert envs[0].actions == [0, 0, 0, 0]
 
 
 def test_each_environment_and_each_seed_has_episodes_of_its_own():
@@ -135,9 +138,10 @@ def test_a_non_finite_reward_is_reported_with_its_place(reward):
 def test_a_non_finite_observation_is_reported_with_its_key_and_place(value):
     box = spaces.Box(-1, 1, (2,))
     fine = {"arm": np.zeros(2), "leg": np.zeros(2)}
-    batch = scripted(2, observation=fine, observation_space=spaces.Dict(arm=box, leg=box))
+    space, envs = spaces.Dict(arm=box, leg=box), Collected()
+    batch = scripted(2, wrappers=[envs], observation=fine, observation_space=space)
     batch.step([0, 0])
-    batch._unwrapped(1).observation = fine | {"leg": np.array([0, value])}
+    envs[1].observation = fine | {"leg": np.array([0, value])}
     with pytest.raises(TrainingError, match=r"environment 1, at step 2 .* observation 'leg'"):
         batch.step([0, 0])
 

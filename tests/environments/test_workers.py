@@ -18,6 +18,7 @@ import odd_envs  # noqa: F401  Its names are bound below with no `import` line, 
 import psutil
 import pytest
 import runs
+from odd_envs import Collected
 
 from alf_like import ConfigError, TrainingError, create_environment, nest
 from alf_like._config import gin_session
@@ -129,7 +130,7 @@ def test_bindings_and_classes_passed_by_reference_reach_workers_that_load_no_tor
             step = batch.step([0, 0])
             assert step.reward.tolist() == [117, 117]
             assert step.env_info["has_torch"].tolist() == [0, 0]
-        with gin_session.scoped("eval"), make(num_workers=1) as batch:
+        with gin.config_scope("eval"), make(num_workers=1) as batch:
             assert batch.step([0]).reward.tolist() == [118]
         assert make().step([0]).env_info["has_torch"] == 1
 
@@ -174,8 +175,8 @@ def test_a_module_beside_the_gin_file_reaches_workers():
 
 def faulty(fault, size):
     """Arguments that make the last of `size` environments fail."""
-    culprit = create_environment("odd_envs:Counting-v0", size)._resumables[-1].env.np_random_seed
-    return {"fault": fault, "culprit": culprit}
+    create_environment("odd_envs:Counting-v0", size, gym_env_wrappers=[envs := Collected()])
+    return {"fault": fault, "culprit": envs[-1].np_random_seed}
 
 
 @pytest.mark.parametrize(
@@ -205,7 +206,7 @@ def test_a_worker_that_fails_is_named_with_its_cause(fault, size, cause):
 
 
 def test_a_worker_of_the_evaluation_is_called_so():
-    with gin_session.scoped("eval"):
+    with gin.config_scope("eval"):
         batch = create_environment("odd_envs:Counting-v0", 3, num_workers=1)
     with batch, pytest.raises(TrainingError, match=r"evaluation worker 0 \(environments 0 to 2\)"):
         batch._workers[0].process.kill()

@@ -23,6 +23,14 @@ def registered(cls):
     return cls
 
 
+class Collected(list):
+    """Given as a wrapper, it lists the environments of a batch and leaves them as they are."""
+
+    def __call__(self, env):
+        self.append(env.unwrapped)
+        return env
+
+
 @registered
 class Counting(gymnasium.Env):
     """Observes the index of the step and pays 1. `ending` has the flags of step `length`."""
