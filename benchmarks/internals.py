@@ -20,14 +20,14 @@ def stored_bytes(buffer):
 
 def evaluate(trainer):
     """The mean return of one evaluation now, outside the run's timetable."""
-    return trainer._evaluate()["Metrics/AverageReturn"]
+    return trainer._parts.stage.evaluate()[1]
 
 
 def actor_traffic(trainer):
     """Of one round of collection: its unrolls, and the bytes of the weights and of the steps."""
     from alf_like._distributed.actors.player import packed
 
-    source = trainer._collector.source
+    source = trainer._parts.stage.collector.source
     unrolls = source._settings.publish_interval
     return unrolls, len(packed(trainer._parts.agent)), unrolls * stored_bytes(source.latest)
 

@@ -9,7 +9,6 @@ from toy_images import write_folder
 import alf_like
 from alf_like._config.reader import examples_folder
 from alf_like.workflow._play.play import play
-from alf_like.workflow.training import _check
 
 TEXTS = {path.stem: path.read_text() for path in sorted(examples_folder().glob("*.gin"))}
 GRAPHS = [name for name in TEXTS if name.startswith(("graph_sac", "feature_extractor"))]
@@ -36,7 +35,7 @@ def test_supervised_example_trains_and_predicts(name):
         for number, path in enumerate(inputs):
             path.parent.mkdir(parents=True, exist_ok=True)
             Image.new("RGB", (12 + number, 12), (20 * number, 0, 0)).save(path)
-        _check([name], runs.bindings(text), None)
+        runs.check([name], runs.bindings(text), None)
     run = alf_like.train(name, runs.bindings(text, num_iterations=1, evaluate=True, compile=True))
     assert run.compiled and "eagerly" not in runs.log(run.root_dir)
     assert np.isfinite(run.eval["eval/test_loss"])
@@ -65,7 +64,7 @@ def test_segmentation_example_trains_plays_and_predicts(name):
         image_tiles.num_tiles = 9
         warm_start/Phase.num_epochs = 1"""
     settings = {"initial_collect_steps": 10, "num_env_steps": 20, "num_eval_episodes": 1}
-    _check([name], runs.bindings(text), None)
+    runs.check([name], runs.bindings(text), None)
     run = alf_like.train(name, runs.bindings(text, evaluate=True, **settings))
     assert 0 <= run.eval["Metrics/rand_error"] <= 1 and "WARNING" not in runs.log(run.root_dir)
     assert play(run.root_dir, "latest", num_episodes=2, seed=0)["mean_length"] == 3

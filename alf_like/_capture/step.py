@@ -1,55 +1,30 @@
 """Runs a step of the platform, such as acting or a whole update, as a compiled graph or eagerly.
 
-A slow result is acceptable and a silently different one is not. So before each call a quick check
-looks at the Python state that the graph has used, and if that has changed the step is traced again.
-Under it lies a backstop, `verify`, for state that the check cannot see. A step falls back to eager
+A slow result is acceptable and a silently different one is not. So a step falls back to eager
 code, with one log line, whenever a graph might not do what its Python does.
 """
 
-from __future__ import annotations
-
 import dataclasses
 import logging
-import time
 from collections.abc import Callable, Hashable
 from typing import Any
 
-import optree
 from torch import nn
 
-from alf_like._capture.cpu import GraphFault
-from alf_like._capture.graph import Graph
-from alf_like._capture.guard.places import Binding, Place
-from alf_like._capture.guard.python_state import Snapshot
+from alf_like._capture.graph_cache import Failure, GraphCache, key_of
 from alf_like._capture.guard.resting import Resting
 from alf_like._capture.refusals import Untraceable
 from alf_like.core._streams import Stream
-from alf_like.core.errors import ConfigError, TrainingError
+from alf_like.core.errors import ConfigError
 from alf_like.core.nest import Nest
 
 _log = logging.getLogger(__name__)
-
-MAX_GRAPHS = 8
-MAX_CHANGES = 5
-# About as many calls as it takes a graph to repay its compiling. Each change is forgotten then.
-_CALLS_TO_REPAY = 10_000
-_BACKSTOP_SHARE = 0.002  # Of the time.
-_CALLS_PER_LOOK_AT_CLOCK = 64
 
 
 @dataclasses.dataclass(frozen=True)
 class CaptureMode:
     enabled: bool
     required: bool = False  # With `compile=True`, an eager update is an error.
-
-
-class _Failure(Exception):
-    """Tracing or compiling has raised an error. Eager code will show whether it is the step's."""
-
-    def __init__(self, who: str, error: Exception) -> None:
-        _log.debug("%s failed.", who, exc_info=error)
-        cause = str(error).strip().partition("\n")[0] or type(error).__name__
-        super().__init__(f"{who} failed ({cause})")
 
 
 class Captured:
@@ -77,124 +52,30 @@ class Captured:
     ) -> None:
         self.is_compiled = mode.enabled
         self.inexact: list[str] = []
-        self._name = name
-        self._step, self._resting = function, Resting(root)
-        self._root = root
-        self._stream = stream
-        self._mode = mode
-        self._graphs: dict[Hashable, Graph] = {}  # Those that have run.
-        self._ahead: dict[Hashable, Graph] = {}
-        self._unverified: set[Graph] = set()
-        self._num_calls = self._repaid_at = 0
-        self._verify_at = 0.0
-        # The graphs that had run before a resume, and whether their state had changed since.
-        self._inherited: dict[str, bool] = {}
+        self._name, self._stream, self._mode = name, stream, mode
+        self._step, self._root, self._resting = function, root, Resting(root)
+        self.graphs = GraphCache(name, function, self._resting.restore, stream, mode.required)
         self._is_resumed = False
-        self._at_start: list[Place] = []
 
     def __call__(self, variant: Hashable = None, data: Nest = None) -> None:
         if not self.is_compiled:
             return self._run_eagerly(variant, data)
-        key = variant if data is None else _key(variant, data)
-        graph = self._graphs.get(key)
-        self._num_calls += 1
-        if graph is None or graph.watch.changed():
-            return self._run_anew(key, variant, data)
-        if not self._num_calls % _CALLS_PER_LOOK_AT_CLOCK and time.monotonic() > self._verify_at:
-            self.verify()
-        self._unverified.add(graph)
+        key = variant if data is None else key_of(variant, data)
         try:
-            graph.run(data)
-        except GraphFault as fault:
-            raise TrainingError(
-                f"in {self._name}, {fault}. TrainerConfig.compile = False shows the line."
-            ) from None
+            self.graphs.run(key, variant, data)
+        except Untraceable as problem:
+            self._fall_back(str(problem), key)
+            self._run_eagerly(variant, data)
+        except Failure as failure:
+            self.graphs.verify()
+            self.is_compiled = False
+            self._run_eagerly(variant, data)
+            self._fall_back(str(failure), key, is_failure=True)
 
     def _run_eagerly(self, variant: Hashable, data: Nest) -> None:
         with self._stream:
             self._step(variant, data)
         self._resting.restore()
-
-    def _run_anew(self, key: Hashable, variant: Hashable, data: Nest) -> None:
-        try:
-            if key in self._graphs:
-                self._note_change(self._graphs[key].watch.changed())
-            graph = self._new_graph(key, variant, data)
-            self._compile(graph)
-            try:
-                graph.run_first(data)
-            except GraphFault as fault:
-                raise _Failure("its first compiled run", fault) from None
-        except Untraceable as problem:
-            self._fall_back(str(problem), key)
-            self._run_eagerly(variant, data)
-        except _Failure as failure:
-            self.verify()
-            self.is_compiled = False
-            self._run_eagerly(variant, data)
-            self._fall_back(str(failure), key, is_failure=True)
-        else:
-            self._graphs[key] = graph
-            self._unverified.add(graph)
-
-    def _new_graph(self, key: Hashable, variant: Hashable, data: Nest) -> Graph:
-        if len({*map(repr, self._graphs), *self._inherited, repr(key)}) > MAX_GRAPHS:
-            raise Untraceable(f"it comes in more than {MAX_GRAPHS} shapes or variants")
-        graph = self._ahead.pop(key, None)
-        if graph is None or graph.watch.changed() or graph.difference():
-            graph = self._traced(variant, data, is_due=True)
-        if (had_changed := self._inherited.pop(repr(key), None)) is not None:
-            changed = graph.watch.sees_any(self._at_start)
-            if had_changed or changed:  # An unbroken run finds that out now.
-                self._note_change([changed] if changed else [])
-        return graph
-
-    def _traced(self, variant: Hashable, data: Nest, is_due: bool) -> Graph:
-        step, restore, start = self._step, self._resting.restore, time.monotonic()
-
-        def function(given: Nest) -> None:
-            step(variant, given)
-            restore()
-
-        restore()
-        try:
-            graph = Graph(function, data, self._stream, is_due)
-        except (Untraceable, ConfigError):
-            raise
-        except Exception as error:
-            raise _Failure("tracing", error) from None
-        self._verify_at = self._verify_at or start + (time.monotonic() - start) / _BACKSTOP_SHARE
-        return graph
-
-    def _compile(self, graph: Graph) -> None:
-        if graph.is_compiled:
-            return
-        _log.info("Compiling %s.", self._name)
-        start = time.monotonic()
-        try:
-            graph.compile()
-        except Exception as error:
-            raise _Failure("the compiler", error) from None
-        _log.debug("Compiled %s in %.1f s.", self._name, time.monotonic() - start)
-
-    def _note_change(self, places: list[Place]) -> None:
-        """Drop the graphs, whose Python state has changed. Raises if that has been too often."""
-        self._drop_graphs()
-        name = next((name for place in places for name in place.changes()), "a value")
-        if self._mode.required and places and all(map(_is_frozen_or_thawed, places)):
-            return
-        self._repaid_at = max(self._repaid_at, self._num_calls) + _CALLS_TO_REPAY
-        if self._repaid_at - self._num_calls > MAX_CHANGES * _CALLS_TO_REPAY:
-            raise Untraceable(
-                f"it uses {name}, which keeps changing; use a buffer that is changed in place, or "
-                "a Hyperparameter with a scheduler"
-            )
-        _log.info("Tracing %s again, since %s has changed.", self._name, name)
-
-    def _drop_graphs(self) -> None:
-        self.verify()
-        self._graphs.clear()
-        self._inherited.clear()
 
     def _fall_back(self, reason: str, key: Hashable = None, is_failure: bool = False) -> None:
         if self._mode.required:
@@ -203,45 +84,27 @@ class Captured:
                 "Or set TrainerConfig.compile = 'auto' to let it run eagerly.",
                 "TrainerConfig.compile",
             )
-        if self._is_resumed and (is_failure or self._inherited.get(repr(key)) is False):
+        if self._is_resumed and (is_failure or self.graphs.was_current_when_saved(key)):
             self.inexact.append(f"{self._name} was compiled, and now runs eagerly: {reason}")
-        self._drop_graphs()
-        self._ahead.clear()
+        self.graphs.clear()
         _log.warning("Running %s eagerly: %s.", self._name, reason)
         self.is_compiled = False
 
-    def verify(self) -> None:
-        """The backstop. Stops the run if a graph that has run may have missed a change."""
-        start = time.monotonic()
-        for graph in (graph for graph in self._graphs.values() if graph in self._unverified):
-            if difference := graph.difference():
-                raise TrainingError(
-                    f"{self._name} no longer does what it was compiled from: {difference}. A value "
-                    "has changed in a place that cannot be watched, so training may have gone on "
-                    "with the old one. Nothing since the last checkpoint is saved. Keep the value "
-                    "in an attribute or a Hyperparameter, or set TrainerConfig.compile = False, "
-                    "and run the command again."
-                )
-        if self._unverified:
-            self._unverified.clear()
-            self._verify_at = start + (time.monotonic() - start) / _BACKSTOP_SHARE
-
     def trace(self, variant: Hashable = None) -> None:
         """Find out ahead of time whether a variant without data can be compiled."""
-        if self.is_compiled and variant not in self._graphs and variant not in self._ahead:
-            try:
-                self._ahead[variant] = self._traced(variant, None, is_due=False)
-            except Untraceable as problem:
-                self._fall_back(str(problem), variant)
-            except _Failure:
-                pass  # It may only lack real data.
+        try:
+            if self.is_compiled:
+                self.graphs.trace_ahead(variant)
+        except Untraceable as problem:
+            self._fall_back(str(problem), variant)
+        except Failure:
+            pass  # It may only lack real data.
 
     def compile(self) -> None:
         """Compile whatever has been traced ahead of time."""
         try:
-            for graph in list(self._ahead.values()):
-                self._compile(graph)
-        except _Failure as failure:
+            self.graphs.compile_ahead()
+        except Failure as failure:
             self._fall_back(str(failure), is_failure=True)
 
     def start_afresh(self) -> None:
@@ -251,27 +114,15 @@ class Captured:
     def note_resumed(self) -> None:
         """Python's state is now that of the checkpoint, as far as it ever will be."""
         if self.is_compiled:
-            self._at_start = Snapshot(self._root).places
+            self.graphs.note_resumed(self._root)
 
     def state_dict(self) -> dict[str, Any]:
         """All that decides when it falls back, which changes the rounding."""
-        if not self.is_compiled:
-            return {"is_compiled": False}
-        graphs = {repr(key): bool(graph.watch.changed()) for key, graph in self._graphs.items()}
-        debt = max(0, self._repaid_at - self._num_calls)
-        return {"is_compiled": True, "graphs": self._inherited | graphs, "debt": debt}
+        graphs = self.graphs.state_dict() if self.is_compiled else {}
+        return {"is_compiled": self.is_compiled} | graphs
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """A step that has fallen back stays eager, as it does in an unbroken run."""
         self.is_compiled &= state["is_compiled"] or self._mode.required
-        self._is_resumed, self._inherited = True, dict(state.get("graphs", {}))
-        self._repaid_at = self._num_calls + state.get("debt", 0)
-
-
-def _key(variant: Hashable, data: Nest) -> Hashable:
-    leaves, structure = optree.tree_flatten(data)
-    return (variant, structure, *((leaf.shape, leaf.dtype) for leaf in leaves))
-
-
-def _is_frozen_or_thawed(place: Place) -> bool:
-    return isinstance(place, Binding) and place.differences(place.copy) == ["requires_grad"]
+        self._is_resumed = True
+        self.graphs.load_state_dict(state)

@@ -25,7 +25,7 @@ from alf_like.data.samples import DataFormat
 from alf_like.data.transformers import DataTransformer, _Chain
 from alf_like.environments._spaces import Interface
 from alf_like.optimizers import Optimizer
-from alf_like.optimizers._groups import Declaration
+from alf_like.optimizers._assignment import Declaration
 
 
 class Agent(nn.Module):

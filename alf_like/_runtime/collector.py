@@ -15,11 +15,9 @@ from alf_like._runtime.agent import Agent
 from alf_like._runtime.rollout import Collected
 from alf_like.core import _ranks
 from alf_like.core._table import Table
-from alf_like.core.errors import TrainingError
 from alf_like.core.nest import map_structure
 from alf_like.core.schedulers import Progress
-from alf_like.core.specs import is_game
-from alf_like.core.time_step import StepType, TimeStep
+from alf_like.core.time_step import TimeStep
 from alf_like.data.unroll import Unroll
 from alf_like.environments.batched import _Episode
 
@@ -62,6 +60,7 @@ class Collector:
 
     Args:
         after_episodes: Called at the end of each unroll in which episodes have finished.
+        check: Gets each unroll's time steps as arrays, and the row at which the new ones start.
     """
 
     def __init__(
@@ -71,12 +70,13 @@ class Collector:
         initial_collect_steps: int,
         progress: Progress,
         after_episodes: Callable[[], None],
+        check: Callable[[TimeStep, int], None] | None,
     ) -> None:
         self.source, self.latest = source, source.latest
         self._after_episodes, self._progress = after_episodes, progress
-        self._algorithm = algorithm = agent.algorithm
+        self._algorithm = agent.algorithm
         self._transformers, self._device = agent.transformers, agent.device
-        self._needs_turns = algorithm.plays_games and is_game(agent.interface.observation_spec)
+        self._check = check
         self._ranks = _ranks.current()
         rows, size = self.latest._table.shape
         if self._ranks.size > 1:
@@ -86,7 +86,6 @@ class Collector:
         self._averages: dict[str, float] | None = None
         self._initial_collect_steps = self._initial_steps_end = initial_collect_steps
 
-    @property
     def is_in_initial_collection(self) -> bool:
         progress = self._progress
         return progress.env_steps < self._initial_steps_end and not (
@@ -108,12 +107,12 @@ class Collector:
         progress, transformers, unroll = self._progress, self._transformers, self.latest
         if transformers.has_statistics:
             transformers.refresh()
-        is_initial = self.is_in_initial_collection
+        is_initial = self.is_in_initial_collection()
         is_random = is_initial and progress.updates == 0 and self._algorithm.random_initial_actions
         left = -((progress.env_steps - self._initial_steps_end) // self._ranks.size)
         num_steps, finished = self.source.fill(left * is_random, is_initial)
-        if self._needs_turns:
-            _check_turns(unroll._table.arrays.time_step, transformers.history)
+        if self._check is not None:
+            self._check(unroll._table.arrays.time_step, transformers.history)
         if self._ranks.size > 1:
             num_steps, count = self._ranks.sums(num_steps, len(finished))
             finished = list(itertools.chain(*self._ranks.gather(finished))) if count else []
@@ -140,7 +139,7 @@ class Collector:
     def state_dict(self) -> dict[str, Any]:
         return self.source.state_dict() | {
             "recent_episodes": [tuple(episode) for episode in self.recent_episodes],
-            "refill_until": self._initial_steps_end * self.is_in_initial_collection,
+            "refill_until": self._initial_steps_end * self.is_in_initial_collection(),
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
@@ -148,12 +147,3 @@ class Collector:
         self.recent_episodes.extend(_Episode(*episode) for episode in state["recent_episodes"])
         self._averages = None
         self._initial_steps_end = max(self._initial_steps_end, state["refill_until"])
-
-
-def _check_turns(steps: TimeStep, first: int) -> None:
-    to_play = steps.observation["to_play"][first:]
-    if ((to_play[1:] == to_play[:-1]) & (steps.step_type[first + 1 :] == StepType.MID)).any():
-        raise TrainingError(
-            "the observation's 'to_play' stayed the same after a move, but players must take "
-            "turns. Where one moves twice, give the other an action that passes."
-        )

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from alf_like.algorithms.supervised import SupervisedAlgorithm
-from alf_like.core.batch import Prediction
+from alf_like.core.batch import Batch, Prediction
 from alf_like.core.errors import ConfigError
 from alf_like.core.nest import Nest, flatten, map_structure
 
@@ -41,3 +41,8 @@ def predicted(
             f"shape {shape} for each sample."
         )
     return map_structure(Tensor.cpu, prediction)
+
+
+def prepared_batch(algorithm: SupervisedAlgorithm, raw: Batch, device: torch.device) -> Batch:
+    inputs, unlabeled = (prepared(algorithm, x, device) for x in (raw.inputs, raw.unlabeled))
+    return Batch(inputs, raw.targets.to(device, non_blocking=True), unlabeled)

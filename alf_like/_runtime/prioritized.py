@@ -1,16 +1,17 @@
 """Batches drawn by priority, from replay and from demonstrations."""
 
-from __future__ import annotations
-
 import dataclasses
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from alf_like._runtime.agent import Agent
 from alf_like._runtime.losses import WindowReduction
 from alf_like.core import summary
+from alf_like.core.checks import Fraction, Positive
 from alf_like.core.errors import ConfigError
+from alf_like.core.hyperparameter import ScheduledFraction
 from alf_like.core.nest import map_structure
 from alf_like.core.time_step import Experience
 from alf_like.data.replay_buffer import ReplayBuffer
@@ -20,18 +21,14 @@ from alf_like.ops.masking import align
 _NEXT_TO_NOTHING = 1e-30
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(kw_only=True)
 class PrioritySettings:
-    """
-    Attributes:
-        for_replay: If not, only demonstrations are prioritised.
-        eta: How much of a window's priority is its highest step's. The rest is their mean.
-        eps: Added to each priority, so that no window's chance falls to 0.
-    """
+    """`eta` is the share of a window's highest step in its priority, and the rest is their mean."""
 
-    for_replay: bool
-    eta: float
-    eps: float
+    priority_replay_alpha: ScheduledFraction = 0.6
+    priority_replay_beta: ScheduledFraction = 0.4
+    priority_replay_eta: Fraction = 0.9
+    priority_replay_eps: Positive = 1e-6  # Added, so that no window's chance falls to 0.
 
 
 class _Source:
@@ -51,6 +48,9 @@ class PrioritizedBatches:
 
     The priorities stay on the CPU, where a slot that is written twice keeps the later value.
 
+    Args:
+        for_replay: If not, only demonstrations are prioritised.
+
     Attributes:
         importance: The weight of each window's losses.
     """
@@ -62,13 +62,14 @@ class PrioritizedBatches:
         demonstrations: ReplayBuffer | None,
         batch_size: int,
         settings: PrioritySettings,
+        for_replay: bool,
         generator: torch.Generator,
     ) -> None:
         self._settings = settings
         self._generator = generator
         self._device = agent.device
         self._values: dict[str, Any] = {name: h.value for name, h in agent.settings.items()}
-        self._online = _Source("online", replay, batch_size, settings.for_replay)
+        self._online = _Source("online", replay, batch_size, learns=for_replay)
         self._sources = [self._online]
         self._shown: _Source | None = None
         if demonstrations is not None:
@@ -109,22 +110,23 @@ class PrioritizedBatches:
         columns = is_shown.unsqueeze(0)
         return map_structure(lambda a, b: torch.where(align(columns, a), a, b), shown, online)
 
-    def note(self, reduction: WindowReduction) -> None:
+    def note(self, batch: Experience, reduction: WindowReduction) -> None:
         """Give the windows their new priorities."""
-        priority = reduction.window_priority(self._settings.eta)
-        if priority is None and self._settings.for_replay:
+        priority = _window_priority(reduction, self._settings.priority_replay_eta)
+        if priority is None and self._online.learns:
             raise ConfigError(
                 "priority_replay needs train_step to give a LossInfo.priority, such as the size "
                 "of each TD error. Add one, or set TrainerConfig.priority_replay = False.",
                 "TrainerConfig.priority_replay",
             )
         if priority is not None:
-            weight = (priority + self._settings.eps) ** self._values["priority_replay_alpha"]
-            weight = torch.where(reduction.has_steps, weight, _NEXT_TO_NOTHING).cpu()
+            eps, alpha = self._settings.priority_replay_eps, self._values["priority_replay_alpha"]
+            weight = (priority + eps) ** alpha
+            weight = torch.where(batch.valid.any(0), weight, _NEXT_TO_NOTHING).cpu()
             for source in (source for source in self._sources if source.learns):
                 source.priorities.update(source.starts, weight, source.is_used)
         if self._shown is not None and summary.should_record_summaries():
-            self._totals.copy_(torch.stack(reduction.window_totals()))
+            self._totals.copy_(torch.stack(_window_totals(reduction)))
 
     def finish(self) -> None:
         logs_apart = self._shown is not None and summary.should_record_summaries()
@@ -134,3 +136,22 @@ class PrioritizedBatches:
                 loss, count = self._totals[:, source.is_used].sum(1).tolist()
                 if count:
                     summary.scalar(f"loss/{source.name}", loss / count)
+
+
+def _window_priority(reduction: WindowReduction, eta: float) -> Tensor | None:
+    """`[B]`: the highest priority of a valid step, mixed with their mean as in R2D2."""
+    if reduction.info.priority is None:
+        return None
+    priority = reduction.masked("priority", reduction.info.priority.detach().float())
+    mixed = priority.amax(0)
+    if reduction.num_trained > 1:
+        mean = priority.sum(0) / reduction.valid.sum(0).clamp(min=1)
+        mixed = eta * mixed + (1 - eta) * mean
+    return torch.where(priority.amin(0) < 0, torch.nan, mixed)
+
+
+def _window_totals(reduction: WindowReduction) -> tuple[Tensor, Tensor]:
+    """`[B]`: the sum of the unweighted losses of the valid steps, and their number."""
+    counts, losses = reduction.valid.sum(0).float(), reduction.unreduced.items()
+    sums = (reduction.masked(name, v.detach().float()).sum(0) for name, v in losses if v.ndim)
+    return sum(sums, torch.zeros_like(counts)), counts

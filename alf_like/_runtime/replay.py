@@ -1,10 +1,6 @@
-"""Connects an algorithm to its replay buffer: what goes in, and the batches that come out."""
+"""Builds an algorithm's replay buffer, and adds its unrolls. `replay_batches.py` reads them."""
 
-from __future__ import annotations
-
-import dataclasses
 import logging
-from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -16,6 +12,7 @@ from alf_like._process.memory import describe_bytes, free_bytes
 from alf_like._runtime.agent import Agent
 from alf_like._runtime.demonstrations import Demonstrations
 from alf_like._runtime.prioritized import PrioritizedBatches, PrioritySettings
+from alf_like._runtime.replay_settings import ReplaySettings
 from alf_like.core import _ranks
 from alf_like.core._streams import Stream
 from alf_like.core._table import Table, row_bytes
@@ -32,17 +29,6 @@ _log = logging.getLogger(__name__)
 _SHARE_OF_GPU = 0.5  # Of its free memory. The rest is for the update.
 
 
-@dataclasses.dataclass(frozen=True)
-class ReplaySettings:
-    length: int  # With 0 nothing is stored, and every batch is of demonstrations.
-    window: Window
-    mini_batch_size: int
-    num_updates_per_train_iter: int
-    whole_buffer: bool
-    clear: bool
-    priority: PrioritySettings
-
-
 class Replay:
     """Stores unrolls raw, with the `rollout_info` that `preprocess_experience` gives them.
 
@@ -56,15 +42,15 @@ class Replay:
         agent: Agent,
         unroll: Unroll,
         settings: ReplaySettings,
+        priority: PrioritySettings,
+        window: Window,
+        length: int,
+        batch_size: int,
         stream: Stream,
         mode: CaptureMode,
         demonstrated: tuple[TimeStep, np.ndarray[Any, Any]] | None = None,
     ) -> None:
-        self._agent = agent
-        self._settings = settings
-        self._stream = stream
-        self._ranks = _ranks.current()
-        self._all_can_sample = False
+        self._agent, self.settings = agent, settings
         self._history = agent.transformers.history
         self._unroll = unroll
         self._rows: Any = unroll._table.bytes[self._history :]
@@ -86,43 +72,36 @@ class Replay:
         num_environments = unroll._table.shape[1]
         layout = agent.algorithm.episode_layout
         step_bytes = row_bytes(spec) if layout is None else bytes_a_step(spec, layout)
-        needed, free = step_bytes * settings.length * num_environments, free_bytes()
+        needed, free = step_bytes * length * num_environments, free_bytes()
         if needed > free:
             raise ConfigError(
                 f"the replay buffer needs {describe_bytes(needed)}, and {describe_bytes(free)} is "
-                f"free. TrainerConfig.replay_buffer_length is {settings.length:,} for each of "
+                f"free. TrainerConfig.replay_buffer_length is {length:,} for each of "
                 f"{num_environments} environments: make it less than "
-                f"{settings.length * free // needed:,}.",
+                f"{length * free // needed:,}.",
                 "TrainerConfig.replay_buffer_length",
             )
-        sizes = (num_environments, settings.length, settings.window, self._history)
+        sizes = (num_environments, length, window, self._history)
         if layout is None:
             self.buffer = ReplayBuffer(spec, *sizes)
         else:
             self.buffer, self._rows = EpisodeBuffer(spec, *sizes, layout), steps
         if agent.device.type == "cuda" and layout is None:
             self._place_on_gpu(needed)
-        self._batch_size = settings.mini_batch_size
-        if settings.whole_buffer:
-            rows = unroll.length if settings.clear else settings.length
-            num_windows = -(-rows // settings.window.num_trained) * num_environments
-            self._batch_size = min(self._batch_size, num_windows)
-        self._starts = torch.zeros(self._batch_size, dtype=torch.int64)
-        self._starts_array = self._starts.numpy()
+        self.batch_size = batch_size
+        if settings.whole_replay_buffer_training:
+            rows = unroll.length if settings.clear_replay_buffer else length
+            self.batch_size = min(batch_size, -(-rows // window.num_trained) * num_environments)
         self.demonstrations: Demonstrations | None = None
         self.prioritized: PrioritizedBatches | None = None
         if demonstrated is not None:
-            self.demonstrations = Demonstrations(agent, demonstrated, spec, settings.window)
-        if self.demonstrations or settings.priority.for_replay:
+            self.demonstrations = Demonstrations(agent, demonstrated, spec, window)
+        if self.demonstrations or settings.priority_replay:
             shown = self.demonstrations.buffer if self.demonstrations else None
+            is_for_replay, generator = settings.priority_replay, stream.generator
             self.prioritized = PrioritizedBatches(
-                agent, self.buffer, shown, self._batch_size, settings.priority, stream.generator
+                agent, self.buffer, shown, batch_size, priority, is_for_replay, generator
             )
-
-    @property
-    def has_many_updates(self) -> bool:
-        """In an iteration."""
-        return self._settings.whole_buffer or self._settings.num_updates_per_train_iter > 1
 
     def optional_parts(self) -> dict[str, Any]:
         """Those of its parts with a state that it has. A resumed run may have others."""
@@ -165,61 +144,8 @@ class Replay:
 
     def add(self, unroll: Unroll) -> None:
         assert unroll is self._unroll
-        if not self._settings.length:
+        if not self.buffer.max_length:
             return
         if self.preprocessing is not None:
             self.preprocessing()
         self.buffer.add(self._rows)
-
-    def batches(self) -> Iterator[int]:
-        """Step through an iteration's batches, each for `batch` to read. Yields its samples."""
-        settings, size = self._settings, self._batch_size
-        steps = settings.window.num_trained
-        self.buffer._catch_up()
-        if settings.whole_buffer:
-            starts = self.buffer.window_starts().numpy()
-            most = max(self._ranks.gather(len(starts)))  # A rank that joined late has fewer.
-            padding = np.full(most - len(starts) + -most % size, -1)
-            for _ in range(settings.num_updates_per_train_iter if most else 0):
-                order = torch.randperm(len(starts), generator=self._stream.generator)
-                parts = np.concatenate([starts[order.numpy()], padding]).reshape(-1, size)
-                for number, part in enumerate(parts):
-                    self._starts_array[:] = part
-                    yield max(0, min(size, len(starts) - number * size)) * steps
-        elif not self._can_sample():
-            return
-        elif self.prioritized is not None:
-            for _ in range(settings.num_updates_per_train_iter):
-                self.prioritized.prepare()
-                yield size * steps
-                self.prioritized.finish()
-        else:
-            for _ in range(settings.num_updates_per_train_iter):
-                yield size * steps
-        if settings.clear:
-            self.buffer.clear()
-            self._all_can_sample = False
-
-    def _can_sample(self) -> bool:
-        can_sample = self.buffer.can_sample or self.demonstrations is not None
-        if self._ranks.size == 1:
-            return can_sample
-        self._all_can_sample = self._all_can_sample or self._ranks.all(can_sample)
-        return self._all_can_sample
-
-    def batch(self, again: bool = False) -> Experience:
-        """The current batch, transformed. This is tensor maths, captured with the update.
-
-        To read it `again`, put the random stream back to where it was.
-        """
-        if self._settings.whole_buffer:
-            raw = self.buffer.gather(self._starts)
-        elif self.prioritized is not None:
-            if not again:  # The update has changed the priorities.
-                self.prioritized.draw()
-            raw = self.prioritized.read()
-        else:
-            raw = self.buffer.sample(self._batch_size)
-        if (device := self._agent.device).type != "cpu":
-            raw = map_structure(lambda leaf: leaf.to(device), raw)
-        return self._agent.with_state(self._agent.transformers.transform_experience(raw))

@@ -1,31 +1,31 @@
 """Steps a batch of environments in this process with the algorithm's rollout policy."""
 
-from __future__ import annotations
-
 import dataclasses
-from typing import Any, NamedTuple
+from typing import Annotated, Any, NamedTuple
 
 import torch
 from torch import nn
 
 from alf_like._capture.guard.python_state import leaving_no_trace
 from alf_like._capture.step import Captured, CaptureMode
+from alf_like._config.settings import by_algorithm
 from alf_like._runtime.actor import Actor
 from alf_like._runtime.agent import Agent
 from alf_like.algorithms.base import Algorithm
 from alf_like.core._streams import Stream
 from alf_like.core._table import Rows
+from alf_like.core.checks import Range
 from alf_like.core.nest import Nest, map_structure
 from alf_like.core.time_step import AlgStep, StepType, TimeStep
 from alf_like.data.unroll import Unroll
 from alf_like.environments.batched import BatchedEnvironment, _Episode
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(kw_only=True)
 class RolloutSettings:
-    unroll_length: int
-    use_rollout_state: bool
-    unroll_with_grad: bool
+    unroll_length: Annotated[int, Range(1, 10_000_000)] = by_algorithm(8)
+    unroll_with_grad: bool = by_algorithm(False)
+    use_rollout_state: bool = by_algorithm(True)
 
 
 class Collected(NamedTuple):

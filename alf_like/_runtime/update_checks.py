@@ -1,18 +1,20 @@
 """Finds what is wrong between an algorithm's losses and its optimizers, and says it."""
 
-from __future__ import annotations
-
+import logging
+import math
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
+from alf_like.algorithms.base import Algorithm
 from alf_like.core.errors import ConfigError, TrainingError
 from alf_like.core.nest import Nest, flatten_with_names
 from alf_like.core.schedulers import Progress
-from alf_like.optimizers._groups import Gradient, ParameterGroup
+from alf_like.optimizers._groups import Gradients, ParameterGroup
 
-Gradients = list[tuple[ParameterGroup, Gradient]]
+_log = logging.getLogger(__name__)
 
 
 class NonFiniteUpdate(TrainingError):
@@ -21,6 +23,45 @@ class NonFiniteUpdate(TrainingError):
     def __init__(self, message: str, batch: dict[str, Tensor]) -> None:
         super().__init__(message)
         self.batch = batch
+
+
+class FiniteCheck:
+    """Keeps an update that is not finite from being applied.
+
+    Args:
+        runs_ahead: Whether a GPU is given the next update before it is asked about the last.
+
+    Attributes:
+        passed: Whether the last update was finite, unless it runs ahead.
+    """
+
+    def __init__(self, progress: Progress, device: torch.device, runs_ahead: bool) -> None:
+        self._progress, self._runs_ahead = progress, runs_ahead
+        self._passed = torch.ones((), dtype=torch.bool)
+        self.passed = self._passed.numpy()
+        self._num_skipped = torch.zeros((), dtype=torch.int64, device=device)
+
+    def gate(self, value: Tensor, is_compiled: bool) -> Tensor | None:
+        """Whether `value` is finite, for a graph. Eager code gets None, and looks at `passed`."""
+        if not is_compiled:
+            self.passed[...] = math.isfinite(value.item())
+            return None
+        if not self._runs_ahead:
+            self._passed.copy_(gate := value.isfinite())
+            return gate
+        gate = value.isfinite() & (self._num_skipped == 0)
+        self._num_skipped.add_(~gate)
+        return gate
+
+    def catch_up(self) -> None:
+        """Stop the run if one of the updates that it has not waited for was not finite."""
+        if self._runs_ahead and (count := int(self._num_skipped)):
+            first = self._progress.updates - count + 1
+            raise TrainingError(
+                f"a loss or a gradient is not finite, at update {first}. No update has been "
+                "applied since. With TrainerConfig.compile = False, the run names it and saves its "
+                "batch."
+            )
 
 
 def non_finite(
@@ -41,8 +82,53 @@ def non_finite(
     )
 
 
-def check_followed(group: ParameterGroup, names: list[str], losses: dict[str, Tensor]) -> None:
-    """`names` are those of `losses` that the group follows."""
+class GradientCheck:
+    """Looks for parameters that no gradient reaches, within one phase."""
+
+    def __init__(self, algorithm: Algorithm, groups: Sequence[ParameterGroup]) -> None:
+        self._algorithm, self._groups = algorithm, groups
+        self._has_further_losses = algorithm._overrides("after_train_iter")
+        self.has_finished_an_iteration = False
+        # For each optimizer: has it had a turn without a gradient, and has it had one with?
+        self._turns = {group: tuple(torch.zeros(2, dtype=torch.bool)) for group in groups}
+        self._warned: set[str] = set()
+
+    def check_losses(self, followed: list[list[str]], losses: dict[str, Tensor]) -> None:
+        """`followed` has, for each optimizer, the names of those `losses` that it follows."""
+        if not self._has_further_losses:
+            for group, names in zip(self._groups, followed):
+                _check_followed(group, names, losses)
+
+    def note_turns(self, due: Iterable[ParameterGroup], gradients: Gradients) -> None:
+        for group in due:
+            self._turns[group][any(group is reached for reached, _ in gradients)].fill_(True)
+
+    def warn_of_unmoved_parameters(self) -> None:
+        """Name, once, each optimizer that no loss has reached and each parameter without one."""
+        check_parameters(self._algorithm)
+        for problem in self._problems() if self.has_finished_an_iteration else ():
+            if problem not in self._warned:
+                self._warned.add(problem)
+                _log.warning("%s", problem)
+
+    def _problems(self) -> Iterable[str]:
+        for group, (has_idled, has_moved) in self._turns.items():
+            is_trainable = any(p.requires_grad for p in group.parameters.values())
+            if has_idled and not has_moved and is_trainable:
+                yield (
+                    f"No loss has reached the parameters of optimizer '{group.name}' so far. It "
+                    f"follows {list(group.losses or ['the remaining losses'])}."
+                )
+        owned = {id(p) for group in self._groups for p in group.parameters.values()}
+        for name, parameter in self._algorithm.named_parameters():
+            if parameter.requires_grad and id(parameter) not in owned:
+                yield (
+                    f"'{name}' was frozen or absent at the start, so no optimizer moves it. Leave "
+                    "it trainable in the constructor, and freeze it in a callback's on_start."
+                )
+
+
+def _check_followed(group: ParameterGroup, names: list[str], losses: dict[str, Tensor]) -> None:
     missing = [name for name in group.losses or () if name not in names]
     if missing or not names:
         raise ConfigError(
@@ -85,19 +171,3 @@ def check_checkpointing(losses: Iterable[Tensor]) -> None:
                     "would get no gradient here. Pass it use_reentrant=False."
                 )
             pending += (parent for parent, _ in node.next_functions)
-
-
-def unmoved_parameters(root: nn.Module, groups: Sequence[ParameterGroup]) -> list[str]:
-    """Names each optimizer that no loss has reached, and each parameter without an optimizer."""
-    owned = {id(p) for group in groups for p in group.parameters.values()}
-    return [
-        f"No loss has reached the parameters of optimizer '{group.name}' so far. It follows "
-        f"{list(group.losses or ['the remaining losses'])}."
-        for group in groups
-        if group.has_only_idled and any(p.requires_grad for p in group.parameters.values())
-    ] + [
-        f"'{name}' was frozen or absent at the start, so no optimizer moves it. Leave it "
-        "trainable in the constructor, and freeze it in a callback's on_start."
-        for name, p in root.named_parameters()
-        if p.requires_grad and id(p) not in owned
-    ]

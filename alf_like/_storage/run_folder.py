@@ -146,6 +146,7 @@ class Status:
 
     def note_checkpoint(self, manifest: dict[str, Any]) -> None:
         self.fields.update(
+            manifest["status"],
             checkpoint_iteration=manifest["progress"]["iteration"],
             weights_sha256=manifest["weights_sha256"],
             best=manifest["best"],

@@ -15,7 +15,7 @@ from alf_like.core.specs import TensorSpec
 from alf_like.core.time_step import AlgStep, EpisodeLayout, Experience, LossInfo, TimeStep, Window
 from alf_like.core.timing import record_time
 from alf_like.data.unroll import Unroll
-from alf_like.optimizers._groups import Declaration
+from alf_like.optimizers._assignment import Declaration
 from alf_like.optimizers.optimizer import Optimizer
 
 _STEPS_FOR_A_MEMORY = 16
@@ -35,6 +35,8 @@ class Algorithm(nn.Module):
         is_on_policy: Whether it takes new steps for those of its present policy, so that they must
             not be collected asynchronously.
         num_environments: How many a run trains on, which `env_id` numbers. An actor has only some.
+        closing_results: Words for evaluation results, by tag. `train` ends with the first it has.
+        closing_command: The command, with its flags, that `train` suggests for a finished run.
     """
 
     defaults: dict[str, Any] = {}
@@ -45,6 +47,8 @@ class Algorithm(nn.Module):
     needs_a_phase = False
     is_on_policy = False
     num_environments = 1
+    closing_results = {"Metrics/AverageReturn": "an evaluation return of {:,.1f}"}
+    closing_command = "play --render"
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
@@ -167,15 +171,15 @@ class Algorithm(nn.Module):
 
     def unroll(self) -> Unroll:
         """Step every environment `unroll_length` times."""
-        return self._attached.collector.unroll()
+        return self._attached.unroll()
 
     def train_from_unroll(self, unroll: Unroll | Experience) -> int:
         """`preprocess_experience`, and one update on the result."""
-        return self._attached.learner.train_from_unroll(unroll)
+        return self._attached.train_from_unroll(unroll)
 
     def finish_iteration(self, unroll: Unroll) -> None:
         """Run `summarize_rollout` and `after_train_iter`, and train on what the latter returns."""
-        self._attached.learner.finish_iteration(unroll)
+        self._attached.finish_iteration(unroll)
 
     @property
     def _attached(self) -> Attachments:
@@ -222,16 +226,14 @@ class OffPolicyAlgorithm(Algorithm):
     def collect_initial_steps(self) -> None:
         """Fill replay with `initial_collect_steps`. Does nothing once they are there."""
         attached = self._attached
-        while attached.collector.is_in_initial_collection:
+        while attached.is_in_initial_collection():
             self.observe_for_replay(self.unroll())
             attached.safe_point()
 
     def observe_for_replay(self, unroll: Unroll) -> None:
         """`preprocess_experience`, and add the result to the replay buffer."""
-        replay = self._attached.replay
-        assert replay is not None
-        replay.add(unroll)
+        self._attached.observe_for_replay(unroll)
 
     def train_from_replay_buffer(self) -> int:
         """`num_updates_per_train_iter` updates on sampled batches, or epochs over the buffer."""
-        return self._attached.learner.train_from_replay_buffer()
+        return self._attached.train_from_replay_buffer()

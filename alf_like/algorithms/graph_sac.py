@@ -40,8 +40,8 @@ class GraphSacAlgorithm(SacAlgorithm):
         target_entropy: For each real edge.
     """
 
-    headline = ("Metrics/rand_error", "a Rand error of {:.3f}")
-    usage = "predict --input PATH --output FOLDER"
+    closing_results = {"Metrics/rand_error": "a Rand error of {:.3f}"}
+    closing_command = "predict --input PATH --output FOLDER"
     defaults = {
         "create_environment.num_parallel_environments": 2,
         "create_environment.info_keys": (

@@ -24,6 +24,11 @@ class SupervisedAlgorithm(Algorithm):
 
     defaults = {"TrainerConfig.keep_checkpoints": 2, "TrainerConfig.summary_interval": 1}
     uses_unlabeled = False
+    closing_results = {
+        "eval/test_acc": "a test accuracy of {:.1f}%",
+        "eval/test_loss": "a test loss of {:.4g}",
+    }
+    closing_command = "predict --input PATH"
 
     def __init__(self, input_spec: Nest, target_spec: TensorSpec) -> None:
         super().__init__(input_spec, target_spec)

@@ -1,12 +1,13 @@
 """What all commands share: parsing flags, `--help`, and turning errors into exit codes."""
 
+import contextlib
 import io
 import os
 import shlex
 import shutil
 import sys
-from collections.abc import Callable
-from typing import Any, NoReturn
+from collections.abc import Iterator
+from typing import Any
 
 from absl import flags
 
@@ -56,17 +57,19 @@ def _parse(name: str, description: str, values: Any, arguments: list[str]) -> No
         raise ConfigError(f"unexpected argument {extra[0]!r}. Values follow a flag: see --help.")
 
 
-def run(
-    name: str, description: str, values: Any, action: Callable[[], int], arguments: list[str] | None
-) -> NoReturn:
+@contextlib.contextmanager
+def running(
+    name: str, description: str, values: Any, arguments: list[str] | None
+) -> Iterator[None]:
+    """Parse the flags, run the block, and exit."""
     if isinstance(sys.stdout, io.TextIOWrapper):  # Users' names must print in an ASCII locale too.
         sys.stdout.reconfigure(encoding="utf-8", errors="surrogateescape")
     try:
         _parse(name, description, values, sys.argv[1:] if arguments is None else arguments)
-        code = action()
+        yield
     except (ConfigError, TrainingError) as error:
         print(f"Error: {error}", file=sys.stderr)
-        code = 2 if isinstance(error, ConfigError) else 1
+        sys.exit(2 if isinstance(error, ConfigError) else 1)
     except KeyboardInterrupt:
-        code = 130
-    sys.exit(code)
+        sys.exit(130)
+    sys.exit(0)

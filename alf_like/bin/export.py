@@ -17,19 +17,15 @@ flags.DEFINE_string(
 flags.DEFINE_string("output", None, "The file to write: .pt2 or .onnx.", flag_values=_FLAGS)
 
 
-def _export() -> int:
-    if not _FLAGS.root_dir or not _FLAGS.output:
-        raise ConfigError("give the run's --root_dir, and an --output such as policy.onnx.")
-    with permanent_imports():
-        from alf_like.workflow._export.files import export
-
-    checkpoint = _FLAGS.checkpoint_step and _FLAGS.checkpoint_step.lower()
-    print(export(_FLAGS.root_dir, checkpoint or None, _FLAGS.output))
-    return 0
-
-
 def main(arguments: list[str] | None = None) -> None:
-    _command.run("export", __doc__, _FLAGS, _export, arguments)
+    with _command.running("export", __doc__, _FLAGS, arguments):
+        if not _FLAGS.root_dir or not _FLAGS.output:
+            raise ConfigError("give the run's --root_dir, and an --output such as policy.onnx.")
+        with permanent_imports():
+            from alf_like.workflow._export.files import export
+
+        checkpoint = _FLAGS.checkpoint_step and _FLAGS.checkpoint_step.lower()
+        print(export(_FLAGS.root_dir, checkpoint or None, _FLAGS.output))
 
 
 if __name__ == "__main__":

@@ -1,6 +1,7 @@
 """Train each setting of a search with each seed, and rank the settings. Run it again to resume."""
 
 import os
+import sys
 from pathlib import Path
 
 from absl import flags
@@ -18,31 +19,28 @@ flags.DEFINE_string(
 flags.DEFINE_string("search_config", None, "The search, as a JSON file.", flag_values=_FLAGS)
 
 
-def _search() -> int:
-    if not _FLAGS.search_config or not (_FLAGS.gin_file or _FLAGS.gin_param):
-        raise ConfigError("give a --gin_file, and the --search_config with the values to try.")
-    from alf_like._config.reader import read_configuration
-    from alf_like.workflow._sweep.space import read_space
-
-    with handling_signals() as requests:
-        space = read_space(_FLAGS.search_config)
-        base = read_configuration(_FLAGS.gin_file, _FLAGS.gin_param)
-        root = Path(os.path.expanduser(_FLAGS.root_dir or Path("runs", Path(space.path).stem)))
-        with permanent_imports():
-            from alf_like.workflow._sweep.sweep import Sweep
-
-        table, code = Sweep(base, space, root, requests).run()
-    print(table)
-    if code > 1:
-        print("The sweep is not complete. Run the same command to continue.")
-    else:
-        command = _command.program("alf-like")
-        print(f"Compare them: {command} report --root_dir {_command.quoted(root)}")
-    return code
-
-
 def main(arguments: list[str] | None = None) -> None:
-    _command.run("grid_search", __doc__, _FLAGS, _search, arguments)
+    with _command.running("grid_search", __doc__, _FLAGS, arguments):
+        if not _FLAGS.search_config or not (_FLAGS.gin_file or _FLAGS.gin_param):
+            raise ConfigError("give a --gin_file, and the --search_config with the values to try.")
+        from alf_like._config.reader import read_configuration
+        from alf_like.workflow._sweep.space import read_space
+
+        with handling_signals() as requests:
+            space = read_space(_FLAGS.search_config)
+            base = read_configuration(_FLAGS.gin_file, _FLAGS.gin_param)
+            root = Path(os.path.expanduser(_FLAGS.root_dir or Path("runs", Path(space.path).stem)))
+            with permanent_imports():
+                from alf_like.workflow._sweep.sweep import Sweep
+
+            table, code = Sweep(base, space, root, requests).run()
+        print(table)
+        if code > 1:
+            print("The sweep is not complete. Run the same command to continue.")
+        else:
+            command = _command.program("alf-like")
+            print(f"Compare them: {command} report --root_dir {_command.quoted(root)}")
+        sys.exit(code)
 
 
 if __name__ == "__main__":

@@ -40,30 +40,26 @@ flags.DEFINE_enum(
 )
 
 
-def _play() -> int:
-    if not _FLAGS.root_dir:
-        raise ConfigError("give the --root_dir of the run to play.")
-    with permanent_imports():
-        from alf_like.workflow._play.play import play
-
-    checkpoint = _FLAGS.checkpoint_step.lower()
-    results = play(
-        _FLAGS.root_dir,
-        checkpoint,
-        _FLAGS.num_episodes or (1 if _FLAGS.opponent == "human" or _FLAGS.record_file else 10),
-        _FLAGS.random_seed,
-        _FLAGS.render,
-        _FLAGS.save_demonstrations,
-        _FLAGS.opponent,
-        _FLAGS.opponent_side,
-        _FLAGS.record_file,
-    )
-    print(json.dumps(results))
-    return 0
-
-
 def main(arguments: list[str] | None = None) -> None:
-    _command.run("play", __doc__, _FLAGS, _play, arguments)
+    with _command.running("play", __doc__, _FLAGS, arguments):
+        if not _FLAGS.root_dir:
+            raise ConfigError("give the --root_dir of the run to play.")
+        with permanent_imports():
+            from alf_like.workflow._play.play import play
+
+        checkpoint = _FLAGS.checkpoint_step.lower()
+        results = play(
+            _FLAGS.root_dir,
+            checkpoint,
+            _FLAGS.num_episodes or (1 if _FLAGS.opponent == "human" or _FLAGS.record_file else 10),
+            _FLAGS.random_seed,
+            _FLAGS.render,
+            _FLAGS.save_demonstrations,
+            _FLAGS.opponent,
+            _FLAGS.opponent_side,
+            _FLAGS.record_file,
+        )
+        print(json.dumps(results))
 
 
 if __name__ == "__main__":

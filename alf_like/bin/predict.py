@@ -29,19 +29,17 @@ flags.DEFINE_string(
 )
 
 
-def _predict() -> int:
-    if not _FLAGS.root_dir or not _FLAGS.input:
-        raise ConfigError("give the --root_dir of a run, and the --input to apply its model to.")
-    with permanent_imports():
-        from alf_like.workflow._predict.predict import predict
-
-    checkpoint = _FLAGS.checkpoint_step and _FLAGS.checkpoint_step.lower()
-    predict(_FLAGS.root_dir, checkpoint, _FLAGS.input, _FLAGS.output)
-    return 0
-
-
 def main(arguments: list[str] | None = None) -> None:
-    _command.run("predict", __doc__, _FLAGS, _predict, arguments)
+    with _command.running("predict", __doc__, _FLAGS, arguments):
+        if not _FLAGS.root_dir or not _FLAGS.input:
+            raise ConfigError(
+                "give the --root_dir of a run, and the --input to apply its model to."
+            )
+        with permanent_imports():
+            from alf_like.workflow._predict.predict import predict
+
+        checkpoint = _FLAGS.checkpoint_step and _FLAGS.checkpoint_step.lower()
+        predict(_FLAGS.root_dir, checkpoint, _FLAGS.input, _FLAGS.output)
 
 
 if __name__ == "__main__":

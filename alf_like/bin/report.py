@@ -20,16 +20,12 @@ flags.DEFINE_string(
 )
 
 
-def _report() -> int:
-    with permanent_imports():
-        from alf_like.workflow._report.page import write_report
-
-    print(write_report(_FLAGS.root_dir, _FLAGS.output))
-    return 0
-
-
 def main(arguments: list[str] | None = None) -> None:
-    _command.run("report", __doc__, _FLAGS, _report, arguments)
+    with _command.running("report", __doc__, _FLAGS, arguments):
+        with permanent_imports():
+            from alf_like.workflow._report.page import write_report
+
+        print(write_report(_FLAGS.root_dir, _FLAGS.output))
 
 
 if __name__ == "__main__":

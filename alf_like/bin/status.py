@@ -10,15 +10,11 @@ flags.DEFINE_string(
 )
 
 
-def _status() -> int:
-    from alf_like.workflow._status import describe_runs
-
-    print(describe_runs(_FLAGS.root_dir))
-    return 0
-
-
 def main(arguments: list[str] | None = None) -> None:
-    _command.run("status", __doc__, _FLAGS, _status, arguments)
+    with _command.running("status", __doc__, _FLAGS, arguments):
+        from alf_like.workflow._status import describe_runs
+
+        print(describe_runs(_FLAGS.root_dir))
 
 
 if __name__ == "__main__":

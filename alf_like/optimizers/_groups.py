@@ -1,8 +1,5 @@
-"""Which optimizer moves which parameters, against which losses, and how often."""
+"""An optimizer at work: it takes the gradient of its parameters, clips it, and steps them."""
 
-from __future__ import annotations
-
-import dataclasses
 import functools
 from collections.abc import Collection, Sequence
 from typing import Any
@@ -10,23 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from alf_like.core import _ranks
+from alf_like.core import _ranks, _rules
 from alf_like.core._tracing import is_traced
 from alf_like.core.errors import ConfigError
-from alf_like.optimizers._segments import Segment, by_type, sharing_memory
 from alf_like.optimizers.optimizer import Optimizer
-
-
-@dataclasses.dataclass(frozen=True)
-class Declaration:
-    """An optimizer's job. Without `members` or `losses`, it takes those that no other has."""
-
-    name: str
-    optimizer: Optimizer
-    owner: nn.Module
-    members: Sequence[nn.Module | nn.Parameter] | None
-    losses: tuple[str, ...] | None
-    period: int
 
 
 class Gradient:
@@ -40,49 +24,136 @@ class Gradient:
         return self.flat.dot(self.flat).sqrt()
 
 
-class ParameterGroup:
-    """An optimizer with its parameters and its state. Those in `pinned` keep their memory."""
+class Segment:
+    """Parameters of one type that a rule steps as one flat tensor, with the rule's state.
+
+    They become views of `flat`, but for those in `pinned`. While any is not such a view, as after
+    code has assigned to its `.data`, their values are gathered for each step and written back.
+    """
 
     def __init__(
         self,
-        declaration: Declaration,
+        rule: Optimizer,
         parameters: dict[str, nn.Parameter],
-        pinned: Collection[int] = (),
+        flat: Tensor,
+        pinned: Collection[int],
     ) -> None:
-        self.name = declaration.name
-        self.optimizer = rule = declaration.optimizer
-        self.losses = declaration.losses
-        self.period = declaration.period
-        self._has_peers = _ranks.current().size > 1
-        rule.to(next(iter(parameters.values())).device)
-        spares = not rule.decay_biases_and_norms
-        self.parameters: dict[str, nn.Parameter] = {}
-        self._segments: dict[str, Segment] = {}
-        for number, alike in enumerate(by_type(parameters)):
-            spared = {n: p for n, p in alike.items() if p.ndim < 2 and spares}
-            decayed = {n: p for n, p in alike.items() if n not in spared}
-            self.parameters |= decayed | spared
-            flat = torch.cat([p.detach().reshape(-1) for p in (decayed | spared).values()])
-            border = sum(p.numel() for p in decayed.values())
-            prefix = f"{flat.dtype}/" if number else ""
-            if decayed:
-                self._segments[prefix] = Segment(rule, decayed, flat[:border], pinned)
-            if spared:
-                undecayed = _without_decay(rule)
-                self._segments[f"{prefix}undecayed/"] = Segment(
-                    undecayed, spared, flat[border:], pinned
+        self._rule, self.parameters, self.flat = rule, parameters, flat
+        self._tensors = list(parameters.values())
+        self._sizes = [tensor.numel() for tensor in self._tensors]
+        self._addresses = []
+        for tensor, part in zip(self._tensors, flat.split(self._sizes)):
+            self._addresses.append(part.data_ptr())
+            if id(tensor) not in pinned:
+                tensor.data = part.view_as(tensor)
+        self.state = rule.initial_state(flat)
+        # As in torch.optim, a parameter counts only the steps in which it had a gradient.
+        self._counts_apart = rule._takes_many_counts and _rules.version() >= 2
+        self._missed = flat.new_zeros(len(self._sizes), dtype=torch.int64)
+        self._behind: set[int] = set()
+
+    def step(self, gradient: Tensor, reached: Sequence[bool] | None, gate: Tensor | None) -> None:
+        """Only the parameters that are `reached` move, and only if the 0-d `gate` is true."""
+        if not self._strays():
+            return self._step(self.flat, gradient, reached, gate)
+        before = self._gathered()
+        self._step(after := before.clone(), gradient, reached, gate)
+        for tensor, old, new in zip(
+            self._tensors, *(x.split(self._sizes) for x in (before, after))
+        ):
+            # Of two that share their memory, the second keeps what the first has moved.
+            tensor.data.copy_(new.view_as(tensor) + (tensor.data - old.view_as(tensor)))
+
+    def _step(
+        self, flat: Tensor, gradient: Tensor, reached: Sequence[bool] | None, gate: Tensor | None
+    ) -> None:
+        state, gradient = self.state, gradient.to(flat.dtype)
+        counts_differ = any(reached is None or reached[number] for number in self._behind)
+        is_plain = gate is None and reached is None and not counts_differ
+        if is_plain and self._rule._step_in_place(flat, gradient, state):
+            return
+        if counts_differ:
+            counts = (state["count"] - self._missed).unbind()
+            state = state | {"count": self._spread(counts)}
+        parameters, state = self._rule.step(flat, gradient, state)
+        if counts_differ:
+            state["count"] = self.state["count"] + 1
+        mask = None
+        if reached is not None:
+            mask = self._spread([flat.new_full((), flag, dtype=torch.bool) for flag in reached])
+            for number in (n for n, flag in enumerate(reached) if self._counts_apart and not flag):
+                self._behind.add(number)
+                self._missed[number].add_(1)
+        for old, new in [(flat, parameters), *((self.state[k], state[k]) for k in state)]:
+            if mask is not None and old.shape == flat.shape:
+                new = torch.where(mask, new, old)
+            old.copy_(new if gate is None else torch.where(gate, new, old))
+
+    def _spread(self, values: Sequence[Tensor]) -> Tensor:
+        return torch.cat([value.expand(size) for value, size in zip(values, self._sizes)])
+
+    def _strays(self) -> list[str]:
+        """The parameters that are no views of `flat`."""
+        with torch._C.DisableTorchFunction():  # A graph is dropped when one of these changes.
+            addresses = list(map(Tensor.data_ptr, self._tensors))
+        if addresses == self._addresses:
+            return []
+        return [n for n, a, b in zip(self.parameters, addresses, self._addresses) if a != b]
+
+    def _gathered(self) -> Tensor:
+        for (name, tensor), size in zip(self.parameters.items(), self._sizes):
+            if (tensor.numel(), tensor.dtype) != (size, self.flat.dtype):
+                raise ConfigError(
+                    f"'{name}' had {size} numbers of {self.flat.dtype} when its optimizer was "
+                    f"made, and now has {tensor.numel()} of {tensor.dtype}. Give it its final "
+                    "shape and type in the constructor."
                 )
+        return torch.cat([tensor.detach().reshape(-1) for tensor in self._tensors])
+
+    def history(self) -> dict[str, Any]:
+        """What has happened to single parameters."""
+        return {"strays": self._strays(), "missed": self._missed}
+
+    def load_history(self, history: dict[str, Any]) -> None:
+        # The rounding of a matrix product can depend on where its factors lie.
+        for name in set(history["strays"]).difference(self._strays()) & self.parameters.keys():
+            self.parameters[name].data = self.parameters[name].detach().clone()
+        self._missed.copy_(history["missed"])
+        self._behind = set(self._missed.nonzero().flatten().tolist())
+
+
+class ParameterGroup:
+    """The parameters of one optimizer, which follow `losses` on every `period`-th update."""
+
+    def __init__(
+        self,
+        name: str,
+        optimizer: Optimizer,
+        losses: tuple[str, ...] | None,
+        period: int,
+        segments: dict[str, Segment],
+    ) -> None:
+        self.name, self.optimizer, self.losses, self.period = name, optimizer, losses, period
+        self.segments = segments
+        self.parameters = {n: p for s in segments.values() for n, p in s.parameters.items()}
         self._tensors = list(self.parameters.values())
         self._sizes = [tensor.numel() for tensor in self._tensors]
-        # A gradient has the widest of the types.
-        self._like = torch.cat([tensor.new_empty(0) for tensor in self._tensors])
-        self._turns = torch.zeros(2, dtype=torch.bool)
-        self._turns_array = self._turns.numpy()
+        self._has_peers = _ranks.current().size > 1
+        # An empty tensor of the widest of their types, which is that of a gradient.
+        self.like = torch.cat([tensor.new_empty(0) for tensor in self._tensors])
 
     def split(self, flat: Tensor) -> dict[str, Tensor]:
         """Views of a flat tensor, with the names and shapes of the parameters."""
         parts = zip(self.parameters.items(), flat.split(self._sizes))
         return {name: part.view_as(tensor) for (name, tensor), part in parts}
+
+    def zeros(self) -> Tensor:
+        return self.like.new_zeros(sum(self._sizes))
+
+    @functools.cached_property
+    def _gradient_memory(self) -> Tensor:
+        """Kept in eager code, since the system would fault a large one in for every update."""
+        return self.zeros()
 
     def gradient(
         self, loss: Tensor, retain_graph: bool, onto: tuple[Gradient, Tensor] | None = None
@@ -101,125 +172,50 @@ class ParameterGroup:
         remaining = iter(found)
         parts = [next(remaining) if tensor.requires_grad else None for tensor in self._tensors]
         pieces = [
-            self._like.new_zeros(size)
+            self.like.new_zeros(size)
             if part is None
             else (part.to_dense() if part.is_sparse else part).reshape(-1)
             for part, size in zip(parts, self._sizes)
         ]
         reached = [part is not None for part in parts]
         if onto is None:
-            if is_traced():
-                return Gradient(torch.cat(pieces), reached)
-            return Gradient(torch.cat(pieces, out=self._gradient_memory), reached)
+            memory = None if is_traced() else self._gradient_memory
+            return Gradient(torch.cat(pieces, out=memory), reached)
         earlier, share = onto
         for old, piece in zip(earlier.flat.split(self._sizes), pieces):
             old.lerp_(piece.to(old.dtype), share)
         return Gradient(earlier.flat, earlier.reached and list(map(max, earlier.reached, reached)))
 
-    def note_turn(self, has_gradient: bool) -> None:
-        if is_traced():
-            self._turns[int(has_gradient)].fill_(True)
-        else:
-            self._turns_array[int(has_gradient)] = True
-
-    @property
-    def has_only_idled(self) -> bool:
-        """Whether it has had turns, and in none of them a gradient."""
-        return self._turns.tolist() == [True, False]
-
-    def zeros(self) -> Tensor:
-        return self._like.new_zeros(sum(self._sizes))
-
-    def reach(self, gradient: Gradient | None) -> Tensor:
-        """For each parameter, 1 if the gradient's loss depends on it, and otherwise 0."""
-        if gradient is None or gradient.reached is None:
-            return self._like.new_full((len(self._sizes),), gradient is not None)
-        return torch.stack([self._like.new_full((), flag) for flag in gradient.reached])
-
-    def with_reach(self, flat: Tensor, reach: Sequence[float]) -> Gradient | None:
-        reached = [number != 0 for number in reach]
-        return Gradient(flat.to(self._like.dtype), reached) if any(reach) else None
-
-    @functools.cached_property
-    def _gradient_memory(self) -> Tensor:
-        """Kept, since the system would fault a large one in afresh for every update."""
-        return self.zeros()
-
     def apply(self, gradient: Gradient, gate: Tensor | None) -> None:
-        """Take a step, in place, unless the 0-d `gate` is false. Only eager code gives none.
-
-        It may leave the gradient clipped.
-        """
-        clipped = self.optimizer._clipped(gradient.flat, gradient.norm, self._sizes)
+        """Take a step, in place, unless the 0-d `gate` is false. It may clip `gradient` too."""
+        clipped = self._clipped(gradient)
         start = first = 0
-        for segment in self._segments.values():
-            stop, last = start + segment.size, first + segment.num_parameters
-            part = clipped if len(self._segments) == 1 else clipped[start:stop]
+        for segment in self.segments.values():
+            stop, last = start + segment.flat.numel(), first + len(segment.parameters)
+            part = clipped if len(self.segments) == 1 else clipped[start:stop]
             segment.step(part, gradient.reached and gradient.reached[first:last], gate)
             start, first = stop, last
 
+    def _clipped(self, gradient: Gradient) -> Tensor:
+        flat, limit = gradient.flat, self.optimizer.gradient_clipping
+        if limit is None or (not is_traced() and gradient.norm.item() <= limit):
+            return flat
+        if self.optimizer.clip_by_global_norm:
+            factor = limit / gradient.norm.clamp(min=limit)
+            return flat * factor if is_traced() else flat.mul_(factor)
+        parts = flat.split(self._sizes)
+        return torch.cat([part * (limit / part.norm().clamp(min=limit)) for part in parts])
+
     def state_dict(self) -> dict[str, Any]:
-        segments = self._segments.items()
+        segments = self.segments.items()
         return {prefix + key: value for prefix, s in segments for key, value in s.state.items()}
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
+    def load_state_dict(self, state: dict[str, Any], history: Sequence[Any] = ()) -> None:
+        """`history` has that of each segment. The first format of checkpoints lacks it."""
         for key, tensor in self.state_dict().items():
             tensor.copy_(state[key])
-
-    def history(self) -> list[dict[str, Any]]:
-        """What has happened to single parameters, which the first format of checkpoints lacks."""
-        return [segment.history() for segment in self._segments.values()]
-
-    def load_history(self, history: Sequence[dict[str, Any]]) -> None:
-        for segment, own in zip(self._segments.values(), history):
+        for segment, own in zip(self.segments.values(), history):
             segment.load_history(own)
 
 
-def _without_decay(rule: Optimizer) -> Optimizer:
-    """The same rule, with whatever else is set on it now or later."""
-
-    class Undecayed(type(rule)):  # type: ignore[misc]
-        weight_decay = property(lambda self: 0.0)
-
-    twin = object.__new__(Undecayed)
-    object.__setattr__(twin, "__dict__", vars(rule))
-    return twin
-
-
-def assign_parameters(root: nn.Module, declarations: Sequence[Declaration]) -> list[ParameterGroup]:
-    """Give every trainable parameter of `root` to exactly one optimizer."""
-    kind = type(root).__name__
-    names = {id(p): name for name, p in root.named_parameters() if p.requires_grad}
-    owners: dict[int, Declaration] = {}
-    for declaration in (d for d in declarations if d.members is not None):
-        for member in declaration.members or ():
-            for parameter in member.parameters() if isinstance(member, nn.Module) else [member]:
-                if not parameter.requires_grad:
-                    continue
-                if id(parameter) not in names:
-                    raise ConfigError(
-                        f"{kind}: optimizer '{declaration.name}' has a parameter that is not part "
-                        "of the algorithm. Keep its module as an attribute."
-                    )
-                other = owners.setdefault(id(parameter), declaration)
-                if other is not declaration:
-                    raise ConfigError(
-                        f"{kind}: '{names[id(parameter)]}' belongs to two optimizers, "
-                        f"'{other.name}' and '{declaration.name}'. Give it to one, which can "
-                        "take several losses."
-                    )
-    # Children come after their parents, and have the first claim on what is theirs.
-    for declaration in (d for d in reversed(declarations) if d.members is None):
-        for parameter in declaration.owner.parameters():
-            owners.setdefault(id(parameter), declaration)
-    if orphans := [name for key, name in names.items() if key not in owners]:
-        raise ConfigError(
-            f"{kind}: no optimizer moves '{orphans[0]}'. Call add_optimizer for it, or freeze it "
-            "with requires_grad_(False)."
-        )
-    groups, pinned = [], sharing_memory(root)
-    for declaration in declarations:
-        owned = {n: p for n, p in root.named_parameters() if owners.get(id(p)) is declaration}
-        if trainable := {name: p for name, p in owned.items() if p.requires_grad}:
-            groups.append(ParameterGroup(declaration, trainable, pinned))
-    return groups
+Gradients = list[tuple[ParameterGroup, Gradient]]

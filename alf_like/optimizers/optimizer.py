@@ -1,11 +1,7 @@
 """The base class of update rules."""
 
-from collections.abc import Sequence
-
-import torch
 from torch import Tensor, nn
 
-from alf_like.core._tracing import is_traced
 from alf_like.core.hyperparameter import Hyperparameter
 from alf_like.core.schedulers import Scheduler
 
@@ -58,16 +54,6 @@ class Optimizer(nn.Module):
     def decayed(self, gradient: Tensor, parameters: Tensor) -> Tensor:
         """The gradient with L2 weight decay added."""
         return gradient.add(parameters, alpha=self.weight_decay) if self.weight_decay else gradient
-
-    def _clipped(self, gradient: Tensor, norm: Tensor, sizes: Sequence[int]) -> Tensor:
-        limit = self.gradient_clipping
-        if limit is None or (not is_traced() and norm.item() <= limit):
-            return gradient
-        if self.clip_by_global_norm:
-            factor = limit / norm.clamp(min=limit)
-            return gradient * factor if is_traced() else gradient.mul_(factor)
-        parts = gradient.split(list(sizes))
-        return torch.cat([part * (limit / part.norm().clamp(min=limit)) for part in parts])
 
     def __repr__(self) -> str:
         settings = {"lr": self.lr.source} | {

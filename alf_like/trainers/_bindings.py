@@ -12,17 +12,17 @@ _log = logging.getLogger(__name__)
 
 
 def check_bindings(
-    config: TrainerConfig, switched_off: Callable[[str], str | None], accepted: Collection[str]
+    config: TrainerConfig, why_unused: Callable[[str], str | None], accepted: Collection[str]
 ) -> list[str]:
     """Raise, warn or give notice. Returns the keys of the bindings that have no effect.
 
     Args:
-        switched_off: Says why the feature of a key is not in use, if it is not.
+        why_unused: Says why the feature of a key is not in use, if it is not.
         accepted: The keys that an earlier start of the run found idle and let pass.
     """
     for notice in gin_session.session().notices:
         _log.info("%s", notice)
-    findings = [f for f in audit(switched_off) if f.verdict is not Verdict.NOT_YET]
+    findings = [f for f in audit(why_unused) if f.verdict is not Verdict.NOT_YET]
     new = [finding for finding in findings if finding.key not in accepted]
     mistakes = [str(finding) for finding in new if finding.verdict is Verdict.MISTAKE]
     if mistakes and config.unused_bindings == "error":
@@ -34,8 +34,8 @@ def check_bindings(
     return sorted(finding.key for finding in findings if finding.key)
 
 
-def warn_of_bindings_never_used(switched_off: Callable[[str], str | None]) -> None:
+def warn_of_bindings_never_used(why_unused: Callable[[str], str | None]) -> None:
     """At the end of a run: the bindings that code might have used later, and did not."""
-    for finding in audit(switched_off):
+    for finding in audit(why_unused):
         if finding.verdict is Verdict.NOT_YET:
             _log.warning("%s", finding)

@@ -6,13 +6,15 @@ import dataclasses
 import logging
 import math
 from collections.abc import Collection, Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from alf_like.core.errors import ConfigError, _suggest
 from alf_like.core.schedulers import _LIMITS, Progress
-from alf_like.trainers._parts import Parts
 from alf_like.trainers._timetable import Timetable
 from alf_like.trainers.config import TrainerConfig
+
+if TYPE_CHECKING:
+    from alf_like.trainers._parts import Parts
 
 _log = logging.getLogger(__name__)
 
@@ -83,14 +85,17 @@ class Ending:
     def __init__(
         self, config: TrainerConfig, progress: Progress, timetable: Timetable, parts: Parts
     ) -> None:
-        self._progress, self._timetable, self._parts = progress, timetable, parts
+        self._config, self._progress = config, progress
+        self._timetable, self._parts = timetable, parts
         self._missed: set[str] = set()
-        self.configure(config)
+        self.configure()
         if not self._threshold.is_set and self._threshold != Threshold():
             _log.info("TrainerConfig.stop_metric has no effect without stop_above or stop_below.")
 
-    def configure(self, config: TrainerConfig) -> None:
-        self._threshold = threshold = Threshold.of(vars(config))
+    def configure(self) -> None:
+        """The settings may have changed."""
+        self._timetable.configure(self._config)
+        self._threshold = threshold = Threshold.of(vars(self._config))
         threshold.check(self._parts.metric_tags)
         self._source, _, self._tag = threshold.stop_metric.partition("/")
         self._is_watching = threshold.is_set
@@ -110,12 +115,12 @@ class Ending:
         if source == "eval":
             latest = self._timetable.latest if self._timetable.is_evaluated else {}
             return {tag.removeprefix("eval/"): value for tag, value in latest.items()}
-        return self._parts.settled_metrics() if self._progress.iteration else {}
+        return self._parts.phases.main.settled_metrics() if self._progress.iteration else {}
 
     def _passed(self) -> str | None:
         metrics, full_tag = self._metrics(self._source), self._threshold.stop_metric
         value = metrics.get(self._tag)
-        is_main_phase = self._parts.phases.current.algorithm is self._parts.agent.algorithm
+        is_main_phase = self._parts.stage is self._parts.phases.main
         if value is None and metrics and is_main_phase and full_tag not in self._missed:
             self._missed.add(full_tag)
             _log.warning(

@@ -15,23 +15,23 @@ import inspect
 import logging
 import time
 from collections.abc import Callable, Sequence
-from pathlib import Path
 from typing import Any
 
 from alf_like._config import gin_names, gin_session
 from alf_like._config.reader import MAX_FILE_BYTES, read_configuration
 from alf_like._config.statements import Binding, Configuration, Reference, leaves, to_text
 from alf_like._runtime.schedules import Schedules
+from alf_like._storage.record import Change
 from alf_like.core import _ranks
 from alf_like.core._streams import isolated_streams
 from alf_like.core.errors import ConfigError
 from alf_like.core.hyperparameter import Hyperparameter
-from alf_like.core.schedulers import _LIMITS, Progress, Scheduler
+from alf_like.core.schedulers import _LIMITS, Scheduler
 from alf_like.trainers._ending import THRESHOLD_SETTINGS, Threshold
-from alf_like.trainers._journal import Journal
 from alf_like.trainers._parts import Parts
-from alf_like.trainers._record import Change, RunRecord
-from alf_like.trainers._start import budget_of
+from alf_like.trainers._resume.changes import is_another_experiment, is_phase_length, is_structural
+from alf_like.trainers._resume.plan import budget_of
+from alf_like.trainers._session import Session
 from alf_like.trainers.config import TrainerConfig
 
 _log = logging.getLogger(__name__)
@@ -68,36 +68,32 @@ class _Outcome:
 
 
 class LiveChanges:
-    """
-    Args:
-        config: The trainer's settings, which are changed in place.
-        on_change: Called after each change, with its description.
-    """
+    """Changes the session's `config` in place. `on_change` gets the description of each change."""
 
     def __init__(
         self,
-        root: Path,
-        config: TrainerConfig,
-        record: RunRecord,
+        session: Session,
         parts: Parts,
         schedules: Schedules,
-        progress: Progress,
-        on_change: Callable[[Sequence[str]], None],
+        on_change: Callable[[list[str]], None],
     ) -> None:
-        self.journal = Journal(root)
-        self._path = root / "live.gin"
-        self._config, self._given_config = config, copy.copy(config)
-        self._record = record
-        self._base = record.configuration()
-        self._agent, self._schedules, self._progress = parts.agent, schedules, progress
+        self._session, self._journal, self._path = (
+            session,
+            session.journal,
+            session.root / "live.gin",
+        )
+        self._config, self._given_config = session.config, copy.copy(session.config)
+        self._record, self._base = session.record, session.record.configuration()
+        self._agent, self._schedules, self._progress = parts.agent, schedules, session.progress
         self._metric_tags = parts.metric_tags
         self._on_change = on_change
         self._stamp: tuple[int, ...] | None = None
         self._read_at: float | None = None
 
-    def catch_up(self, changes: Sequence[Change], stored: RunRecord | None) -> None:
+    def catch_up(self) -> None:
         """At the start: take the changes made so far, under those of this very command."""
-        journal = self.journal
+        journal, changes, stored = self._journal, self._session.changes, self._session.start.stored
+        self._schedules.refresh()
         journal.take_due(self._progress)
         overlay = journal.overlay()
         # A limit on the time belongs to the command that it was given to.
@@ -123,16 +119,16 @@ class LiveChanges:
 
     def replay(self) -> None:
         """Make again, at the same point of the run, the changes that a kill took back."""
-        for entry in self.journal.take_due(self._progress):
+        for entry in self._journal.take_due(self._progress):
             if entry.bindings or entry.released:
-                self._change(self._outcome(self.journal.overlay()), entry.changes)
+                self._change(self._outcome(self._journal.overlay()), entry.changes)
 
     def poll(self) -> bool:
         """Act on `live.gin` if it has changed. Returns whether it asks for a checkpoint.
 
         Rank 0 reads the file, and the others take its journal.
         """
-        ranks, journal = _ranks.current(), self.journal
+        ranks, journal = _ranks.current(), self._journal
         count = len(journal.entries)
         asks_for_save = ranks.is_first and self._poll_file()
         news = journal.entries if len(journal.entries) != count else None
@@ -146,8 +142,8 @@ class LiveChanges:
         try:
             status = self._path.stat()
         except OSError:
-            if self.journal.seen and self._stamp is not None:
-                self.journal.seen = {}  # The same file may come back, and ask for another save.
+            if self._journal.seen and self._stamp is not None:
+                self._journal.seen = {}  # The same file may come back, and ask for another save.
             self._stamp = None
             return False
         stamp = (status.st_mtime_ns, status.st_size, status.st_ino)
@@ -166,7 +162,7 @@ class LiveChanges:
     def _take_file(self) -> bool:
         with self._path.open("rb") as file:
             digest = hashlib.sha256(file.read(4 * MAX_FILE_BYTES)).hexdigest()
-        journal = self.journal
+        journal = self._journal
         if digest == journal.seen.get("sha256"):
             _log.info(
                 "%s has been applied already. For another save, change its value.", self._path
@@ -201,7 +197,7 @@ class LiveChanges:
             raise ConfigError(
                 f"{next(iter(edit.imports.values()))}: a running job imports nothing."
             )
-        whole = self._base + self.journal.overlay() + edit
+        whole = self._base + self._journal.overlay() + edit
         with gin_session.activated(whole):
             canonical = {b.key: b for b in gin_session.current_configuration().bindings}
         found = {}
@@ -214,7 +210,7 @@ class LiveChanges:
         return list(found.values())
 
     def _changes(self, bindings: Sequence[Binding]) -> list[Change]:
-        current = self._record.default_bindings() + self._base + self.journal.overlay()
+        current = self._record.default_bindings() + self._base + self._journal.overlay()
         old = {binding.key: binding.value for binding in current.bindings}
         return [
             Change(b.key, to_text(old[b.key]) if b.key in old else "unset", to_text(b.value))
@@ -223,10 +219,10 @@ class LiveChanges:
         ]
 
     def _checked_outcome(self, bindings: list[Binding], changes: list[Change]) -> _Outcome:
-        overlay = self.journal.overlay()
+        overlay = self._journal.overlay()
         for binding, change in zip(bindings, changes):
             is_fixed = (
-                change.is_structural or change.is_another_experiment or change.is_of_phase_length
+                is_structural(change) or is_another_experiment(change) or is_phase_length(change)
             )
             if is_fixed or _builds_more(binding.value):
                 raise ConfigError(f"{binding.where}: {binding.key} cannot change while running.")
@@ -278,7 +274,7 @@ class LiveChanges:
         settings = {name: getattr(config, name) for name in _LIVE_SETTINGS}
         return _Outcome(settings, sources, constants)
 
-    def _change(self, outcome: _Outcome, description: Sequence[str]) -> None:
+    def _change(self, outcome: _Outcome, description: list[str]) -> None:
         before = copy.copy(self._progress)
         self._apply(outcome)
         self._on_change(description)

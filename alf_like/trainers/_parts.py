@@ -1,62 +1,69 @@
 """What a kind of trainer builds for the loop."""
 
-import dataclasses
-from collections.abc import Callable, Sequence, Set
+from collections.abc import Sequence, Set
 
-from alf_like._capture.step import Captured
+from alf_like._capture.step import CaptureMode
+from alf_like._config import gin_names
 from alf_like._process.memory import describe_bytes
 from alf_like._runtime.agent import Agent
 from alf_like._runtime.learner import Learner
+from alf_like._storage.saver import Stateful
 from alf_like.data.replay_buffer import ReplayBuffer
-from alf_like.trainers._dataset import Dataset
 from alf_like.trainers._phases import Phases
-from alf_like.trainers._saver import Stateful
+from alf_like.trainers._session import Session
+from alf_like.trainers._stages.dataset import Dataset
+from alf_like.trainers._stages.stage import Stage
+from alf_like.trainers.config import TrainerConfig
 
 
-@dataclasses.dataclass(frozen=True)
 class Parts:
-    """
+    """The agent, and a stage for each phase. A subclass builds them, and sets the attributes.
+
     Attributes:
         metric_tags: All that `stop_metric` may name, each beginning with `train/` or `eval/`.
-        settled_metrics: Gives the training metrics, with NaN for an average that rests on too
-            little so far. It follows the state tree alone, and is called in every iteration.
-        collecting: The steps of RL other than the update.
         environment_selectors: The user's configurables that the environment is built from.
     """
 
-    agent: Agent
-    phases: Phases
-    per_rank_state: dict[str, Stateful]
-    compiles: bool
     steps_per_iteration: int
-    metric_tags: Sequence[str]
-    settled_metrics: Callable[[], dict[str, float]]
+    metric_tags: list[str]
+    per_rank_state: dict[str, Stateful]
     dataset: Dataset | None = None
     buffer: ReplayBuffer | None = None
-    collecting: Sequence[Captured] = ()
     environment_selectors: Set[str] = frozenset()
+
+    def __init__(
+        self, session: Session, agent: Agent, stages: Sequence[Stage], mode: CaptureMode
+    ) -> None:
+        self._config, self.agent, self.compiles = session.config, agent, mode.enabled
+        self.phases = Phases(agent, stages, session.progress)
+
+    @property
+    def stage(self) -> Stage:
+        return self.phases.current
 
     @property
     def learner(self) -> Learner:
         return self.phases.current.learner
 
     @property
-    def captured(self) -> list[Captured]:
-        """The steps of the current phase."""
-        return [*(() if self.phases.current.supervision else self.collecting), self.learner.update]
+    def has_unreadable_sample(self) -> bool:
+        return self.dataset is not None and self.dataset.fetcher.has_failed
 
-    def trace(self) -> None:
-        """Find out now, before anything is written, what cannot be compiled."""
-        self.learner.trace()
-        for captured in self.captured:
-            if captured is not self.learner.update:
-                captured.trace()
+    def shrink(self, config: TrainerConfig) -> None:
+        """Change a fresh `config`, so that one quick iteration of these parts makes an update."""
+        config.compile = config.evaluate = False
+        config._unset = []
 
-    def verify(self) -> None:
-        """Stop the run if a graph has gone wrong unnoticed, before its results are kept."""
-        self.learner.check_updates()
-        for captured in self.captured:
-            captured.verify()
+    def why_unused(self, key: str) -> str | None:
+        """Why the feature that a binding's key belongs to is not in use, if it is not."""
+        name, parameter = key.rpartition("/")[2].rpartition(".")[::2]
+        if name == "TrainerConfig":
+            return self._why_setting_is_unused(parameter)
+        ask = getattr(gin_names.lookup(name).wrapped, "why_unused", None)
+        return ask and ask(parameter, self.agent.algorithm)
+
+    def _why_setting_is_unused(self, name: str) -> str | None:
+        raise NotImplementedError
 
     def describe_optimizers(self) -> str:
         lines = []

@@ -1,7 +1,5 @@
 """Which phase a run is in, and what changes when the next begins."""
 
-from __future__ import annotations
-
 import dataclasses
 import logging
 from collections.abc import Sequence
@@ -10,26 +8,15 @@ from typing import Any
 from torch import nn
 
 from alf_like._runtime.agent import Agent
-from alf_like._runtime.learner import Learner
+from alf_like._storage.record import Change, refuse
 from alf_like.algorithms.base import Algorithm
 from alf_like.core.errors import ConfigError, _suggest
 from alf_like.core.schedulers import Progress
-from alf_like.optimizers._groups import Declaration
-from alf_like.trainers._record import Change, refuse
-from alf_like.trainers._supervision import Supervision
-from alf_like.trainers.phase import Phase
+from alf_like.optimizers._assignment import Declaration
+from alf_like.trainers._resume.changes import is_phase_length
+from alf_like.trainers._stages.stage import Stage
 
 _log = logging.getLogger(__name__)
-
-
-@dataclasses.dataclass(frozen=True)
-class Stage:
-    """A phase with what it trains. Without `supervision` that is RL."""
-
-    phase: Phase
-    algorithm: Algorithm
-    learner: Learner
-    supervision: Supervision | None = None
 
 
 class Phases:
@@ -47,6 +34,11 @@ class Phases:
                 )
         self.current = stages[-1]
         self._rewind()
+
+    @property
+    def main(self) -> Stage:
+        """The current stage or, while that trains only a part of the algorithm, the one of RL."""
+        return self.current if self.current.algorithm is self._agent.algorithm else self.stages[-1]
 
     def _rewind(self) -> None:
         for index in reversed(range(len(self.stages))):  # Any mistake in a later one shows now.
@@ -67,8 +59,7 @@ class Phases:
                 "Phase.frozen",
             )
         stage.learner.begin(self._declarations(), resting)
-        if stage.supervision is not None:
-            stage.supervision.begin()
+        stage.begin()
 
     def _own_modules(self) -> list[nn.Module]:
         """All that the current algorithm holds, except through algorithms that phases train."""
@@ -111,9 +102,7 @@ class Phases:
     def check(self, changes: Sequence[Change]) -> None:
         """Refuse a new length for a phase that is over, and warn if the budget cuts one short."""
         over = {stage.phase.name for stage in self.stages[: self._index]}
-        if late := [
-            c for c in changes if c.is_of_phase_length and c.key.rpartition("/")[0] in over
-        ]:
+        if late := [c for c in changes if is_phase_length(c) and c.key.rpartition("/")[0] in over]:
             raise refuse(late, "that phase is over. Undo the change, or use a new --root_dir:")
         end, budget = self._first_iteration, self._progress.num_iterations
         for phase in (stage.phase for stage in self.stages[self._index :]):
@@ -131,12 +120,19 @@ class Phases:
             return False
         if self._progress.iteration - self._first_iteration < (self.current.phase.num_epochs or 0):
             return False
-        self.enter_next()
+        self._enter_next()
         _log.info("Phase '%s' begins.", self.current.phase.name)
         return True
 
-    def enter_next(self) -> None:
-        self.current.learner.update.verify()
+    def try_each(self) -> None:
+        """For `train --check`."""
+        for stage in self.stages:
+            if stage is not self.current:
+                self._enter_next()
+            stage.try_once()
+
+    def _enter_next(self) -> None:
+        self.current.learner.update.graphs.verify()
         self._first_iteration, self._first_update = self._progress.iteration, self._progress.updates
         self._enter(self._index + 1)
 
@@ -166,7 +162,7 @@ class Phases:
 
     def state_dict(self) -> dict[str, Any]:
         phase = (self._index, self._first_iteration, self._first_update)
-        return self.current.learner.state_dict() | {"phase": phase}
+        return self.current.state_dict() | {"phase": phase}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.current.learner.load_state_dict(state)
+        self.current.load_state_dict(state)

@@ -50,6 +50,10 @@ class Timetable:
         self._evaluation_marks = previous._parts_done(_EVALUATIONS_PER_BUDGET)
 
     @property
+    def has_work_due(self) -> bool:
+        return self.evaluation_is_due or self.checkpoint_is_due
+
+    @property
     def is_spent(self) -> bool:
         return self._progress._parts_done(1) > 0 and self._progress.iteration > 0
 

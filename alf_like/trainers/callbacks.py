@@ -6,6 +6,8 @@ import inspect
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from alf_like._capture.guard.resting import Resting
+from alf_like._runtime.agent import Agent
 from alf_like.core._plain import NotPlain, decode, encode
 from alf_like.core.errors import ConfigError
 
@@ -48,8 +50,8 @@ class _FunctionCallback(Callback):
 
 
 class _Callbacks(list[Callback]):
-    def __init__(self, given: Sequence[Callback | Callable[..., Any]], device: Any) -> None:
-        self._device = device
+    def __init__(self, given: Sequence[Callback | Callable[..., Any]], agent: Agent) -> None:
+        self._device, self._resting = agent.device, Resting(agent)
         for item in given:
             built: Any = item() if inspect.isclass(item) else item
             callback = built if isinstance(built, Callback) else _FunctionCallback(built)
@@ -59,6 +61,14 @@ class _Callbacks(list[Callback]):
                     "TrainerConfig.callbacks",
                 )
             self.append(callback)
+
+    def due_at(self, iteration: int) -> list[Callback]:
+        return [callback for callback in self if iteration % callback.interval == 0]
+
+    def call(self, callbacks: list[Callback], method: str, *arguments: Any) -> None:
+        for callback in callbacks:
+            getattr(callback, method)(*arguments)
+            self._resting.restore()  # A callback often ends with `train()`.
 
     def _by_name(self) -> dict[str, Callback]:
         """Keyed so that adding or removing one kind of callback leaves the others their state."""

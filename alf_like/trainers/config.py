@@ -1,4 +1,7 @@
-"""`TrainerConfig`: everything about a run that is not the algorithm or the environment."""
+"""`TrainerConfig`: everything about a run that is not the algorithm or the environment.
+
+The parts of the platform declare their own settings, and it derives from those declarations.
+"""
 
 import dataclasses
 import inspect
@@ -9,7 +12,13 @@ from typing import Annotated, Any, Literal
 import torch
 
 from alf_like._config import gin_names
+from alf_like._config.settings import by_algorithm, fallbacks_of
+from alf_like._distributed.actors.rollouts import ActorSettings
 from alf_like._runtime.agent import Agent
+from alf_like._runtime.learner import LearnerSettings
+from alf_like._runtime.prioritized import PrioritySettings
+from alf_like._runtime.replay_settings import ReplaySettings
+from alf_like._runtime.rollout import RolloutSettings
 from alf_like.algorithms.base import Algorithm
 from alf_like.algorithms.supervised import SupervisedAlgorithm
 from alf_like.core._configurable import configurable
@@ -17,6 +26,7 @@ from alf_like.core.checks import Count, Fraction, NonNegative, Positive, Positiv
 from alf_like.core.errors import ConfigError, _suggest
 from alf_like.core.hyperparameter import ScheduledFraction
 from alf_like.core.schedulers import Scheduler
+from alf_like.data._loading.settings import DataSettings
 from alf_like.data.transformers import DataTransformer
 from alf_like.optimizers import Optimizer
 from alf_like.trainers.callbacks import Callback
@@ -24,49 +34,10 @@ from alf_like.trainers.initial_weights import InitialWeights
 from alf_like.trainers.phase import Phase
 
 _TransformerCtor = Callable[..., DataTransformer]
-_Demonstrations = str | Callable[[], Any]
-
-# What an algorithm's `defaults` may set, with the values for when nobody does.
-_TRAINING_SETTINGS: dict[str, Any] = {
-    "unroll_length": 8,
-    "unroll_with_grad": False,
-    "use_rollout_state": True,
-    "initial_collect_steps": 0,
-    "num_updates_per_train_iter": 1,
-    "mini_batch_size": 64,
-    "whole_replay_buffer_training": False,
-    "data_transformer_ctor": (),
-    "mini_batch_length": None,
-    "clear_replay_buffer": None,
-    "replay_buffer_length": None,
-    "keep_checkpoints": None,
-    "summary_interval": None,
-}
 
 
-def _check_default(key: str) -> None:
-    name, _, parameter = key.rpartition(".")
-    try:
-        known = inspect.signature(gin_names.lookup(name).wrapped).parameters.keys()
-    except ConfigError as error:
-        raise ConfigError(f"the algorithm's defaults have '{key}': {error.message}") from None
-    allowed = _TRAINING_SETTINGS.keys() if name == "TrainerConfig" else known
-    if parameter not in allowed:
-        advice = _suggest(parameter, allowed) if parameter not in known else ""
-        raise ConfigError(
-            f"the algorithm's defaults cannot set '{key}'."
-            + (advice or f" Of {name} they can set: {', '.join(allowed)}.")
-        )
-
-
-@configurable(denylist=["root_dir"])
 @dataclasses.dataclass(kw_only=True)
-class TrainerConfig:
-    """The settings of a run. docs/reference/settings.md explains each.
-
-    A training setting that is None takes the algorithm's default.
-    """
-
+class _RunSettings:
     algorithm_ctor: Callable[..., Algorithm]
     root_dir: str | os.PathLike[str] = "runs/run"
     ml_type: Literal["rl", "sl"] | None = None
@@ -80,59 +51,56 @@ class TrainerConfig:
     max_wall_time: Positive | None = None
     device: str = "cpu"
     deterministic: bool = False
-    enable_amp: bool = False
     num_threads: Annotated[int, Range(1, 1024)] = 1
     compile: Literal["auto", True, False] = "auto"
     initial_weights: InitialWeights | Sequence[InitialWeights] = ()
     unused_bindings: Literal["error", "warn"] = "error"
     min_free_memory_mb: NonNegative = 200
     rank_timeout: Positive = 600.0
+    mini_batch_size: Annotated[int, Range(1, 10_000_000)] = by_algorithm(64)
+    data_transformer_ctor: _TransformerCtor | Sequence[_TransformerCtor] = by_algorithm(())
+    phases: Sequence[Phase] = ()
 
-    unroll_length: Annotated[int, Range(1, 10_000_000)] | None = None
-    unroll_with_grad: bool | None = None
-    use_rollout_state: bool | None = None
-    initial_collect_steps: Count | None = None
-    num_updates_per_train_iter: PositiveCount | None = None
-    mini_batch_size: Annotated[int, Range(1, 10_000_000)] | None = None
-    mini_batch_length: Annotated[int, Range(1, 100_000)] | None = None
-    whole_replay_buffer_training: bool | None = None
-    clear_replay_buffer: bool | None = None
-    replay_buffer_length: Count | None = None
-    data_transformer_ctor: _TransformerCtor | Sequence[_TransformerCtor] | None = None
-    priority_replay: bool = False
-    priority_replay_alpha: ScheduledFraction = 0.6
-    priority_replay_beta: ScheduledFraction = 0.4
-    priority_replay_eta: Fraction = 0.9
-    priority_replay_eps: Positive = 1e-6
-    demonstrations: _Demonstrations | Sequence[_Demonstrations] = ()
+
+@dataclasses.dataclass(kw_only=True)
+class _RLSettings(ActorSettings, PrioritySettings, ReplaySettings, RolloutSettings):
     demonstration_ratio: ScheduledFraction = 0.25
     env_attributes: Mapping[str, float | Scheduler] | None = None
-    async_unroll: bool = False
-    num_actors: Annotated[int, Range(0, 10_000)] = 0
-    ray_address: str | None = None
-    publish_interval: Annotated[int, Range(1, 10_000)] | None = None
-    unroll_queue_size: Annotated[int, Range(1, 1000)] = 2
-    actor_timeout: Positive = 600.0
-
-    data_ctor: Callable[[], Any] | None = None
-    phases: Sequence[Phase] = ()
-    gradient_accumulation_steps: Annotated[int, Range(1, 10_000)] = 1
-    unlabeled_batch_size: Annotated[int, Range(1, 10_000_000)] | None = None
-    num_loader_workers: Annotated[int, Range(0, 1024)] = 0
-    loader_timeout: Positive = 300.0
-
-    num_checkpoints: PositiveCount = 10
-    checkpoint_interval_seconds: Positive | None = 900.0
-    keep_checkpoints: Annotated[int, Range(2)] | None = None
-    evaluate: bool = True
-    eval_interval: PositiveCount | None = None
     num_eval_episodes: PositiveCount = 10
     max_eval_episode_steps: PositiveCount | None = None
     epsilon_greedy: Fraction = 0.0
     opponent: Callable[..., Any] | None = None
-    summary_interval: PositiveCount | None = None
-    debug_summaries: bool = False
-    summarize_grads_and_vars: bool = False
+
+
+def _check_default(key: str) -> None:
+    name, _, parameter = key.rpartition(".")
+    try:
+        known = inspect.signature(gin_names.lookup(name).wrapped).parameters.keys()
+    except ConfigError as error:
+        raise ConfigError(f"the algorithm's defaults have '{key}': {error.message}") from None
+    allowed = fallbacks_of(TrainerConfig).keys() if name == "TrainerConfig" else known
+    if parameter not in allowed:
+        advice = _suggest(parameter, allowed) if parameter not in known else ""
+        raise ConfigError(
+            f"the algorithm's defaults cannot set '{key}'."
+            + (advice or f" Of {name} they can set: {', '.join(allowed)}.")
+        )
+
+
+@configurable(denylist=["root_dir"])
+@dataclasses.dataclass(kw_only=True)
+class TrainerConfig(LearnerSettings, DataSettings, _RLSettings, _RunSettings):
+    """The settings of a run. docs/reference/settings.md explains each.
+
+    A training setting that is None takes the algorithm's default.
+    """
+
+    num_checkpoints: PositiveCount = 10
+    checkpoint_interval_seconds: Positive | None = 900.0
+    keep_checkpoints: Annotated[int, Range(2)] | None = by_algorithm(None)
+    evaluate: bool = True
+    eval_interval: PositiveCount | None = None
+    summary_interval: PositiveCount | None = by_algorithm(None)
     update_counter_every_mini_batch: bool = False
     profiling: bool = False
     callbacks: Sequence[Callback | Callable[..., Any]] = ()
@@ -143,7 +111,7 @@ class TrainerConfig:
             for field in dataclasses.fields(self)
             if field.name != "root_dir" and getattr(self, field.name) != field.default
         }
-        self._unset = [name for name in _TRAINING_SETTINGS if getattr(self, name) is None]
+        self._unset = [name for name in fallbacks_of(self) if getattr(self, name) is None]
         ctor = getattr(self.algorithm_ctor, "func", self.algorithm_ctor)
         self._take_defaults(getattr(ctor, "defaults", {}))
         self._is_supervised = self.ml_type == "sl"
@@ -151,6 +119,8 @@ class TrainerConfig:
             self._is_supervised = issubclass(ctor, SupervisedAlgorithm)
         elif self.ml_type is None:
             self._is_supervised = bool(self.data_ctor) and not any(p.algorithm for p in self.phases)
+        base = SupervisedAlgorithm if self._is_supervised else Algorithm
+        self._algorithm_class: type[Algorithm] = ctor if isinstance(ctor, type) else base
         for number, phase in enumerate(self.phases, 1):
             is_taken = phase.name in ("", *(other.name for other in self.phases[: number - 1]))
             phase.name = f"{phase.name or 'phase'}_{number}" if is_taken else phase.name
@@ -175,8 +145,9 @@ class TrainerConfig:
         self._algorithm_defaults = defaults
         for key in defaults:
             _check_default(key)
+        fallbacks = fallbacks_of(self)
         for name in self._unset:
-            setattr(self, name, defaults.get(f"TrainerConfig.{name}", _TRAINING_SETTINGS[name]))
+            setattr(self, name, defaults.get(f"TrainerConfig.{name}", fallbacks[name]))
         if self.clear_replay_buffer is None:
             self.clear_replay_buffer = self.whole_replay_buffer_training
 

@@ -16,6 +16,7 @@ from alf_like._config.statements import Configuration
 from alf_like._runtime.agent import Agent, saved_interface
 from alf_like._runtime.schedules import Schedules
 from alf_like._storage.checkpoints import CheckpointStore
+from alf_like._storage.record import RunRecord
 from alf_like.core import _rules
 from alf_like.core._streams import isolated_streams
 from alf_like.core.errors import ConfigError
@@ -25,7 +26,6 @@ from alf_like.core.specs import is_superpixel_graph
 from alf_like.data.samples import DataFormat
 from alf_like.environments._spaces import Interface
 from alf_like.trainers import TrainerConfig
-from alf_like.trainers._record import RunRecord
 
 _FOR_TRAINING_ONLY = ("TrainerConfig.callbacks", "TrainerConfig.data_ctor")
 

@@ -44,7 +44,7 @@ class Model:
         self.class_names = self._format.class_names
         self.iteration = loaded.iteration
         self._bindings = gin_session.keeping_bindings()
-        self._batch_size = cast(int, loaded.config.mini_batch_size)
+        self._batch_size = loaded.config.mini_batch_size
         self._seed = derive_seed(record.seed, "evaluation", loaded.iteration)
         values = gin_session.plain_values(record.default_bindings() + record.configuration())
         self._makes_plain = bool(values.get("text_table.plain_punctuation"))

@@ -1,16 +1,16 @@
 """`alf_like.train`."""
 
+import contextlib
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from alf_like._config import gin_session
 from alf_like._config.reader import read_configuration
-from alf_like._config.statements import Configuration
 from alf_like._process.signals import handling_signals
+from alf_like._storage.record import RunRecord
 from alf_like.core.errors import ConfigError
 from alf_like.trainers import RLTrainer, Run, SLTrainer, Trainer, TrainerConfig
-from alf_like.trainers._record import RunRecord
 from alf_like.workflow._nproc import further_ranks
 
 _Path = str | os.PathLike[str]
@@ -35,40 +35,21 @@ def train(
         ConfigError: The configuration or the folder cannot be used.
         TrainingError: The run failed.
     """
-    with handling_signals():
-        configuration, root = _resolve(gin_file, gin_params, root_dir)
-        with gin_session.activated(configuration):
-            trainer = _trainer(root)
-            with further_ranks(nproc, root):
-                return trainer.train()
+    with (
+        handling_signals(),
+        _configured(gin_file, gin_params, root_dir) as trainer,
+        further_ranks(nproc, trainer.root_dir),
+    ):
+        return trainer.train()
 
 
-def _check(gin_files: Sequence[str], gin_params: Sequence[str], root_dir: str | None) -> str:
-    """The work of `train --check`."""
-    configuration, root = _resolve(gin_files, gin_params, root_dir)
-    with gin_session.activated(configuration):
-        return _trainer(root).check()
-
-
-def _trainer(root: Path) -> Trainer:
-    config = TrainerConfig(root_dir=root)  # type: ignore[call-arg]
-    return SLTrainer(config) if config._is_supervised else RLTrainer(config)
-
-
-def _as_lists(
-    gin_file: _Path | Sequence[_Path] | None, gin_params: str | Sequence[str]
-) -> tuple[list[str], list[str]]:
-    given = [gin_file] if isinstance(gin_file, str | os.PathLike) else gin_file or []
-    files = [os.fspath(file) for file in given]
-    params = [gin_params] if isinstance(gin_params, str) else list(gin_params)
-    return files, params
-
-
-def _resolve(
+@contextlib.contextmanager
+def _configured(
     gin_file: _Path | Sequence[_Path] | None,
     gin_params: str | Sequence[str],
     root_dir: _Path | None,
-) -> tuple[Configuration, Path]:
+) -> Iterator[Trainer]:
+    """The trainer for a command's arguments. Their bindings are active in the block."""
     files, params = _as_lists(gin_file, gin_params)
     if not files and not root_dir:
         raise ConfigError(
@@ -83,4 +64,19 @@ def _resolve(
             configuration = stored.configuration() + configuration
         elif not params:
             raise ConfigError(f"{root} holds no run to resume. Give a --gin_file to start one.")
-    return configuration, root
+    with gin_session.activated(configuration):
+        yield _trainer(root)
+
+
+def _trainer(root: Path) -> Trainer:
+    config = TrainerConfig(root_dir=root)  # type: ignore[call-arg]
+    return SLTrainer(config) if config._is_supervised else RLTrainer(config)
+
+
+def _as_lists(
+    gin_file: _Path | Sequence[_Path] | None, gin_params: str | Sequence[str]
+) -> tuple[list[str], list[str]]:
+    given = [gin_file] if isinstance(gin_file, str | os.PathLike) else gin_file or []
+    files = [os.fspath(file) for file in given]
+    params = [gin_params] if isinstance(gin_params, str) else list(gin_params)
+    return files, params

@@ -16,7 +16,6 @@ import alf_like
 from alf_like import ConfigError
 from alf_like.data.sources.arrays import arrays
 from alf_like.data.sources.table import text_table
-from alf_like.workflow.training import _check
 
 every_algorithm = pytest.mark.parametrize("name", SUPERVISED)
 
@@ -91,7 +90,7 @@ def reviews(tmp_path):
 
 
 def test_text_example_trains_the_head_and_then_the_encoder(reviews):
-    _check([], runs.bindings(reviews), "run")
+    runs.check([], runs.bindings(reviews), "run")
     seen = {}
 
     def keep(trainer):

@@ -23,7 +23,8 @@ from torch import nn
 import alf_like
 from alf_like import AlgStep, ConfigError, LossInfo, TrainingError
 from alf_like._capture import cpu
-from alf_like._capture.step import MAX_CHANGES, Captured, CaptureMode
+from alf_like._capture.graph_cache import MAX_CHANGES
+from alf_like._capture.step import Captured, CaptureMode
 from alf_like._capture.trace import interpreter
 from alf_like.core._streams import Stream
 from alf_like.optimizers import SGD
@@ -86,7 +87,7 @@ def test_state_that_changes_by_being_read_is_refused_at_the_start():
 
 
 def test_backstop_also_runs_between_checkpoints(monkeypatch):
-    monkeypatch.setattr("alf_like._capture.step._BACKSTOP_SHARE", 1e6)
+    monkeypatch.setattr("alf_like._capture.graph_cache._BACKSTOP_SHARE", 1e6)
     with pytest.raises(TrainingError, match="no longer does what it was compiled from"):
         train("run", "file", compile=True, num_iterations=10**6)
     assert runs.status("run")["iteration"] == 63
@@ -123,8 +124,8 @@ def test_backstop_leaves_none_of_its_zeros_in_a_cache():
 def test_backstop_changes_no_bit(monkeypatch):
     text = on_classic_control("sac")
     rarely = runs.train("rarely", text, num_iterations=8, compile=True)
-    monkeypatch.setattr("alf_like._capture.step._BACKSTOP_SHARE", 1e6)
-    monkeypatch.setattr("alf_like._capture.step._CALLS_PER_LOOK_AT_CLOCK", 1)
+    monkeypatch.setattr("alf_like._capture.graph_cache._BACKSTOP_SHARE", 1e6)
+    monkeypatch.setattr("alf_like._capture.graph_cache._CALLS_PER_LOOK_AT_CLOCK", 1)
     assert runs.train("always", text, num_iterations=8, compile=True).weights_sha256 == (
         rarely.weights_sha256
     )
@@ -175,7 +176,7 @@ def test_step_that_keeps_its_data_keeps_the_real_values(keeps_the_first, expecte
     captured = Captured("the step", step, nn.Module(), Stream(0), CaptureMode(True))
     for number in (1.0, 2.0):
         captured(None, torch.tensor([number]))
-    captured.verify()
+    captured.graphs.verify()
     assert kept.data.item() == expected
 
 
@@ -470,5 +471,5 @@ def assert_follows(holders, changes):
         call()
         expected += opened(top, depth)
         assert total.item() == expected
-    call.verify()
+    call.graphs.verify()
     assert call.is_compiled or sum(change is not None for change in changes) > MAX_CHANGES

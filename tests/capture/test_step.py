@@ -16,7 +16,8 @@ from torch.multiprocessing.reductions import StorageWeakRef
 
 from alf_like import ConfigError, TrainingError, summary
 from alf_like._capture import cpu
-from alf_like._capture.step import MAX_CHANGES, MAX_GRAPHS, Captured, CaptureMode
+from alf_like._capture.graph_cache import MAX_CHANGES, MAX_GRAPHS
+from alf_like._capture.step import Captured, CaptureMode
 from alf_like._capture.tracer import trace
 from alf_like.core._streams import Stream
 
@@ -389,7 +390,7 @@ def test_value_that_keeps_changing_ends_in_eager_code(caplog):
 
 
 def test_value_that_changes_now_and_then_stays_compiled(monkeypatch):
-    monkeypatch.setattr("alf_like._capture.step._CALLS_TO_REPAY", 3)
+    monkeypatch.setattr("alf_like._capture.graph_cache._CALLS_TO_REPAY", 3)
     assert all(changing(30, is_changed=lambda number: number % 3 == 0)[0])
 
 

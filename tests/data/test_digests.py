@@ -22,7 +22,7 @@ from alf_like.data.sources.datasets import as_data
 from alf_like.data.sources.images import image_folder
 from alf_like.data.sources.segmentation_folder import segmentation_folder
 from alf_like.data.sources.tiles import image_tiles
-from alf_like.trainers._dataset import Dataset
+from alf_like.trainers._stages.dataset import Dataset
 
 LABELS = np.arange(40) % 2
 

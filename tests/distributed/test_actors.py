@@ -71,7 +71,7 @@ def test_a_killed_collector_and_changes_of_mode_lose_nothing_and_join_no_episode
     found = {}
 
     def kill_the_collector(trainer):
-        trainer._collector.source._child.process.kill()
+        trainer._parts.stage.collector.source._child.process.kill()
 
     def train(count, **hooks_and_settings):
         hooks = {10: kill_the_collector, "end": lambda t: found.update(steps=stored_steps(t))}
@@ -88,7 +88,7 @@ def test_a_killed_collector_and_changes_of_mode_lose_nothing_and_join_no_episode
 
 def test_ranks_whose_collectors_hang_still_stop_and_a_short_time_limit_still_advances():
     def hang(trainer):
-        os.kill(trainer._collector.source._child.process.pid, signal.SIGSTOP)
+        os.kill(trainer._parts.stage.collector.source._child.process.pid, signal.SIGSTOP)
         signal.signal(signal.SIGALRM, lambda *_: terminate(None))
         signal.setitimer(signal.ITIMER_REAL, 1)
 

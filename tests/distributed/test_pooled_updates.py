@@ -1,5 +1,6 @@
 """An update on several ranks is the one that a single rank makes on the whole batch."""
 
+import functools
 import itertools
 from unittest import mock
 
@@ -42,7 +43,7 @@ def recorded_batch(text):
     batches = []
 
     def record(trainer):
-        replay = trainer.algorithm._attached.replay
+        replay = trainer._parts.stage.replay
         replay.add(trainer.algorithm.unroll())
         batches.append(trainer._parts.agent.with_state(replay.buffer.sample(12)))
 
@@ -68,7 +69,9 @@ def after_one_update(text, size, update, compiles=False):
 
         def start(trainer):
             found["before"], learner = weights(trainer), trainer._parts.learner
-            update(learner, SHARES[size][rank])
+            update(
+                functools.partial(learner.step, trainer._parts.stage.batches), SHARES[size][rank]
+            )
             assert learner.update.is_compiled == compiles
             found.update(after=weights(trainer), moments=learner.state_dict()["optimizers"])
             raise Done
@@ -95,9 +98,9 @@ def test_an_uneven_split_gives_the_update_of_the_whole_batch(name, compiles):
     text = SET_UPS[name] + UNCLIPPED
     batch = recorded_batch(text)
 
-    def update(learner, columns):
+    def update(step_on, columns):
         with fixed_noise(columns):
-            learner._run(False, nest.map_structure(lambda leaf: leaf[:, columns], batch))
+            step_on(nest.map_structure(lambda leaf: leaf[:, columns], batch))
 
     assert_matches_one_rank(text, update, compiles)
 
@@ -107,9 +110,9 @@ def test_an_uneven_split_gives_the_classifiers_update(parts):
     inputs = torch.randn(12, 2, generator=torch.Generator().manual_seed(0))
     targets = torch.arange(12) % 2
 
-    def update(learner, rows):
+    def update(step_on, rows):
         pieces = zip(inputs[rows].tensor_split(parts), targets[rows].tensor_split(parts))
-        learner.train_on([Batch(*piece) for piece in pieces], {})
+        step_on([Batch(*piece) for piece in pieces])
 
     assert_matches_one_rank(CLASSIFIER + UNCLIPPED, update)
 
@@ -144,8 +147,8 @@ def test_gradients_pass_through_global_means_and_reach_what_one_rank_alone_uses(
         TrainerConfig.algorithm_ctor = @Spread
         Spread.branches = {branches}"""
 
-    def update(learner, rows):
-        learner.train_on([Batch(inputs[rows], targets[rows])], {})
+    def update(step_on, rows):
+        step_on([Batch(inputs[rows], targets[rows])])
 
     assert_matches_one_rank(text, update, compiles=not branches)
 

@@ -196,7 +196,7 @@ def test_a_request_to_one_rank_and_a_live_change_reach_all_at_the_same_iteration
         rates = []
 
         def note(trainer):
-            rates.append(trainer._scheduled_values()["lr/main"])
+            rates.append(trainer._reporter.scheduled_values()["lr/main"])
             if rates[-1] == 0 and rank:
                 terminate(trainer)
 

@@ -8,7 +8,7 @@ from torch.testing import assert_close
 
 from alf_like.core.errors import ConfigError
 from alf_like.optimizers import SGD, AdamW
-from alf_like.optimizers._groups import Declaration, assign_parameters
+from alf_like.optimizers._assignment import Declaration, assign_parameters
 
 
 @pytest.fixture

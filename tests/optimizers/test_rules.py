@@ -8,7 +8,7 @@ from torch.testing import assert_close
 from alf_like import optimizers
 from alf_like.core.errors import ConfigError
 from alf_like.core.schedulers import LinearScheduler, Progress
-from alf_like.optimizers._groups import Declaration, assign_parameters
+from alf_like.optimizers._assignment import Declaration, assign_parameters
 
 
 def assert_same_path(*arguments):

@@ -302,7 +302,7 @@ def scale_in_place(self, time_step, state):
         ({"rollout_step": scale_in_place}, "rollout_step changes its time step"),
         ({"predict_step": lambda *_: AlgStep(torch.zeros(()))}, r"predict_step returned .* \(\)"),
         ({"defaults": {"Adam.lrr": 1}}, "Did you mean 'lr'"),
-        ({"defaults": {"TrainerConfig.evaluate": False}}, "they can set: unroll_length"),
+        ({"defaults": {"TrainerConfig.evaluate": False}}, "they can set: .*unroll_length"),
     ],
 )
 def test_mistakes_in_an_algorithm_are_refused_before_training(members, message):

@@ -21,6 +21,7 @@ from torch import nn
 import alf_like
 from alf_like import AlgStep, ConfigError, LossInfo, TrainingError
 from alf_like._runtime.losses import WindowReduction
+from alf_like._runtime.prioritized import _window_priority
 from alf_like.data import Episode, save_demonstrations
 from alf_like.optimizers import SGD
 
@@ -91,7 +92,7 @@ def test_a_window_mixes_the_highest_and_the_mean_priority_of_its_valid_steps():
     valid = torch.tensor([[0, 0], [1, 1], [1, 0], [1, 1], [0, 0]]).bool()
     priority = torch.tensor([[1.0, 2.0], [2.0, torch.nan], [6.0, 4.0]])
     reduction = WindowReduction(LossInfo(priority, priority=priority), valid, 1, 3)
-    assert reduction.window_priority(0.9).tolist() == pytest.approx([5.7, 3.9])
+    assert _window_priority(reduction, 0.9).tolist() == pytest.approx([5.7, 3.9])
 
 
 @both_paths
@@ -133,7 +134,7 @@ def test_demonstrations_alone_are_drawn_by_priority_with_no_wait_for_replay(show
 def test_ratio_follows_a_schedule_and_live_changes(shown):
     def edit(trainer):
         Path("run/live.gin").write_text("TrainerConfig.demonstration_ratio = 0")
-        runs.wait_until(lambda: trainer._attendant.attend() or "Changed at" in runs.log("run"))
+        runs.wait_until(lambda: trainer._answer_requests(True) or "Changed at" in runs.log("run"))
 
     text = f"""{shown}TrainerConfig.demonstration_ratio = @StepScheduler()
         StepScheduler.progress_type = 'iterations'

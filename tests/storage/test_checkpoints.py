@@ -15,7 +15,8 @@ from suite import on_classic_control, on_toy, train_with_hook
 import alf_like
 from alf_like import ConfigError, TrainingError
 from alf_like._process import memory
-from alf_like.trainers import _attendant, _checkpointer
+from alf_like.trainers import _interrupts
+from alf_like.trainers._resume import checkpointer
 
 DQN = on_classic_control("dqn")
 SETTINGS = {"num_iterations": 20, "num_checkpoints": 4}
@@ -103,8 +104,8 @@ def full_disk(monkeypatch):
         fsync(descriptor)
 
     monkeypatch.setattr(os, "fsync", failing)
-    monkeypatch.setattr(_checkpointer, "_RETRY_SECONDS", 0)
-    monkeypatch.setattr(_attendant, "_TICK_SECONDS", 0)
+    monkeypatch.setattr(checkpointer, "_RETRY_SECONDS", 0)
+    monkeypatch.setattr(_interrupts, "_TICK_SECONDS", 0)
     return is_full
 
 
@@ -213,9 +214,7 @@ KILLING_SCRIPT = """if True:
 
 def test_sigkill_at_each_step_of_a_save_leaves_a_whole_checkpoint():
     settings = {"keep_checkpoints": 2, "replay_buffer_length": 12}
-    command = [sys.executable, "-c", KILLING_SCRIPT, DQN, json.dumps(SETTINGS | settings)]
-    variables = os.environ | {"PYTHONPATH": runs.SUPPORT, "OMP_NUM_THREADS": "1"}
-    codes = subprocess.check_output(command, text=True, env=variables)
+    codes = runs.python("-c", KILLING_SCRIPT, DQN, json.dumps(SETTINGS | settings)).stdout
     assert codes.split() == [str(-signal.SIGKILL)] * 24
     expected = train("straight", **settings).weights_sha256
     resumed_at = set()

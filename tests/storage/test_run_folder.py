@@ -15,7 +15,7 @@ from suite import on_classic_control, train_with_hook
 
 from alf_like import ConfigError, TrainingError
 from alf_like._storage import checkpoints
-from alf_like.trainers import _attendant
+from alf_like.trainers import _interrupts
 from alf_like.trainers._evaluation import episodes
 
 DQN = on_classic_control("dqn")
@@ -57,7 +57,7 @@ def test_folder_that_is_replaced_in_the_middle_of_a_save_is_left_alone(monkeypat
 
 @pytest.mark.parametrize("what", ["run", "run/.lock"])
 def test_deleted_folder_stops_the_run_at_once(what, monkeypatch):
-    monkeypatch.setattr(_attendant, "_TICK_SECONDS", 0)
+    monkeypatch.setattr(_interrupts, "_TICK_SECONDS", 0)
     delete = {3: lambda _: shutil.rmtree(what) if what == "run" else os.remove(what)}
     with pytest.raises(TrainingError, match="has been deleted, so the run stops at iteration 3"):
         train_with_hook("run", DQN, delete, num_iterations=10**6)
@@ -65,7 +65,7 @@ def test_deleted_folder_stops_the_run_at_once(what, monkeypatch):
 
 
 def test_moved_folder_gets_a_last_checkpoint_and_goes_on_from_there(monkeypatch):
-    monkeypatch.setattr(_attendant, "_TICK_SECONDS", 0)
+    monkeypatch.setattr(_interrupts, "_TICK_SECONDS", 0)
     with pytest.raises(TrainingError, match=r"moved to .*/elsewhere\. The run was saved there"):
         train_with_hook("run", DQN, {3: lambda _: os.rename("run", "elsewhere")}, num_iterations=9)
     assert not Path("run").exists() and runs.status("elsewhere")["checkpoint_iteration"] == 3

@@ -17,6 +17,7 @@ from tensorboard.util.tensor_util import make_ndarray
 
 import alf_like
 from alf_like._storage.checkpoints import CheckpointStore
+from alf_like.workflow.training import _configured
 
 SUPPORT = str(Path(__file__).parent)
 
@@ -36,6 +37,12 @@ def bindings(text="", **settings):
 
 def train(root, text="", gin_file=None, **settings):
     return alf_like.train(gin_file, bindings(text, **settings), root)
+
+
+def check(gin_files, gin_params, root):
+    """What `train --check` prints, from this process."""
+    with _configured(gin_files, gin_params, root) as trainer:
+        return trainer.check()
 
 
 def status(root):

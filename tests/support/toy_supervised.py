@@ -29,7 +29,7 @@ NUMBERED = """import toy_supervised
 @contextlib.contextmanager
 def interrupted_at(update, event=signal.SIGTERM):
     """Just after that update of a run, send a signal, raise an exception or call a function."""
-    run = Learner._run
+    run = Learner.step
 
     def then_interrupt(learner, *arguments):
         run(learner, *arguments)
@@ -38,7 +38,7 @@ def interrupted_at(update, event=signal.SIGTERM):
             if isinstance(outcome, BaseException):
                 raise outcome
 
-    with mock.patch.object(Learner, "_run", then_interrupt):
+    with mock.patch.object(Learner, "step", then_interrupt):
         yield
 
 

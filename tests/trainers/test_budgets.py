@@ -11,8 +11,9 @@ from toy_envs import Constant
 
 import alf_like
 from alf_like._capture import cpu
+from alf_like._capture.step import Captured
 from alf_like.core.errors import ConfigError
-from alf_like.trainers import _attendant, _live, trainer
+from alf_like.trainers import _interrupts, _live
 from alf_like.workflow._status import describe_runs
 
 
@@ -78,7 +79,7 @@ def contents():
 def at_once(monkeypatch):
     """An edit made in one iteration applies before the next."""
     monkeypatch.setattr(_live, "_SETTLE_SECONDS", 0)
-    monkeypatch.setattr(_attendant, "_TICK_SECONDS", 0)
+    monkeypatch.setattr(_interrupts, "_TICK_SECONDS", 0)
 
 
 @pytest.mark.parametrize(
@@ -121,11 +122,11 @@ def test_auto_compiles_only_for_many_episodes(num_episodes, compiles, monkeypatc
     class Decided(BaseException):
         pass
 
-    def report(parts):
-        raise Decided(parts.compiles)
+    def report(step, *_):
+        raise Decided(step.is_compiled)
 
     monkeypatch.setattr(cpu, "has_compiler", lambda: True)
-    monkeypatch.setattr(trainer.Parts, "trace", report)
+    monkeypatch.setattr(Captured, "trace", report)
     with pytest.raises(Decided, match=str(compiles)):
         runs.train("run", STEADY, num_episodes=num_episodes, compile="'auto'")
 

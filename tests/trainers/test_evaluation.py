@@ -7,7 +7,7 @@ import runs
 from suite import ALGORITHMS, on_classic_control, on_toy, train_with_hook
 
 import alf_like
-from alf_like import ConfigError, RLTrainer
+from alf_like import ConfigError
 
 
 def test_parallel_evaluation_does_not_favour_short_episodes():
@@ -43,8 +43,9 @@ def test_epsilon_greedy_is_the_chance_of_sampling():
 
 
 def test_best_checkpoint_survives_a_resume_and_the_retention_limit(monkeypatch):
-    scores = iter([0.1, 0.9, 0.3, 0.2, 0.5, 0.4, 0.1])
-    monkeypatch.setattr(RLTrainer, "_evaluate", lambda _: {"Metrics/AverageReturn": next(scores)})
+    scores = [0.1, 0.9, 0.3, 0.2, 0.5, 0.4, 0.1]
+    results = ({"Metrics/AverageReturn": score} for score in scores)
+    monkeypatch.setattr("alf_like.trainers._stages.rl.evaluation_metrics", lambda _: next(results))
     settings = {"evaluate": True, "eval_interval": 1, "num_checkpoints": 100, "keep_checkpoints": 2}
     for budget in (4, 7):
         runs.train("run", on_classic_control("a2c"), num_iterations=budget, **settings)

@@ -7,7 +7,7 @@ import runs
 from suite import Killed, kill, on_classic_control, terminate, train_with_hook
 
 import alf_like
-from alf_like.trainers import _attendant, _live
+from alf_like.trainers import _interrupts, _live
 
 DQN = on_classic_control("dqn") + "Adam.lr = 1e-3\n"
 SETTINGS = {"num_iterations": 20, "num_checkpoints": 2, "summary_interval": 1}
@@ -29,7 +29,7 @@ def curve(tag, root="run"):
 def at_once(monkeypatch):
     """An edit made in one iteration applies before the next."""
     monkeypatch.setattr(_live, "_SETTLE_SECONDS", 0)
-    monkeypatch.setattr(_attendant, "_TICK_SECONDS", 0)
+    monkeypatch.setattr(_interrupts, "_TICK_SECONDS", 0)
 
 
 @pytest.mark.parametrize(
@@ -103,7 +103,7 @@ def test_bad_edit_is_reported_once_and_ignored(line, message, at_once):
 
 
 def test_file_that_is_still_being_written_is_not_read(monkeypatch):
-    monkeypatch.setattr(_attendant, "_TICK_SECONDS", 0)
+    monkeypatch.setattr(_interrupts, "_TICK_SECONDS", 0)
     monkeypatch.setattr(_live, "_SETTLE_SECONDS", 60)
     train({3: edit("Adam.lr = 1"), 5: edit("Adam.lr = 1e-4")})
     assert max(curve("lr/q").values()) == pytest.approx(1e-3)

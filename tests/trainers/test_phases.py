@@ -15,8 +15,7 @@ from alf_like import ConfigError, LossInfo, Prediction
 from alf_like.algorithms import DqnAlgorithm
 from alf_like.data.sources.arrays import arrays
 from alf_like.optimizers import Adam
-from alf_like.trainers import _attendant, _live
-from alf_like.workflow.training import _check
+from alf_like.trainers import _interrupts, _live
 
 # 45 samples train, in 6 batches and 3 updates an epoch.
 PHASES = f"""{NUMBERED}TwoLayers.is_noisy = True
@@ -89,7 +88,7 @@ def test_resume_is_exact_with_loader_workers_and_random_augmentation():
 
 
 def test_a_live_change_in_mid_epoch_is_made_again_at_the_same_update_after_a_kill(monkeypatch):
-    monkeypatch.setattr(_attendant, "_TICK_SECONDS", 0)
+    monkeypatch.setattr(_interrupts, "_TICK_SECONDS", 0)
     monkeypatch.setattr(_live, "_SETTLE_SECONDS", 0)
 
     def train(root):
@@ -206,5 +205,5 @@ def test_check_tries_every_phase(monkeypatch):
     calls = []
     for kind in (Cloning, ClonedDqn):
         monkeypatch.setattr(kind, "after_update", lambda self: calls.append(type(self)))
-    _check([], runs.bindings(BEFORE_RL), "run")
+    runs.check([], runs.bindings(BEFORE_RL), "run")
     assert calls == [Cloning, ClonedDqn] and not Path("run").exists()

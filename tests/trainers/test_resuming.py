@@ -83,7 +83,7 @@ def test_finished_run_exits_at_once_refuses_changes_and_takes_a_larger_budget():
 
 def test_root_dir_alone_resumes_with_the_stored_configuration_and_seed():
     stop_at(4, random_seed=None)
-    seed = alf_like.trainers._record.RunRecord.read(Path("run")).seed
+    seed = alf_like._storage.record.RunRecord.read(Path("run")).seed
     stop_at(8, random_seed=None)
     run = alf_like.train(root_dir="run")
     assert run.weights_sha256 == resume(root="straight", random_seed=seed).weights_sha256

@@ -7,7 +7,7 @@ from suite import ALGORITHMS, assert_resumes_exactly, on_classic_control, train_
 
 import alf_like
 from alf_like import ConfigError
-from alf_like.trainers import _attendant, _live
+from alf_like.trainers import _interrupts, _live
 
 SAC = f"""{on_classic_control("sac")}
     create_environment.max_episode_steps = 3
@@ -51,7 +51,7 @@ def curve(tag, root="run"):
 @pytest.fixture
 def at_once(monkeypatch):
     monkeypatch.setattr(_live, "_SETTLE_SECONDS", 0)
-    monkeypatch.setattr(_attendant, "_TICK_SECONDS", 0)
+    monkeypatch.setattr(_interrupts, "_TICK_SECONDS", 0)
 
 
 def test_temperature_follows_the_running_average_of_a_metric():

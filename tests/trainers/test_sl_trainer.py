@@ -132,7 +132,7 @@ def test_the_best_is_chosen_on_validation_and_a_save_in_mid_epoch_cannot_take_it
     monkeypatch,
 ):
     def evaluate(self):
-        epoch = self._supervision._progress.iteration
+        epoch = self._supervision._session.progress.iteration
         return {"eval/validation_acc": -abs(epoch - 2), "eval/test_acc": epoch}
 
     monkeypatch.setattr(TwoLayers, "evaluate", evaluate)

@@ -9,7 +9,6 @@ import alf_like
 from alf_like import ConfigError
 from alf_like._config.reader import examples_folder
 from alf_like.workflow._status import describe_runs
-from alf_like.workflow.training import _check
 
 
 def test_check_describes_the_run_and_writes_nothing():
@@ -40,16 +39,16 @@ def test_check_reaches_the_update(name, monkeypatch):
         monkeypatch.setattr(getattr(alf_like.optimizers, rule), "step", fail)
     with pytest.raises(ZeroDivisionError):
         without_ray = ["TrainerConfig.num_actors = 0"] * name.startswith("ray_")
-        _check([name], ["TrainerConfig.compile = False", *without_ray], None)
+        runs.check([name], ["TrainerConfig.compile = False", *without_ray], None)
     assert {path.name for path in Path().iterdir()} <= {"MUJOCO_LOG.TXT"}  # MuJoCo's own warnings.
 
 
 def test_check_finds_what_train_would_refuse():
     with pytest.raises(ConfigError, match="scope 'critc'"):
-        _check(["sac_pendulum"], ["critc/Adam.lr = 1"], None)
+        runs.check(["sac_pendulum"], ["critc/Adam.lr = 1"], None)
     runs.train("run", on_classic_control("a2c"), num_iterations=1)
     with pytest.raises(ConfigError, match="another experiment"):
-        _check(["sac_pendulum"], [], "run")
+        runs.check(["sac_pendulum"], [], "run")
 
 
 def test_status_lists_the_runs_under_a_folder():

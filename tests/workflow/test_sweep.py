@@ -87,7 +87,7 @@ class Payer(alf_like.Callback):
     def on_start(self, trainer):
         if self.pay == 13 and trainer.config.random_seed == 1:
             raise alf_like.TrainingError("unlucky")
-        environment = trainer._evaluator._environment
+        environment = trainer._parts.stage.evaluator._environment
         environment._set_attributes({"dial": -((self.pay - 3) ** 2) + trainer.config.random_seed})
 
 

@@ -1,7 +1,5 @@
 """The learner's side of asynchronous collection."""
 
-from __future__ import annotations
-
 import collections
 import concurrent.futures
 import contextlib
@@ -14,7 +12,7 @@ import pickle
 import signal
 import time
 from collections.abc import Callable
-from typing import Any
+from typing import Annotated, Any
 
 from alf_like._distributed.actors import messages
 from alf_like._distributed.actors.messages import Order, Plan, Weights
@@ -25,8 +23,10 @@ from alf_like._process.lifetime import START_SECONDS
 from alf_like._process.pickling import Pickled
 from alf_like._runtime.agent import Agent
 from alf_like._runtime.rollout import Collected, attribute_values, rollout_actor
+from alf_like.algorithms.base import Algorithm, OffPolicyAlgorithm
 from alf_like.core import _ranks, summary
 from alf_like.core._streams import derive_seed
+from alf_like.core.checks import Positive, Range
 from alf_like.core.errors import ConfigError, TrainingError, _missing_extra
 from alf_like.core.schedulers import Progress
 from alf_like.environments import BatchedEnvironment
@@ -34,24 +34,39 @@ from alf_like.environments import BatchedEnvironment
 _log = logging.getLogger(__name__)
 
 _RAY_CLOSE_SECONDS = 15.0
+_STEPS_PER_PUBLICATION = 32  # Of each environment.
 
 
-@dataclasses.dataclass(frozen=True)
-class RemoteSettings:
-    """With no Ray actors, one local process collects."""
+@dataclasses.dataclass(kw_only=True)
+class QueueSettings:
+    publish_interval: Annotated[int, Range(1, 10_000)] | None = None
+    unroll_queue_size: Annotated[int, Range(1, 1000)] = 2
+    actor_timeout: Positive = 600.0
 
-    num_actors: int
-    ray_address: str | None
-    publish_interval: int
-    queue_size: int
-    timeout: float
+
+@dataclasses.dataclass(kw_only=True)
+class ActorSettings(QueueSettings):
+    """With `async_unroll` and no Ray actors, one local process collects."""
+
+    async_unroll: bool = False
+    num_actors: Annotated[int, Range(0, 10_000)] = 0
+    ray_address: str | None = None
+
+
+def is_remote(settings: ActorSettings) -> bool:
+    if settings.ray_address is not None and not settings.num_actors:
+        raise ConfigError(
+            "TrainerConfig.ray_address needs TrainerConfig.num_actors. Say how many.",
+            "TrainerConfig.ray_address",
+        )
+    return settings.async_unroll or settings.num_actors > 0
 
 
 class RemoteRollouts:
     """Stands in for a `Rollout`. Each `fill` takes one unroll of every environment from a queue.
 
     So the learner sees what it would in one process, from weights that are a little older. It
-    orders `publish_interval` unrolls at a time, and no more than `queue_size` orders are open.
+    orders `publish_interval` unrolls at a time, and no more than `unroll_queue_size` are open.
 
     Args:
         sample: Some environments like the actors', to try the algorithm on.
@@ -65,7 +80,7 @@ class RemoteRollouts:
         agent: Agent,
         sample: BatchedEnvironment,
         recipe: Recipe,
-        settings: RemoteSettings,
+        settings: ActorSettings,
         progress: Progress,
         seed: int,
         while_waiting: Callable[[], None],
@@ -74,7 +89,9 @@ class RemoteRollouts:
         self._seed, self._while_waiting = seed, while_waiting
         self._ranks, self._updates = _ranks.current(), 0.0
         self._size = sample._whole_size
-        _check(settings, self._size)
+        _check(settings, agent.algorithm, recipe.settings.unroll_with_grad)
+        usual = math.ceil(_STEPS_PER_PUBLICATION / recipe.settings.unroll_length)
+        self._interval = settings.publish_interval or usual
         if attributes := attribute_values(agent):
             sample._set_attributes(attributes)
         # It never acts. Its table holds the newest steps that the learner has taken.
@@ -98,7 +115,7 @@ class RemoteRollouts:
 
     def fill(self, random_steps: int, is_initial: bool) -> Collected:
         if not self._unrolls:
-            self._losses, self._deadline = 0, time.monotonic() + self._settings.timeout
+            self._losses, self._deadline = 0, time.monotonic() + self._settings.actor_timeout
             # Ranks wait together, so that they can answer signals and none takes another for hung.
             while not self._ranks.all(bool(self._unrolls) or self._poll(random_steps)):
                 self._while_waiting()
@@ -121,7 +138,7 @@ class RemoteRollouts:
             return False
 
     def _receive(self, random_steps: int) -> bool:
-        timeout = self._settings.timeout
+        timeout = self._settings.actor_timeout
         if self._child is None:
             self._child = self._start()
             self._deadline = time.monotonic() + timeout + START_SECONDS
@@ -158,7 +175,7 @@ class RemoteRollouts:
             derive_seed(self._seed, self._progress.env_steps, self._num_starts),
             self.latest._newest_rows.copy() if self._has_rows else None,
             settings.ray_address,
-            settings.timeout,
+            settings.actor_timeout,
         )
         # An actor reads nothing while it collects, and the learner must not wait for that.
         self._sender = concurrent.futures.ThreadPoolExecutor(1, "sender")
@@ -170,12 +187,12 @@ class RemoteRollouts:
     def _order(self, random_steps: int, num_in_hand: int) -> None:
         """Publish the weights, and fill up the queue."""
         assert self._child is not None
-        send, count = self._child.send, self._settings.publish_interval
+        send, count = self._child.send, self._interval
         self._version += 1
         weights = Weights(self._version, self._progress.updates, packed(self._agent))
         self._sender.submit(send, messages.PUBLISH, weights)
         num_random = math.ceil(random_steps / (self.latest.length * self._size))
-        while self._num_open < self._settings.queue_size:
+        while self._num_open < self._settings.unroll_queue_size:
             order = Order(count, num_random - count * (self._num_open + num_in_hand))
             self._sender.submit(send, messages.COLLECT, order)
             self._num_open += 1
@@ -202,13 +219,24 @@ class RemoteRollouts:
         self.inexact = ["it collects asynchronously, so new episodes start"]
 
 
-def _check(settings: RemoteSettings, num_environments: int) -> None:
-    if settings.num_actors > num_environments:
+def _check(settings: ActorSettings, algorithm: Algorithm, unroll_with_grad: bool) -> None:
+    key = f"TrainerConfig.{'num_actors' if settings.num_actors else 'async_unroll'}"
+    if algorithm.is_on_policy or not isinstance(algorithm, OffPolicyAlgorithm):
+        raise ConfigError(
+            f"with {key}, steps are collected by older weights, and {type(algorithm).__name__} "
+            "takes them for those of its present policy, so its gradients would be biased. Use "
+            "`train --nproc` or create_environment.num_workers, or an off-policy algorithm.",
+            key,
+        )
+    if unroll_with_grad:
+        raise ConfigError(
+            f"a gradient cannot come from another process. Unset {key} or unroll_with_grad.", key
+        )
+    if settings.num_actors > (num_environments := algorithm.num_environments):
         raise ConfigError(
             f"{settings.num_actors} actors cannot share {num_environments} environment(s). Raise "
             "create_environment.num_parallel_environments, which counts those of all actors.",
-            "TrainerConfig.num_actors",
+            key,
         )
     if settings.num_actors and importlib.util.find_spec("ray") is None:
-        name = "TrainerConfig.num_actors"
-        raise _missing_extra(name, "ray", name, "on one machine, async_unroll = True does not")
+        raise _missing_extra(key, "ray", key, "on one machine, async_unroll = True does not")

@@ -89,6 +89,11 @@ class Epochs:
         finally:
             fetched.close()
 
+    @property
+    def next_size(self) -> int:
+        """The samples of the next update, on all ranks."""
+        return self._ends[-1] - self.position
+
     def note_update(self) -> None:
         end = self._ends.pop()
         self._progress.samples += end - self.position

@@ -11,17 +11,23 @@ import numpy as np
 import torch
 
 from alf_like._capture.guard.python_state import leaving_no_trace
+from alf_like._config import gin_session
 from alf_like._runtime.actor import Actor, Decide, where_rows
 from alf_like._runtime.agent import Agent
 from alf_like._runtime.collector import episode_metrics
 from alf_like.core import summary
+from alf_like.core._configurable import using_defaults
 from alf_like.core._streams import derive_seed
-from alf_like.core.nest import Nest
+from alf_like.core.errors import ConfigError
+from alf_like.core.nest import Nest, flatten_with_names
+from alf_like.core.specs import is_game
 from alf_like.core.time_step import AlgStep, TimeStep
+from alf_like.environments._spaces import Interface
 from alf_like.environments.batched import BatchedEnvironment, _Episode
 from alf_like.trainers._evaluation.match import Match
 
 DEFAULT_EPISODE_CAP = 10_000
+_EVAL_BATCH_SIZE = 10
 
 _Played = tuple[_Episode, float | None]
 
@@ -145,3 +151,37 @@ def evaluation_metrics(played: Iterable[_Played]) -> dict[str, float]:
     has_values = values[0] is not None
     initial_value = {"Metrics/InitialValue": statistics.fmean(values)} if has_values else {}
     return episode_metrics(episodes) | initial_value
+
+
+def evaluation_environment(
+    ctor: Callable[..., BatchedEnvironment],
+    trained_on: Interface,
+    seed: int,
+    max_batch_size: int,
+    **arguments: Any,
+) -> BatchedEnvironment:
+    """The environment of the scope `eval/`, which must look to the policy like the training one."""
+    defaults = {"create_environment.num_parallel_environments": _EVAL_BATCH_SIZE}
+    if is_game(trained_on.observation_spec):  # An opponent looks at the environments themselves.
+        arguments["num_workers"] = 0
+    with gin_session.scoped("eval"), using_defaults(defaults):
+        environment = ctor(
+            seed=derive_seed(seed, "evaluation"), max_batch_size=max_batch_size, **arguments
+        )
+    theirs, ours = _spaces(environment._interface), _spaces(trained_on)
+    same_spaces = theirs.replace("unbounded ", "") == ours.replace("unbounded ", "")
+    if not same_spaces or environment._interface.info_keys != trained_on.info_keys:
+        environment.close()
+        raise ConfigError(
+            "the evaluation environment must have the spaces and info_keys of the training one. "
+            f"There, {theirs}; in training, {ours}.",
+            "eval/create_environment.env_name",
+        )
+    return environment
+
+
+def _spaces(interface: Interface) -> str:
+    specs = {
+        name: getattr(interface, f"{name}_spec") for name in ("observation", "action", "reward")
+    }
+    return ", ".join(f"{name} is {spec}" for name, spec in flatten_with_names(specs))

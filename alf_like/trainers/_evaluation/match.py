@@ -21,6 +21,10 @@ _RESULTS = ("WinRate", "DrawRate", "LossRate")
 GAME_TAGS = [f"Metrics/{r}{side}" for r in _RESULTS for side in ("", *(f"_{s}" for s in SIDES))]
 
 
+def game_tags(interface: Interface) -> list[str]:
+    return GAME_TAGS if is_game(interface.observation_spec) else []
+
+
 def match_for(
     interface: Interface, opponent: Opponent | None, sides: Sequence[int] = (0, 1)
 ) -> Match | None:

@@ -15,9 +15,8 @@ from alf_like.core.errors import ConfigError, _missing_extra
 from alf_like.core.specs import is_game
 from alf_like.environments import create_environment, opponents
 from alf_like.environments.batched import BatchedEnvironment, _Episode
-from alf_like.trainers._evaluation.episodes import Evaluator
+from alf_like.trainers._evaluation.episodes import Evaluator, evaluation_environment
 from alf_like.trainers._evaluation.match import GAME_TAGS, match_for
-from alf_like.trainers.rl_trainer import _evaluation_environment
 from alf_like.workflow._loading import loaded_run
 from alf_like.workflow._play.person import Left, Person
 from alf_like.workflow._play.recording import Recording, writable_new_file
@@ -85,7 +84,7 @@ def play(
         mode = "human" if render else "rgb_array" if film else None
         try:
             with using_defaults(agent.algorithm.defaults):
-                environment = _evaluation_environment(
+                environment = evaluation_environment(
                     create_environment, agent.interface, seed, size, render_mode=mode
                 )
         except gymnasium.error.DependencyNotInstalled as error:

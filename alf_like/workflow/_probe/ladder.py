@@ -213,7 +213,7 @@ def climb(subject: Subject, task: str) -> str:
             return
         digests.append(_digests(trainer.algorithm))
         with isolated_streams():
-            loaded = Loaded(trainer._parts.agent, trainer.config, 0, trainer._launch.record)
+            loaded = Loaded(trainer._parts.agent, trainer.config, 0, trainer._session.record)
             looks.append(rung.measure(Policy(loaded)))
         if len(looks) >= _STEADY_LOOKS and rung.holds(np.array(looks[-_STEADY_LOOKS:])):
             raise _Enough

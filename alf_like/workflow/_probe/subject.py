@@ -24,7 +24,9 @@ from alf_like.environments import create_environment
 from alf_like.networks import TargetNetwork
 from alf_like.trainers import RLTrainer, Run, TrainerConfig
 from alf_like.trainers._parts import Parts
-from alf_like.trainers._start import Start
+from alf_like.trainers._resume.plan import Start
+from alf_like.trainers._session import Session
+from alf_like.trainers._stages.stage import Hooks
 from alf_like.workflow._probe import tasks
 
 GAMMA = 0.5
@@ -76,8 +78,8 @@ def _without_reward_transformers(binding: Binding) -> Binding:
 class _Trainer(RLTrainer):
     _is_quiet = True
 
-    def _build(self, start: Start) -> Parts:
-        parts = super()._build(start)
+    def _build(self, session: Session, hooks: Hooks) -> Parts:
+        parts = super()._build(session, hooks)
         for target in (m for m in parts.agent.modules() if isinstance(m, TargetNetwork)):
             if target._period <= _ENDLESS_PERIOD:
                 target._period = min(target._period, _PERIOD)
@@ -134,8 +136,12 @@ class Subject:
 
     def _examine(self) -> None:
         """Build it once, to see what there is to cut down."""
-        with self._trainer("constant", {}, Path("probe")) as trainer, trainer._session():
-            parts = trainer._build_with_defaults(Start(self._seed))
+        with (
+            self._trainer("constant", {}, Path("probe")) as trainer,
+            trainer._new_session() as session,
+        ):
+            with session.building(Start(self._seed)):
+                parts = trainer._build(session, Hooks())
             added = list(self._cuts())
         config, agent = trainer.config, parts.agent
         self.knows_discount = any(binding.parameter in _DISCOUNTS for binding in added)

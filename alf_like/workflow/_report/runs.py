@@ -10,10 +10,10 @@ from typing import Any
 
 from alf_like._config import gin_session
 from alf_like._config.statements import map_leaves, to_text
+from alf_like._storage.journal import Journal
+from alf_like._storage.record import RunRecord
 from alf_like._storage.run_folder import read_status
 from alf_like.core.errors import ConfigError
-from alf_like.trainers._journal import Journal
-from alf_like.trainers._record import RunRecord
 from alf_like.workflow import _status
 from alf_like.workflow._report.curves import Curve, read_curves, thinned
 from alf_like.workflow._scores import INCIDENTAL, PREFERRED, final_metrics, read_sweep

@@ -16,10 +16,10 @@ from tqdm import tqdm
 
 from alf_like._config.statements import Configuration
 from alf_like._process.signals import Requests
+from alf_like._storage.record import RunRecord
 from alf_like._storage.run_folder import RunFolder, read_status
 from alf_like.core.errors import ConfigError, TrainingError, _missing_extra
-from alf_like.trainers._console import Console
-from alf_like.trainers._record import RunRecord
+from alf_like.trainers._reporting.console import Console
 from alf_like.workflow._scores import final_metrics, note_sweep, read_sweep, sign_of
 from alf_like.workflow._status import progress_of
 from alf_like.workflow._sweep import search

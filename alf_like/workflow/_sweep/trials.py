@@ -12,12 +12,12 @@ from alf_like._config.audit import Verdict
 from alf_like._config.reader import parse_configuration
 from alf_like._config.statements import Configuration
 from alf_like._storage.checkpoints import CheckpointStore
+from alf_like._storage.record import RunRecord, refuse
 from alf_like._storage.run_folder import read_status
 from alf_like.core.errors import ConfigError, _suggest
 from alf_like.core.schedulers import _LIMITS
 from alf_like.trainers import Trainer, TrainerConfig
-from alf_like.trainers._record import RunRecord, refuse
-from alf_like.trainers._start import plan_start, wanted_record
+from alf_like.trainers._resume.plan import plan_start, wanted_record
 from alf_like.workflow._scores import INCIDENTAL, default_metric
 from alf_like.workflow._sweep.results import Result
 from alf_like.workflow._sweep.space import SEED, Setting, Space

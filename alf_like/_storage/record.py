@@ -1,42 +1,20 @@
-"""What a folder's run is, and whether a configuration may continue it."""
+"""`run.json`: what a folder's run is, and how another configuration differs from it."""
 
 from __future__ import annotations
 
 import dataclasses
-import inspect
 import json
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-import gymnasium
-
 from alf_like._config import gin_names, gin_session
 from alf_like._config.reader import parse_configuration
-from alf_like._config.statements import Binding, Configuration, to_text
+from alf_like._config.statements import Configuration, to_text
 from alf_like._storage.checkpoints import FORMAT_VERSION, CheckpointStore, check_format_version
 from alf_like._storage.files import replace_text, to_json
-from alf_like.core import _rules
 from alf_like.core.errors import ConfigError
-from alf_like.networks import Network, NormalProjectionNetwork
-from alf_like.trainers.config import TrainerConfig
-from alf_like.trainers.initial_weights import InitialWeights
 
-_SEED = "TrainerConfig.random_seed"
-_IDENTITY = {_SEED, "TrainerConfig.algorithm_ctor", "TrainerConfig.data_ctor"} | {
-    f"create_environment.{name}"
-    for name in ("env_name", "env_kwargs", "gym_env_wrappers", "max_episode_steps")
-}
-_STRUCTURE = {
-    "TrainerConfig.data_transformer_ctor",
-    "TrainerConfig.use_rollout_state",
-    "TrainerConfig.update_counter_every_mini_batch",
-    "create_environment.num_parallel_environments",
-    "create_environment.info_keys",
-    "FrameStacker.stack_size",
-    "TrainerConfig.initial_weights",
-    "TrainerConfig.phases",
-}
 _PER_COMMAND = {"TrainerConfig.max_wall_time", "TrainerConfig.unused_bindings"}
 _UNSET = "unset"
 
@@ -57,26 +35,6 @@ class Change:
             return gin_names.lookup(self.key.rpartition("/")[2].rpartition(".")[0])
         except ConfigError:
             return None
-
-    def _configures(self, *kinds: type) -> bool:
-        target = self.configurable and self.configurable.wrapped
-        return inspect.isclass(target) and issubclass(target, kinds)
-
-    @property
-    def is_another_experiment(self) -> bool:
-        is_environment = self._configures(gymnasium.Env) and not self.key.startswith("eval/")
-        return self.key in _IDENTITY or is_environment
-
-    @property
-    def is_of_phase_length(self) -> bool:
-        return self.key.rpartition("/")[2] == "Phase.num_epochs"
-
-    @property
-    def is_structural(self) -> bool:
-        chooses_network = self.key.endswith(("_network_ctor", "_network_cls", ".model_ctor"))
-        is_phase = self.key.endswith(("Phase.frozen", "Phase.algorithm"))
-        is_network = self._configures(Network, NormalProjectionNetwork, InitialWeights)
-        return self.key in _STRUCTURE or chooses_network or is_phase or is_network
 
 
 def refuse(changes: Sequence[Change], reason: str) -> ConfigError:
@@ -159,37 +117,3 @@ class RunRecord:
     def _values(self) -> tuple[dict[str, Any], dict[str, Any]]:
         bound = gin_session.plain_values(self.configuration())
         return bound, gin_session.plain_values(self.default_bindings())
-
-
-def _config_bindings(values: dict[str, Any], skip: set[str]) -> list[Binding]:
-    found = (
-        gin_session.writable_binding("", "TrainerConfig", name, value)
-        for name, value in values.items()
-        if f"TrainerConfig.{name}" not in skip
-    )
-    return [binding for binding in found if binding is not None]
-
-
-def current_record(
-    config: TrainerConfig,
-    seed: int,
-    compiles: bool = False,
-    idle: Sequence[str] = (),
-    start_sha256: str = "",
-    switched_off: Callable[[str], str | None] = lambda key: None,
-) -> RunRecord:
-    """The record of gin's present bindings, and of what Python code gave `config`."""
-    configuration = gin_session.current_configuration()
-    configuration.bindings = [binding for binding in configuration.bindings if binding.key != _SEED]
-    given = config._given | {"random_seed": seed}
-    configuration.bindings += _config_bindings(given, {b.key for b in configuration.bindings})
-    resolved = {f.name: getattr(config, f.name) for f in dataclasses.fields(config)}
-    resolved = {k: v for k, v in resolved.items() if not switched_off(f"TrainerConfig.{k}")}
-    resolved["num_iterations"] = config._given.get("num_iterations")  # Not the sum of the phases.
-    bound = {binding.key for binding in configuration.bindings} | {"TrainerConfig.root_dir"}
-    defaults = _config_bindings(resolved, bound) + [
-        binding for binding in gin_session.operative_defaults() if binding.name != "TrainerConfig"
-    ]
-    texts = str(configuration), str(Configuration(bindings=defaults))
-    folders = configuration.module_folders
-    return RunRecord(*texts, folders, seed, compiles, list(idle), start_sha256, _rules.version())

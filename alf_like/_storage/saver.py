@@ -13,6 +13,7 @@ from torch import Tensor
 
 from alf_like._runtime.agent import Agent, weights_sha256
 from alf_like._storage.checkpoints import Checkpoint, CheckpointStore, Damaged
+from alf_like._storage.record import Change, refuse
 from alf_like._storage.replay_chunks import Chunk, ReplayChunks
 from alf_like.core import _ranks
 from alf_like.core._plain import decode, encode
@@ -21,7 +22,6 @@ from alf_like.core.errors import ConfigError, TrainingError
 from alf_like.core.nest import map_structure
 from alf_like.core.schedulers import Progress
 from alf_like.data.replay_buffer import ReplayBuffer
-from alf_like.trainers._record import Change, refuse
 
 _log = logging.getLogger(__name__)
 

@@ -1,18 +1,16 @@
 """Decides, before anything is built or written, what a command means for its folder."""
 
-from __future__ import annotations
-
 import dataclasses
 import secrets
-from collections.abc import Set
 from pathlib import Path
 from typing import Any
 
 from alf_like._storage.checkpoints import Checkpoint, CheckpointStore, Damaged
+from alf_like._storage.record import Change, RunRecord, refuse
+from alf_like._storage.saver import saved_progress
 from alf_like.core.schedulers import _LIMITS, Progress
 from alf_like.trainers._ending import THRESHOLD_SETTINGS, Threshold, spent_limit
-from alf_like.trainers._record import Change, RunRecord, current_record, refuse
-from alf_like.trainers._saver import saved_progress
+from alf_like.trainers._resume.changes import current_record, is_another_experiment, is_phase_length
 from alf_like.trainers.config import TrainerConfig
 
 
@@ -60,7 +58,7 @@ def plan_start(config: TrainerConfig, root: Path) -> Start:
     seed = stored.seed if config.random_seed is None else config.random_seed
     wanted = wanted_record(config, seed, stored)
     changes = stored.changes_in(wanted)
-    if foreign := [change for change in changes if change.is_another_experiment]:
+    if foreign := [change for change in changes if is_another_experiment(change)]:
         raise refuse(foreign, f"{root} holds another experiment. Give this one a new --root_dir:")
     last = _last_checkpoint_if_finished(root)
     if last is None:
@@ -82,7 +80,7 @@ def _still_finished(
 ) -> Finished | None:
     # A limit that the command leaves as it was keeps the value that live.gin may have given it.
     changed = {change.key.removeprefix("TrainerConfig.") for change in changes}
-    if any(change.is_of_phase_length for change in changes):  # Their sum may be the budget.
+    if any(map(is_phase_length, changes)):  # Their sum may be the budget.
         changed.add("num_iterations")
     budget: Any = {name: getattr(config, name) or 0 for name in _LIMITS if name in changed}
     bounds = {name: getattr(config, name) for name in THRESHOLD_SETTINGS if name in changed}
@@ -105,28 +103,3 @@ def _last_checkpoint_if_finished(root: Path) -> tuple[Checkpoint, Progress] | No
         return checkpoint, saved_progress(checkpoint, checkpoint.read("training"))
     except Damaged:
         return None
-
-
-def check_changes(
-    root: Path, stored: RunRecord, wanted: RunRecord, environment_selectors: Set[str]
-) -> list[Change]:
-    """The changes to a run that is about to resume. Refuses those that cannot be applied."""
-    changes = stored.changes_in(wanted)
-    fixed = [
-        change
-        for change in changes
-        if change.is_structural
-        or (
-            getattr(change.configurable, "selector", None) in environment_selectors
-            and not change.key.startswith("eval/")
-        )
-    ]
-    if not fixed and stored.start_sha256 != wanted.start_sha256:
-        # They set a starting value, which the checkpoint would overwrite.
-        fixed = [change for change in changes if not change.key.startswith("TrainerConfig.")]
-    if fixed and CheckpointStore(root).folders():
-        raise refuse(
-            fixed,
-            f"the run in {root} cannot take these changes. Undo them, or use a new --root_dir:",
-        )
-    return changes

@@ -1,7 +1,5 @@
 """A run's supervised data: read, split, and checked against what a checkpoint was trained on."""
 
-from __future__ import annotations
-
 import dataclasses
 import functools
 from collections.abc import Callable, Iterable, Sequence
@@ -9,20 +7,17 @@ from typing import Any
 
 from alf_like._config import gin_session
 from alf_like._process.lifetime import describe_error
-from alf_like.core import _ranks
+from alf_like._storage.record import Change, refuse
 from alf_like.core._plain import decode, encode
 from alf_like.core._streams import derive_seed, isolated_streams
 from alf_like.core.errors import ConfigError, TrainingError
-from alf_like.core.schedulers import Progress
 from alf_like.data._digests import digests
 from alf_like.data._loading.epochs import Epochs
 from alf_like.data._loading.fetcher import Fetcher
 from alf_like.data.samples import Data, Samples
 from alf_like.data.sources.datasets import as_data
 from alf_like.data.splits import _SPLITS, fingerprint, split_data
-from alf_like.trainers._record import Change, refuse
-from alf_like.trainers._stops import Stops
-from alf_like.trainers.config import TrainerConfig
+from alf_like.trainers._session import Session
 
 
 def _splits(data: Data) -> dict[str, Samples]:
@@ -30,13 +25,8 @@ def _splits(data: Data) -> dict[str, Samples]:
 
 
 class Dataset:
-    def __init__(
-        self,
-        config: TrainerConfig,
-        progress: Progress,
-        seed: int,
-        stops: Stops,
-    ) -> None:
+    def __init__(self, session: Session) -> None:
+        config = session.config
         if config.data_ctor is None:
             raise ConfigError(
                 "supervised training needs data. Set TrainerConfig.data_ctor, for example to "
@@ -48,16 +38,15 @@ class Dataset:
             self.data = data = split_data(given := as_data(config.data_ctor()))
         self.format = dataclasses.replace(data.format, num_samples=len(data.train))
         self._selectors = {name for _, name in gin_session.calls().keys() - earlier_calls.keys()}
-        self.seed = seed
         sources = _splits(data)
         self.fetcher = Fetcher(sources, config.num_loader_workers, config.loader_timeout)
-        self.stops = stops
-        self.fetch = functools.partial(self.fetcher.fetch, while_waiting=stops.check)
+        session.callback(self.fetcher.close)
+        self.fetch = functools.partial(self.fetcher.fetch, while_waiting=session.interrupts.check)
         self.epochs = Epochs(
             data,
             self.fetch,
-            progress,
-            derive_seed(seed, "data"),
+            session.progress,
+            derive_seed(session.start.seed, "data"),
             config.gradient_accumulation_steps,
             config.unlabeled_batch_size,
         )
@@ -67,7 +56,7 @@ class Dataset:
         }
         self._digests = {name: digests(samples) for name, samples in _splits(given).items()}
         self._saved_digests: dict[str, list[str]] = {}
-        self._saved_identity, self._ranks = self._identity, _ranks.current()
+        self._saved_identity, self._ranks = self._identity, session.ranks
         if len(set(self._ranks.gather(self._identity["fingerprint"]))) > 1:
             raise ConfigError(
                 "the ranks find different samples. Give every machine the same data.",

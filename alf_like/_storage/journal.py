@@ -12,9 +12,9 @@ from alf_like._config.reader import parse_configuration
 from alf_like._config.statements import Configuration
 from alf_like._storage.checkpoints import FORMAT_VERSION, check_format_version
 from alf_like._storage.files import replace_text, to_json
+from alf_like._storage.record import Change
 from alf_like.core.errors import ConfigError
 from alf_like.core.schedulers import Progress
-from alf_like.trainers._record import Change
 
 
 @dataclasses.dataclass(frozen=True)

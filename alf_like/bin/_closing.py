@@ -1,0 +1,24 @@
+"""What `train` prints when a run has finished: its result, and what to try next."""
+
+from alf_like._storage.run_folder import read_status
+from alf_like.algorithms.base import Algorithm
+from alf_like.bin._command import program, quoted
+from alf_like.trainers import Run
+
+
+def print_closing(run: Run, algorithm: type[Algorithm]) -> None:
+    status, root = read_status(run.root_dir), quoted(run.root_dir)
+    results = algorithm.closing_results.items()
+    found = (f", with {words.format(run.eval[tag])}" for tag, words in results if tag in run.eval)
+    if status.get("samples") and not run.env_steps:
+        print(
+            f"Finished after {run.iteration:,} epoch{'s' * (run.iteration != 1)}{next(found, '')}."
+        )
+        if (best := status.get("best")) and best["iteration"] != run.iteration:
+            print(f"Epoch {best['iteration']:,} did best on validation, so predict uses that one.")
+    else:
+        print(f"Finished after {run.env_steps:,} environment steps{next(found, '')}.")
+    name, _, flags = algorithm.closing_command.partition(" ")
+    label = "Play it:" if name == "play" else "Use it:"
+    print(f"  {label:16}{program('alf-like')} {name} --root_dir {root} {flags}")
+    print(f"  See the curves: {program('tensorboard')} --logdir {root}")

@@ -1,0 +1,1 @@
+"""What a run tells its user: TensorBoard, the console, the profiler and the debugger."""
