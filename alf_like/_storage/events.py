@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import logging
+import os
 import textwrap
 import time
 from pathlib import Path
@@ -23,6 +24,13 @@ _log = logging.getLogger(__name__)
 _BY_ENV_STEPS = ("Metrics/AverageReturn", "Metrics/AverageEpisodeLength")
 
 
+def _next_file(folder: Path) -> Path:
+    """Readers take files in the order of their names."""
+    folder.mkdir(parents=True, exist_ok=True)
+    number = len(list(folder.glob("events.out.tfevents.*")))
+    return folder / f"events.out.tfevents.{number:06d}.{int(time.time())}"
+
+
 class _EventFile:
     """One folder's events, which all share one step axis.
 
@@ -31,10 +39,7 @@ class _EventFile:
     """
 
     def __init__(self, folder: Path, first_step: int) -> None:
-        folder.mkdir(parents=True, exist_ok=True)
-        # Readers take files in the order of their names.
-        number = len(list(folder.glob("events.out.tfevents.*")))
-        self._path = folder / f"events.out.tfevents.{number:06d}.{int(time.time())}"
+        self._path = _next_file(folder) if _ranks.current().is_first else Path(os.devnull)
         self._file = self._path.open("wb")
         self._records = RecordWriter(self._file)
         self._has_warned = False
@@ -70,20 +75,6 @@ class _EventFile:
         self._guarded(self._file.close)
 
 
-class _NoFile(_EventFile):
-    def __init__(self, folder: Path, first_step: int) -> None:
-        pass
-
-    def _write(self, step: int, **content: Any) -> None:
-        pass
-
-    def flush(self) -> None:
-        pass
-
-    def close(self) -> None:
-        pass
-
-
 class EventWriter:
     """The events of `train/` or `eval/`. Items wait for `write`, so each step gets one point.
 
@@ -92,9 +83,8 @@ class EventWriter:
 
     def __init__(self, folder: Path, first_step: int, first_env_step: int) -> None:
         self._ranks = _ranks.current()
-        file = _EventFile if self._ranks.is_first else _NoFile
-        self._file = file(folder, first_step)
-        self._by_env_steps = file(folder / "env_steps", first_env_step)
+        self._file = _EventFile(folder, first_step)
+        self._by_env_steps = _EventFile(folder / "env_steps", first_env_step)
         self._scalars: dict[tuple[int, str], list[float]] = collections.defaultdict(list)
         self._others: dict[tuple[int, str], _Item] = {}
 

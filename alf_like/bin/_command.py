@@ -1,6 +1,7 @@
 """What all commands share: parsing flags, `--help`, and turning errors into exit codes."""
 
 import contextlib
+import functools
 import io
 import os
 import shlex
@@ -14,13 +15,60 @@ from absl import flags
 from alf_like.core.errors import ConfigError, TrainingError, _suggest
 
 
-def define_gin_flags(values: Any) -> None:
-    flags.DEFINE_multi_string(
-        "gin_file", [], "A gin file, or the name of a bundled example", flag_values=values
-    )
-    flags.DEFINE_multi_string(
-        "gin_param", [], "A binding, such as 'TrainerConfig.random_seed=1'", flag_values=values
-    )
+class Command:
+    """Its flags are its own, so that several commands can be imported into one process."""
+
+    def __init__(self, name: str, description: str | None) -> None:
+        self._name, self._description = name, description
+        self._flags = flags.FlagValues()
+        self.add_string = functools.partial(flags.DEFINE_string, flag_values=self._flags)
+        self.add_strings = functools.partial(flags.DEFINE_multi_string, flag_values=self._flags)
+        self.add_list = functools.partial(flags.DEFINE_list, flag_values=self._flags)
+        self.add_integer = functools.partial(flags.DEFINE_integer, flag_values=self._flags)
+        self.add_bool = functools.partial(flags.DEFINE_bool, flag_values=self._flags)
+        self.add_choice = functools.partial(
+            flags.DEFINE_enum, flag_values=self._flags, case_sensitive=False
+        )
+
+    def add_gin_flags(self) -> None:
+        self.add_strings("gin_file", [], "A gin file, or the name of a bundled example")
+        self.add_strings("gin_param", [], "A binding, such as 'TrainerConfig.random_seed=1'")
+
+    @contextlib.contextmanager
+    def running(self, arguments: list[str] | None) -> Iterator[Any]:
+        """Parse the flags, run the block with their values, and exit."""
+        if isinstance(sys.stdout, io.TextIOWrapper):  # Users' names must print in any locale.
+            sys.stdout.reconfigure(encoding="utf-8", errors="surrogateescape")
+        try:
+            self._parse(sys.argv[1:] if arguments is None else arguments)
+            yield self._flags
+        except (ConfigError, TrainingError) as error:
+            print(f"Error: {error}", file=sys.stderr)
+            sys.exit(2 if isinstance(error, ConfigError) else 1)
+        except KeyboardInterrupt:
+            sys.exit(130)
+        sys.exit(0)
+
+    def _parse(self, arguments: list[str]) -> None:
+        if {"-h", "-help", "--help", "--helpshort", "--helpfull"} & set(arguments):
+            print(f"usage: alf-like {self._name} [flags]\n\n{self._description}\n")
+            for name in self._flags:
+                text = f"--{name}: {self._flags[name].help}"
+                print(flags.text_wrap(text, indent="    ", firstline_indent="  "))
+            sys.exit(0)
+        self._flags.unparse_flags()  # Of an earlier call in this process.
+        try:
+            extra = self._flags([self._name, *arguments])[1:]
+        except flags.UnrecognizedFlagError as error:
+            unknown = f"--{error.flagname}"
+            advice = _suggest(unknown, [f"--{name}" for name in self._flags])
+            raise ConfigError(f"unknown flag {unknown}.{advice or ' See --help.'}") from None
+        except flags.Error as error:
+            raise ConfigError(f"{str(error).rstrip('.')}. See --help.") from None
+        if extra:
+            raise ConfigError(
+                f"unexpected argument {extra[0]!r}. Values follow a flag: see --help."
+            )
 
 
 def program(name: str) -> str:
@@ -34,42 +82,3 @@ def program(name: str) -> str:
 
 def quoted(path: object) -> str:
     return shlex.quote(str(path))
-
-
-def _parse(name: str, description: str, values: Any, arguments: list[str]) -> None:
-    if {"-h", "-help", "--help", "--helpshort", "--helpfull"} & set(arguments):
-        print(f"usage: alf-like {name} [flags]\n\n{description}\n")
-        for flag in values:
-            print(
-                flags.text_wrap(
-                    f"--{flag}: {values[flag].help}", indent="    ", firstline_indent="  "
-                )
-            )
-        sys.exit(0)
-    try:
-        extra = values([name, *arguments])[1:]
-    except flags.UnrecognizedFlagError as error:
-        advice = _suggest(f"--{error.flagname}", [f"--{flag}" for flag in values])
-        raise ConfigError(f"unknown flag --{error.flagname}.{advice or ' See --help.'}") from None
-    except flags.Error as error:
-        raise ConfigError(f"{str(error).rstrip('.')}. See --help.") from None
-    if extra:
-        raise ConfigError(f"unexpected argument {extra[0]!r}. Values follow a flag: see --help.")
-
-
-@contextlib.contextmanager
-def running(
-    name: str, description: str, values: Any, arguments: list[str] | None
-) -> Iterator[None]:
-    """Parse the flags, run the block, and exit."""
-    if isinstance(sys.stdout, io.TextIOWrapper):  # Users' names must print in an ASCII locale too.
-        sys.stdout.reconfigure(encoding="utf-8", errors="surrogateescape")
-    try:
-        _parse(name, description, values, sys.argv[1:] if arguments is None else arguments)
-        yield
-    except (ConfigError, TrainingError) as error:
-        print(f"Error: {error}", file=sys.stderr)
-        sys.exit(2 if isinstance(error, ConfigError) else 1)
-    except KeyboardInterrupt:
-        sys.exit(130)
-    sys.exit(0)

@@ -1,31 +1,28 @@
 """Write a policy or a supervised model as one file that runs without alf_like."""
 
-from absl import flags
-
 from alf_like._process.startup import permanent_imports
-from alf_like.bin import _command
+from alf_like.bin._command import Command
 from alf_like.core.errors import ConfigError
 
-_FLAGS = flags.FlagValues()
-flags.DEFINE_string("root_dir", None, "The run's folder.", flag_values=_FLAGS)
-flags.DEFINE_string(
+_COMMAND = Command("export", __doc__)
+_COMMAND.add_string("root_dir", None, "The run's folder.")
+_COMMAND.add_string(
     "checkpoint_step",
     None,
     "latest, best or an iteration. By default the one that play or predict takes.",
-    flag_values=_FLAGS,
 )
-flags.DEFINE_string("output", None, "The file to write: .pt2 or .onnx.", flag_values=_FLAGS)
+_COMMAND.add_string("output", None, "The file to write: .pt2 or .onnx.")
 
 
 def main(arguments: list[str] | None = None) -> None:
-    with _command.running("export", __doc__, _FLAGS, arguments):
-        if not _FLAGS.root_dir or not _FLAGS.output:
+    with _COMMAND.running(arguments) as flags:
+        if not flags.root_dir or not flags.output:
             raise ConfigError("give the run's --root_dir, and an --output such as policy.onnx.")
         with permanent_imports():
             from alf_like.workflow._export.files import export
 
-        checkpoint = _FLAGS.checkpoint_step and _FLAGS.checkpoint_step.lower()
-        print(export(_FLAGS.root_dir, checkpoint or None, _FLAGS.output))
+        checkpoint = flags.checkpoint_step and flags.checkpoint_step.lower()
+        print(export(flags.root_dir, checkpoint or None, flags.output))
 
 
 if __name__ == "__main__":

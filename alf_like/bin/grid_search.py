@@ -4,32 +4,28 @@ import os
 import sys
 from pathlib import Path
 
-from absl import flags
-
 from alf_like._process.signals import handling_signals
 from alf_like._process.startup import permanent_imports
-from alf_like.bin import _command
+from alf_like.bin._command import Command, program, quoted
 from alf_like.core.errors import ConfigError
 
-_FLAGS = flags.FlagValues()
-_command.define_gin_flags(_FLAGS)
-flags.DEFINE_string(
-    "root_dir", None, "The sweep's folder; by default runs/<the JSON's name>.", flag_values=_FLAGS
-)
-flags.DEFINE_string("search_config", None, "The search, as a JSON file.", flag_values=_FLAGS)
+_COMMAND = Command("grid_search", __doc__)
+_COMMAND.add_gin_flags()
+_COMMAND.add_string("root_dir", None, "The sweep's folder; by default runs/<the JSON's name>.")
+_COMMAND.add_string("search_config", None, "The search, as a JSON file.")
 
 
 def main(arguments: list[str] | None = None) -> None:
-    with _command.running("grid_search", __doc__, _FLAGS, arguments):
-        if not _FLAGS.search_config or not (_FLAGS.gin_file or _FLAGS.gin_param):
+    with _COMMAND.running(arguments) as flags:
+        if not flags.search_config or not (flags.gin_file or flags.gin_param):
             raise ConfigError("give a --gin_file, and the --search_config with the values to try.")
         from alf_like._config.reader import read_configuration
         from alf_like.workflow._sweep.space import read_space
 
         with handling_signals() as requests:
-            space = read_space(_FLAGS.search_config)
-            base = read_configuration(_FLAGS.gin_file, _FLAGS.gin_param)
-            root = Path(os.path.expanduser(_FLAGS.root_dir or Path("runs", Path(space.path).stem)))
+            space = read_space(flags.search_config)
+            base = read_configuration(flags.gin_file, flags.gin_param)
+            root = Path(os.path.expanduser(flags.root_dir or Path("runs", Path(space.path).stem)))
             with permanent_imports():
                 from alf_like.workflow._sweep.sweep import Sweep
 
@@ -38,8 +34,8 @@ def main(arguments: list[str] | None = None) -> None:
         if code > 1:
             print("The sweep is not complete. Run the same command to continue.")
         else:
-            command = _command.program("alf-like")
-            print(f"Compare them: {command} report --root_dir {_command.quoted(root)}")
+            command = program("alf-like")
+            print(f"Compare them: {command} report --root_dir {quoted(root)}")
         sys.exit(code)
 
 

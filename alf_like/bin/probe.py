@@ -2,27 +2,25 @@
 
 import sys
 
-from absl import flags
-
 from alf_like._process.startup import permanent_imports
-from alf_like.bin import _command
+from alf_like.bin._command import Command
 from alf_like.core.errors import ConfigError
 
-_FLAGS = flags.FlagValues()
-_command.define_gin_flags(_FLAGS)
-flags.DEFINE_list("checks", None, "Only these, such as delayed,resume.", flag_values=_FLAGS)
+_COMMAND = Command("probe", __doc__)
+_COMMAND.add_gin_flags()
+_COMMAND.add_list("checks", None, "Only these, such as delayed,resume.")
 
 
 def main(arguments: list[str] | None = None) -> None:
-    with _command.running("probe", __doc__, _FLAGS, arguments):
-        if not _FLAGS.gin_file and not _FLAGS.gin_param:
+    with _COMMAND.running(arguments) as flags:
+        if not flags.gin_file and not flags.gin_param:
             raise ConfigError("give the --gin_file that configures the algorithm.")
         with permanent_imports():
             from alf_like.workflow import probes
 
         outcomes = []
         for result in probes._results(
-            _FLAGS.gin_file, _FLAGS.gin_param, _FLAGS.checks or probes.CHECKS
+            flags.gin_file, flags.gin_param, flags.checks or probes.CHECKS
         ):
             print(result, flush=True)
             outcomes.append(result.outcome)

@@ -3,26 +3,15 @@
 import signal
 import sys
 
-from absl import flags
-
 from alf_like._process.signals import HANDLED_SIGNALS, handling_signals
 from alf_like._process.startup import permanent_imports
-from alf_like.bin import _command
+from alf_like.bin._command import Command
 
-_FLAGS = flags.FlagValues()
-_command.define_gin_flags(_FLAGS)
-flags.DEFINE_string(
-    "root_dir", None, "The run's folder; by default runs/<last gin file>.", flag_values=_FLAGS
-)
-flags.DEFINE_bool(
-    "check",
-    False,
-    "Only build the run, try one tiny iteration and describe it.",
-    flag_values=_FLAGS,
-)
-flags.DEFINE_integer(
-    "nproc", 1, "How many data-parallel ranks train on this machine.", flag_values=_FLAGS
-)
+_COMMAND = Command("train", __doc__)
+_COMMAND.add_gin_flags()
+_COMMAND.add_string("root_dir", None, "The run's folder; by default runs/<last gin file>.")
+_COMMAND.add_bool("check", False, "Only build the run, try one tiny iteration and describe it.")
+_COMMAND.add_integer("nproc", 1, "How many data-parallel ranks train on this machine.")
 
 _EXIT_TRY_AGAIN = 75
 
@@ -31,20 +20,20 @@ def main(arguments: list[str] | None = None) -> None:
     # This is what `handling_signals` puts back, so that a late signal cannot change the exit code.
     for number in HANDLED_SIGNALS:
         signal.signal(number, signal.SIG_IGN)
-    with handling_signals(), _command.running("train", __doc__, _FLAGS, arguments):
+    with handling_signals(), _COMMAND.running(arguments) as flags:
         with permanent_imports():
             from alf_like._distributed.group import launched_rank
             from alf_like.bin._closing import print_closing
             from alf_like.workflow._nproc import further_ranks
             from alf_like.workflow.training import _configured
 
-        with _configured(_FLAGS.gin_file, _FLAGS.gin_param, _FLAGS.root_dir) as trainer:
-            if _FLAGS.check:
+        with _configured(flags.gin_file, flags.gin_param, flags.root_dir) as trainer:
+            if flags.check:
                 print(trainer.check())
-                ranks = " on one rank" * (_FLAGS.nproc > 1)
+                ranks = " on one rank" * (flags.nproc > 1)
                 print(f"The configuration works{ranks}. Nothing was written.")
                 return
-            with further_ranks(_FLAGS.nproc, trainer.root_dir):
+            with further_ranks(flags.nproc, trainer.root_dir):
                 run = trainer.train()
         if run.state != "finished":
             sys.exit(_EXIT_TRY_AGAIN)

@@ -77,11 +77,8 @@ class LiveChanges:
         schedules: Schedules,
         on_change: Callable[[list[str]], None],
     ) -> None:
-        self._session, self._journal, self._path = (
-            session,
-            session.journal,
-            session.root / "live.gin",
-        )
+        self._session, self._journal = session, session.journal
+        self._path = session.root / "live.gin"
         self._config, self._given_config = session.config, copy.copy(session.config)
         self._record, self._base = session.record, session.record.configuration()
         self._agent, self._schedules, self._progress = parts.agent, schedules, session.progress

@@ -56,7 +56,6 @@ def play(capsys, monkeypatch):
     """Runs `alf-like play` here. Returns the JSON, or the message of a refusal."""
 
     def run(*flags, code=0):
-        play_command._FLAGS.unparse_flags()
         capsys.readouterr()
         monkeypatch.setattr(sys, "argv", ["alf-like", "play", *map(str, flags)])
         with pytest.raises(SystemExit) as exit_:

@@ -31,7 +31,6 @@ def predict(capsys):
 
     def run(root, source, *flags, code=0):
         capsys.readouterr()
-        predict_command._FLAGS.unparse_flags()
         with pytest.raises(SystemExit) as ending:
             predict_command.main([f"--root_dir={root}", f"--input={source}", *flags])
         out, err = capsys.readouterr()
@@ -141,7 +140,6 @@ def test_train_ends_with_the_test_accuracy_and_the_predict_command(capsys):
     flags = train_flags("run", "import toy_supervised", num_iterations=2, **settings)
     train_command._FLAGS(["train", *flags])
     assert train_command._train() == 0  # `main` would change this process's signal handlers.
-    train_command._FLAGS.unparse_flags()
     out = capsys.readouterr().out
     accuracy = status("run")["eval"]["eval/test_acc"]
     assert f"Finished after 2 epochs, with a test accuracy of {accuracy:.1f}%." in out
