@@ -6,12 +6,11 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from runs import status, train_flags
+from runs import command, status, train_flags
 from toy_models import Spy, image_run, photo, supervised, text_run
 
 import alf_like
 from alf_like.bin import predict as predict_command
-from alf_like.bin import train as train_command
 from alf_like.workflow._csv import csv_bytes
 
 
@@ -135,12 +134,10 @@ def test_regression_gives_rows_and_values(predict):
     assert np.array(rows, float) == pytest.approx(expected)
 
 
-def test_train_ends_with_the_test_accuracy_and_the_predict_command(capsys):
+def test_train_ends_with_the_test_accuracy_and_the_predict_command():
     settings = {"algorithm_ctor": "@TwoLayers", "data_ctor": "@numbered", "evaluate": True}
     flags = train_flags("run", "import toy_supervised", num_iterations=2, **settings)
-    train_command._FLAGS(["train", *flags])
-    assert train_command._train() == 0  # `main` would change this process's signal handlers.
-    out = capsys.readouterr().out
+    out = command("train", *flags, check=True).stdout
     accuracy = status("run")["eval"]["eval/test_acc"]
     assert f"Finished after 2 epochs, with a test accuracy of {accuracy:.1f}%." in out
     assert "predict --root_dir run --input" in out
