@@ -8,7 +8,6 @@ import pytest
 import runs
 
 from alf_like.bin import __main__ as commands
-from alf_like.bin import play as play_command
 
 
 def alf_like_command(*arguments):

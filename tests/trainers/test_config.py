@@ -1,0 +1,14 @@
+import dataclasses
+
+import pytest
+
+from alf_like import ConfigError
+from alf_like.algorithms import PPOAlgorithm
+from alf_like.trainers import TrainerConfig
+
+
+def test_every_setting_is_checked_whichever_part_declares_it():
+    for field in dataclasses.fields(TrainerConfig):
+        if field.name not in ("root_dir", "demonstrations"):  # These are checked as they are read.
+            with pytest.raises(ConfigError, match=rf"TrainerConfig\.{field.name} must be"):
+                TrainerConfig(**{"algorithm_ctor": PPOAlgorithm, field.name: 1j})
