@@ -25,7 +25,7 @@ def evaluate(trainer):
 
 def actor_traffic(trainer):
     """Of one round of collection: its unrolls, and the bytes of the weights and of the steps."""
-    from alf_like._distributed.actors.player import packed
+    from alf_like._distributed.actors.worker import packed
 
     source = trainer._parts.stage.collector.source
     unrolls = source._settings.publish_interval

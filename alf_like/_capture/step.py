@@ -12,7 +12,7 @@ from typing import Any
 from torch import nn
 
 from alf_like._capture.graph_cache import Failure, GraphCache, key_of
-from alf_like._capture.guard.resting import Resting
+from alf_like._capture.guard.eval_mode import EvalMode
 from alf_like._capture.refusals import Untraceable
 from alf_like.core._streams import Stream
 from alf_like.core.errors import ConfigError
@@ -53,8 +53,8 @@ class Captured:
         self.is_compiled = mode.enabled
         self.inexact: list[str] = []
         self._name, self._stream, self._mode = name, stream, mode
-        self._step, self._root, self._resting = function, root, Resting(root)
-        self.graphs = GraphCache(name, function, self._resting.restore, stream, mode.required)
+        self._step, self._root, self._eval_mode = function, root, EvalMode(root)
+        self.graphs = GraphCache(name, function, self._eval_mode.restore, stream, mode.required)
         self._is_resumed = False
 
     def __call__(self, variant: Hashable = None, data: Nest = None) -> None:
@@ -75,7 +75,7 @@ class Captured:
     def _run_eagerly(self, variant: Hashable, data: Nest) -> None:
         with self._stream:
             self._step(variant, data)
-        self._resting.restore()
+        self._eval_mode.restore()
 
     def _fall_back(self, reason: str, key: Hashable = None, is_failure: bool = False) -> None:
         if self._mode.required:

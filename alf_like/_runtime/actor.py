@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from alf_like._capture.guard.resting import Resting
+from alf_like._capture.guard.eval_mode import EvalMode
 from alf_like._runtime.agent import Agent
 from alf_like.core._table import Table, as_tensors
 from alf_like.core.errors import ConfigError
@@ -51,7 +51,7 @@ class Actor:
     def __init__(
         self, agent: Agent, batch_size: int, info_spec: Nest = (), keeps_state: bool = False
     ) -> None:
-        self._agent, self._rest = agent, Resting(agent).restore
+        self._agent, self._rest = agent, EvalMode(agent).restore
         self._batch_size = batch_size
         self._initial_state = map_structure(
             lambda leaf: leaf.detach().to(agent.device, copy=True),

@@ -6,7 +6,7 @@ import inspect
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from alf_like._capture.guard.resting import Resting
+from alf_like._capture.guard.eval_mode import EvalMode
 from alf_like._runtime.agent import Agent
 from alf_like.core._plain import NotPlain, decode, encode
 from alf_like.core.errors import ConfigError
@@ -51,7 +51,7 @@ class _FunctionCallback(Callback):
 
 class _Callbacks(list[Callback]):
     def __init__(self, given: Sequence[Callback | Callable[..., Any]], agent: Agent) -> None:
-        self._device, self._resting = agent.device, Resting(agent)
+        self._device, self._eval_mode = agent.device, EvalMode(agent)
         for item in given:
             built: Any = item() if inspect.isclass(item) else item
             callback = built if isinstance(built, Callback) else _FunctionCallback(built)
@@ -68,7 +68,7 @@ class _Callbacks(list[Callback]):
     def call(self, callbacks: list[Callback], method: str, *arguments: Any) -> None:
         for callback in callbacks:
             getattr(callback, method)(*arguments)
-            self._resting.restore()  # A callback often ends with `train()`.
+            self._eval_mode.restore()  # A callback often ends with `train()`.
 
     def _by_name(self) -> dict[str, Callback]:
         """Keyed so that adding or removing one kind of callback leaves the others their state."""

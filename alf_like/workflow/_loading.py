@@ -1,7 +1,5 @@
 """Rebuilds a run's agent from a checkpoint."""
 
-from __future__ import annotations
-
 import contextlib
 import dataclasses
 import os

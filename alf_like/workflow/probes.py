@@ -16,7 +16,7 @@ from typing import Literal
 
 from alf_like._config.reader import read_configuration
 from alf_like.core.errors import ConfigError, TrainingError, _suggest
-from alf_like.workflow._probe import ladder, mechanics
+from alf_like.workflow._probe import known_answers, mechanics
 from alf_like.workflow._probe.subject import Subject
 from alf_like.workflow._probe.verdicts import Failed, Skipped
 from alf_like.workflow.training import _as_lists
@@ -25,7 +25,7 @@ __all__ = ["CHECKS", "Result", "assert_passes", "run"]
 
 _Files = str | os.PathLike[str] | Sequence[str | os.PathLike[str]] | None
 _CHECKS: dict[str, Callable[[Subject], str]] = {
-    **{task: functools.partial(ladder.climb, task=task) for task in ladder.RUNGS},
+    **{task: functools.partial(known_answers.check, task=task) for task in known_answers.ANSWERS},
     "compiled": mechanics.compiled,
     "resume": mechanics.resume,
 }
@@ -74,11 +74,11 @@ def _results(
         advice = _suggest(check, CHECKS) or f" There are: {', '.join(CHECKS)}."
         raise ConfigError(f"there is no check {check!r}.{advice}")
     subject = Subject(read_configuration(*_as_lists(gin_file, gin_params)))
-    has_fallen = False
+    has_failed = False
     for check in checks:
         start = time.monotonic()
         try:
-            if has_fallen and check in ladder.RUNGS:
+            if has_failed and check in known_answers.ANSWERS:
                 raise Skipped("mend the failure above first")
             result = Result(check, "passed", _CHECKS[check](subject))
         except Skipped as reason:
@@ -88,5 +88,5 @@ def _results(
         except TrainingError as error:
             cause = str(error).partition(" Its batch is in")[0]
             result = Result(check, "failed", "training broke down", cause)
-        has_fallen |= result.outcome == "failed"
+        has_failed |= result.outcome == "failed"
         yield dataclasses.replace(result, seconds=time.monotonic() - start)

@@ -80,7 +80,7 @@ def command(name, *flags, **options):
 
 def call(name, *flags, code=0):
     """Run a command in this process. Returns its stdout or, with an exit `code`, its stderr."""
-    module = importlib.reload(importlib.import_module(f"alf_like.bin.{name}"))  # For fresh flags.
+    module = importlib.import_module(f"alf_like.bin.{name}")
     out, errors = io.StringIO(), io.StringIO()
     with (
         contextlib.redirect_stdout(out),

@@ -8,7 +8,6 @@ from suite import on_classic_control
 import alf_like
 from alf_like import ConfigError
 from alf_like._config.reader import examples_folder
-from alf_like.workflow._status import describe_runs
 
 
 def test_check_describes_the_run_and_writes_nothing():
@@ -63,7 +62,7 @@ def test_status_lists_the_runs_under_a_folder():
     }.items():
         Path("all", name).mkdir(parents=True)
         Path("all", name, "status.json").write_text(json.dumps(status | changes))
-    header, dead, done, failed, _, note = describe_runs("all").splitlines()
+    header, dead, done, failed, _, note = runs.call("status", "--root_dir=all").splitlines()
     score = f"{run.eval['Metrics/AverageReturn']:.1f}"
     assert header.split()[:3] == ["run", "state", "progress"]
     assert dead.split()[:3] == ["deep/dead", "killed", "25%"]
@@ -81,5 +80,4 @@ def test_status_lists_the_runs_under_a_folder():
         "4",
     ]
     assert failed.split()[1] == "failed" and note == "failed: the loss is nan"
-    with pytest.raises(ConfigError, match="no run in or under"):
-        describe_runs("elsewhere")
+    assert "no run in or under" in runs.call("status", "--root_dir=elsewhere", code=2)

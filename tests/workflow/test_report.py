@@ -14,12 +14,10 @@ from suite import Killed, kill, on_classic_control, on_toy, train_with_hook
 from toy_supervised import NUMBERED
 
 import alf_like
-from alf_like import ConfigError
 from alf_like._storage import events
 from alf_like.workflow._report import plots
 from alf_like.workflow._report.comparison import compare
 from alf_like.workflow._report.curves import read_curves, resampled
-from alf_like.workflow._report.page import write_report
 from alf_like.workflow._report.runs import read_runs
 from alf_like.workflow._report.statistics import chance_to_beat, estimated_iqm
 
@@ -27,6 +25,11 @@ from alf_like.workflow._report.statistics import chance_to_beat, estimated_iqm
 def rows(name):
     with open(name, encoding="utf-8-sig") as file:
         return list(csv.DictReader(file))
+
+
+def report(roots, output, code=0):
+    flags = [f"--root_dir={root}" for root in roots]
+    return runs.call("report", *flags, f"--output={output}", code=code)
 
 
 def bootstrapped(samples, statistic):
@@ -113,7 +116,7 @@ def test_runs_are_grouped_by_their_bindings_compared_and_marked():
     Path("b/broken").mkdir()
     Path("b/broken/run.json").write_text("{")
 
-    assert "b/broken is left out" in write_report(["a", "b", "a/0"], "out/page.html")
+    assert "b/broken is left out" in report(["a", "b", "a/0"], "out/page.html")
     high, low = rows("out/page.csv")
     assert [float(group["iqm"]) for group in (high, low)] == [5, 3]
     assert (high["seeds"], high["notes"], low["notes"]) == ("2", "too few seeds, 1 unfinished", "")
@@ -127,7 +130,7 @@ def test_runs_are_grouped_by_their_bindings_compared_and_marked():
     assert not page.tags & {"script", "i"} and repr(HOSTILE) in page.text
     assert "b/=0<i>" in page.text and "unfinished: failed" in page.text
     assert [source[:22] for source in page.sources] == ["data:image/png;base64,"]
-    write_report(["b/=0<i>", "b/=1<i>"], "out")
+    report(["b/=0<i>", "b/=1<i>"], "out")
     assert {run["run"] for run in rows("out/report_runs.csv")} == {"'=0<i>", "'=1<i>"}
 
 
@@ -163,7 +166,7 @@ def test_each_task_has_its_section_and_a_single_run_shows_all_its_panels():
     runs.train("all/rl", on_classic_control("sac"), num_iterations=30, evaluate=True)
     runs.train("all/sl", NUMBERED, num_iterations=3, evaluate=True)
     before = sorted(Path("all").rglob("*"))
-    text = write_report(["all"], "report.html")
+    text = report(["all"], "report.html")
     assert "final evaluation return" in text and "final validation accuracy" in text
     assert before == sorted(Path("all").rglob("*")) and len(Page("report.html").sources) == 2
     assert Image.open("report.png").height == 2 * round(9.3 * 120)
@@ -186,5 +189,4 @@ def test_each_task_has_its_section_and_a_single_run_shows_all_its_panels():
     [("none", "r.html", "there is no run in or under none"), (".", "r.pdf", "ends in .html")],
 )
 def test_bad_flags_are_refused(root, output, message):
-    with pytest.raises(ConfigError, match=message):
-        write_report([root], output)
+    assert message in report([root], output, code=2)

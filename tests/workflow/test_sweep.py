@@ -22,7 +22,6 @@ from alf_like._config import gin_session
 from alf_like._config.reader import read_configuration
 from alf_like._process.fork import fork
 from alf_like._process.signals import Requests
-from alf_like.workflow._report.page import write_report
 from alf_like.workflow._sweep import pool, search
 from alf_like.workflow._sweep.space import Interval, read_space
 from alf_like.workflow._sweep.sweep import Sweep
@@ -203,7 +202,7 @@ def test_a_setting_that_breaks_as_it_is_built_fails_alone(sweep):
 
 def test_a_report_ranks_by_the_metric_of_the_sweep(sweep):
     sweep(PAID, parameters={"Payer.pay": [3, 5]}, goal="min")
-    write_report(["sweep"], "report.html")
+    runs.call("report", "--root_dir=sweep")
     assert [
         row["Payer.pay"] for row in csv.DictReader(Path("report.csv").read_text().splitlines())
     ] == ["5", "3"]

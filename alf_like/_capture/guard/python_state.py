@@ -12,8 +12,8 @@ from typing import Any
 from torch import Tensor, nn, optim, quasirandom
 
 from alf_like._capture.guard import places
+from alf_like._capture.guard.eval_mode import EvalMode
 from alf_like._capture.guard.places import MODULE_TABLES, Place
-from alf_like._capture.guard.resting import Resting
 from alf_like.core._streams import isolated_streams
 from alf_like.core.hyperparameter import Hyperparameter
 
@@ -120,6 +120,6 @@ def leaving_no_trace(root: nn.Module, seed: int | None = None) -> Iterator[None]
             yield
     finally:
         snapshot.restore()
-        Resting(root).restore()
+        EvalMode(root).restore()
         for buffer, value in buffers:
             buffer.detach().copy_(value)

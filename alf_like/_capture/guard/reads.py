@@ -22,7 +22,7 @@ import torch
 from torch import nn
 
 from alf_like._capture import refusals, tracer
-from alf_like._capture.guard import places, resting, retrace
+from alf_like._capture.guard import eval_mode, places, retrace
 from alf_like._capture.guard.places import MISSING, Place
 from alf_like._capture.guard.reach import Reach
 from alf_like._capture.refusals import Untraceable
@@ -33,7 +33,7 @@ _HOOKED = ("__getattribute__", "__setattr__", "__delattr__")
 _LOOKUPS = {getattr(nn.Module, name).__code__ for name in ("__getattr__", *_HOOKED[1:])}
 # Code that gives a step no values.
 _UNFOLLOWED = {"importlib._bootstrap", "logging", "warnings", "torch._library.simple_registry"}
-_UNFOLLOWED |= {__name__, resting.__name__, retrace.__name__, tracer.__name__}
+_UNFOLLOWED |= {__name__, eval_mode.__name__, retrace.__name__, tracer.__name__}
 _hook_code: set[types.CodeType] = set()
 
 

@@ -13,19 +13,19 @@ from alf_like._process.startup import permanent_imports
 
 def _serve(channel: Channel) -> None:
     with permanent_imports():
-        from alf_like._distributed.actors.player import Player
+        from alf_like._distributed.actors.worker import RolloutWorker
 
     plan = channel.receive()[1]
     store, orders = WeightStore(), collections.deque[Order]()
-    with contextlib.closing(Player(plan, 0, 0, plan.rows)) as player:
+    with contextlib.closing(RolloutWorker(plan, 0, 0, plan.rows)) as worker:
         while True:
             while not orders or channel.wait(0):
                 code, content = channel.receive()
                 (orders.append if code == COLLECT else store.publish)(content)
             newest: Any = store.newest()
-            if newest.version != player.version:
-                player.load(newest)
-            channel.send(DELIVERY, player.collect(orders.popleft()))
+            if newest.version != worker.version:
+                worker.load(newest)
+            channel.send(DELIVERY, worker.collect(orders.popleft()))
 
 
 def _main() -> None:

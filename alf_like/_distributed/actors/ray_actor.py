@@ -20,11 +20,11 @@ class RayActor:
     ) -> None:
         ray_setup.return_home()
         with permanent_imports():
-            from alf_like._distributed.actors.player import Player
+            from alf_like._distributed.actors.worker import RolloutWorker
 
-        self._new_player = functools.partial(Player, plan, number, num_restarts, rows)
+        self._new_worker = functools.partial(RolloutWorker, plan, number, num_restarts, rows)
         self._number, self._store = number, store
-        self._player: Any = None
+        self._worker: Any = None
 
     def collect(self, order: Order, weights: Weights) -> Any:
         """The delivery, the rows that a successor would go on from, and where this actor runs.
@@ -37,15 +37,15 @@ class RayActor:
         with contextlib.suppress(ray.exceptions.RayError):
             newest = ray.get(self._store.newest.remote()) or weights
             weights = max(newest, weights, key=lambda each: each.version)
-        is_news = self._player is None or weights.version > self._player.version
+        is_news = self._worker is None or weights.version > self._worker.version
         data = ray.get(weights.data) if is_news else None
         try:
-            self._player = self._player or self._new_player()
+            self._worker = self._worker or self._new_worker()
             if is_news:
-                self._player.load(weights._replace(data=data))
-            delivery = self._player.collect(order)
+                self._worker.load(weights._replace(data=data))
+            delivery = self._worker.collect(order)
         except ConfigError as error:
             return ConfigError(f"in actor {self._number}: {error.message}")
         except Exception as error:
             return TrainingError(f"in actor {self._number}: {describe_error(error)}")
-        return delivery, self._player.newest_rows, f"pid {os.getpid()} on {socket.gethostname()}"
+        return delivery, self._worker.newest_rows, f"pid {os.getpid()} on {socket.gethostname()}"

@@ -16,8 +16,8 @@ from typing import Annotated, Any
 
 from alf_like._distributed.actors import messages
 from alf_like._distributed.actors.messages import Order, Plan, Weights
-from alf_like._distributed.actors.player import Recipe, packed
 from alf_like._distributed.actors.sources import user_sources
+from alf_like._distributed.actors.worker import Recipe, packed
 from alf_like._process.child import Child, Lost, shut_down
 from alf_like._process.lifetime import START_SECONDS
 from alf_like._process.pickling import Pickled

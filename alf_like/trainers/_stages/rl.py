@@ -12,8 +12,8 @@ import torch
 from alf_like._capture.step import Captured
 from alf_like._config import gin_session
 from alf_like._config.settings import part_of
-from alf_like._distributed.actors.player import Recipe
 from alf_like._distributed.actors.rollouts import ActorSettings, RemoteRollouts, is_remote
+from alf_like._distributed.actors.worker import Recipe
 from alf_like._runtime.agent import Agent
 from alf_like._runtime.collector import Collector, Source, episode_tags
 from alf_like._runtime.demonstration_steps import demonstration_steps

@@ -1,5 +1,5 @@
 """What is behind `workflow/probes.py`.
 
-`subject` puts a user's configuration on the `tasks`. `ladder` judges what it learns there, and
-`mechanics` whether it compiles and resumes rightly.
+`subject` puts a user's configuration on the `tasks`. `known_answers` judges what it learns there,
+and `mechanics` whether it compiles and resumes rightly.
 """

@@ -9,15 +9,11 @@ import torch
 from alf_like._storage.checkpoints import CheckpointStore
 from alf_like.core.errors import ConfigError, TrainingError
 from alf_like.workflow._probe.subject import Subject, scratch
-from alf_like.workflow._probe.verdicts import Failed, Skipped
+from alf_like.workflow._probe.verdicts import Failed, Skipped, StopTraining
 
 _TASK = "memory"
 _COMPARED_UPDATES, _RESUMED_UPDATES = 10, 120
 _ROUNDING = 0.05  # Of the way that the weights have gone. Adam makes much of a tiny gradient.
-
-
-class _Stopped(BaseException):
-    pass
 
 
 def _weights(root: Path) -> torch.Tensor:
@@ -64,14 +60,14 @@ def resume(subject: Subject) -> str:
         if trainer.progress.iteration == count // 2:
             trainer.request_checkpoint()
         elif trainer.progress.iteration > count // 2:
-            raise _Stopped
+            raise StopTraining
 
     with scratch() as folder:
         unbroken = subject.train(_TASK, folder / "unbroken", lambda _: None, num_iterations=count)
         advice = [warning for warning in subject.warnings if "is not saved" in warning]
         try:
             subject.train(_TASK, folder / "broken", stop_half_way, num_iterations=count)
-        except _Stopped:
+        except StopTraining:
             resumed = subject.train(_TASK, folder / "broken", lambda _: None, num_iterations=count)
     advice += [warning for warning in subject.warnings if "not exact" in warning]
     if resumed.weights_sha256 != unbroken.weights_sha256:

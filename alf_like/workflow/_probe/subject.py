@@ -1,7 +1,5 @@
 """A user's algorithm, with its networks and optimizers, moved onto the tiny tasks."""
 
-from __future__ import annotations
-
 import contextlib
 import dataclasses
 import functools

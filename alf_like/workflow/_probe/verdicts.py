@@ -7,3 +7,7 @@ class Failed(Exception):
 
 class Skipped(Exception):
     """Its argument is the reason."""
+
+
+class StopTraining(BaseException):
+    """A check raises it from a callback, to end its run at once and without saving."""

@@ -10,7 +10,7 @@ from torch import nn
 _IS_TRAINING = operator.methodcaller("get", "training")  # TorchScript keeps it elsewhere.
 
 
-class Resting:
+class EvalMode:
     def __init__(self, root: nn.Module) -> None:
         self._root = root
         self._attributes = [vars(module) for module in root.modules()]

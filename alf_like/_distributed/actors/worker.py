@@ -41,7 +41,7 @@ def packed(agent: Agent) -> bytes:
     return pickle.dumps((parameters, buffers, declared))
 
 
-class Player:
+class RolloutWorker:
     """Builds its own agent and its share of the environments.
 
     Args:

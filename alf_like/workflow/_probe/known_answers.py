@@ -3,8 +3,6 @@
 Values are compared between the two cues, which takes out any bonus that both earn, as for entropy.
 """
 
-from __future__ import annotations
-
 import contextlib
 import dataclasses
 from collections.abc import Callable, Sequence
@@ -18,7 +16,7 @@ from alf_like.networks import TargetNetwork
 from alf_like.workflow._loading import Loaded
 from alf_like.workflow._probe.subject import GAMMA, Subject, scratch
 from alf_like.workflow._probe.tasks import NUM_CUES, NUM_STEPS, merit, observation
-from alf_like.workflow._probe.verdicts import Failed, Skipped
+from alf_like.workflow._probe.verdicts import Failed, Skipped, StopTraining
 from alf_like.workflow.policy import Policy
 
 _NUM_LOOKS = 100
@@ -53,10 +51,10 @@ def _merits(policy: Policy, is_hidden: bool = False) -> np.ndarray:
 
 @dataclasses.dataclass(frozen=True)
 class _Seen:
-    """`resting` names the target networks whose weights have never changed."""
+    """`unmoved` names the target networks whose weights have never changed."""
 
     found: np.ndarray
-    resting: list[str]
+    unmoved: list[str]
     has_targets: bool
     has_moved: bool
 
@@ -68,10 +66,10 @@ _WRONG_STEP = "action[t] earns reward[t + 1], and discount[t + 1] weighs the val
 
 
 def _frozen_target(seen: _Seen) -> str | None:
-    if not seen.resting:
+    if not seen.unmoved:
         return None
     return (
-        f"The target network '{seen.resting[0]}' never moves. Call its update() in after_update, "
+        f"The target network '{seen.unmoved[0]}' never moves. Call its update() in after_update, "
         "and check its tau and period."
     )
 
@@ -79,7 +77,7 @@ def _frozen_target(seen: _Seen) -> str | None:
 def _why_constant(seen: _Seen) -> str:
     if seen.is_near(0):
         return f"The target is probably off by one step, and has the reward before: {_WRONG_STEP}."
-    if seen.found[0] > 1.2 and not seen.resting:
+    if seen.found[0] > 1.2 and not seen.unmoved:
         return (
             "The target probably goes on past a true ending. Multiply the next value by the "
             f"discount, and check that it is not off by one step: {_WRONG_STEP}."
@@ -147,7 +145,7 @@ def _why_memory(_: _Seen) -> str:
 
 
 @dataclasses.dataclass(frozen=True)
-class _Rung:
+class _KnownAnswer:
     """Without `answer`, the measure is the merit of each cue's action."""
 
     what: str
@@ -172,20 +170,18 @@ class _Rung:
 
 
 _DISCOUNTED = tuple(GAMMA**left for left in reversed(range(NUM_STEPS)))
-RUNGS = {
-    "constant": _Rung("value", lambda policy: _values(policy, 0, [0]), _why_constant, (1,)),
-    "observation": _Rung("gap in value", _gaps(0), _why_observation, (1,)),
-    "delayed": _Rung(
+ANSWERS = {
+    "constant": _KnownAnswer("value", lambda policy: _values(policy, 0, [0]), _why_constant, (1,)),
+    "observation": _KnownAnswer("gap in value", _gaps(0), _why_observation, (1,)),
+    "delayed": _KnownAnswer(
         "gaps in value", _gaps(*range(NUM_STEPS)), _why_delayed, _DISCOUNTED, 0.1, True
     ),
-    "action": _Rung("", _merits, _why_action),
-    "time_limit": _Rung("gap in value", _gaps(0), _why_time_limit, (1 / (1 - GAMMA),), 0.15, True),
-    "memory": _Rung("", lambda policy: _merits(policy, is_hidden=True), _why_memory),
+    "action": _KnownAnswer("", _merits, _why_action),
+    "time_limit": _KnownAnswer(
+        "gap in value", _gaps(0), _why_time_limit, (1 / (1 - GAMMA),), 0.15, True
+    ),
+    "memory": _KnownAnswer("", lambda policy: _merits(policy, is_hidden=True), _why_memory),
 }
-
-
-class _Enough(BaseException):
-    pass
 
 
 def _digests(algorithm: Any) -> dict[str, str]:
@@ -195,14 +191,14 @@ def _digests(algorithm: Any) -> dict[str, str]:
     return {n: weights_sha256({"weights": dict(m.named_parameters())}) for n, m in named}
 
 
-def climb(subject: Subject, task: str) -> str:
+def check(subject: Subject, task: str) -> str:
     """What was measured. Raises `Failed` or `Skipped`."""
-    rung = RUNGS[task]
+    known = ANSWERS[task]
     if subject.obstacle:
         raise Skipped(f"the tiny tasks do not suit it ({subject.obstacle})")
     if task == "memory" and not subject.has_memory:
         raise Skipped("no network has one")
-    if rung.needs_discount and not subject.knows_discount:
+    if known.needs_discount and not subject.knows_discount:
         raise Skipped("gin has no parameter `gamma` or `discount` of it to set")
     looks: list[np.ndarray] = []
     digests: list[dict[str, str]] = []
@@ -214,18 +210,18 @@ def climb(subject: Subject, task: str) -> str:
         digests.append(_digests(trainer.algorithm))
         with isolated_streams():
             loaded = Loaded(trainer._parts.agent, trainer.config, 0, trainer._session.record)
-            looks.append(rung.measure(Policy(loaded)))
-        if len(looks) >= _STEADY_LOOKS and rung.holds(np.array(looks[-_STEADY_LOOKS:])):
-            raise _Enough
+            looks.append(known.measure(Policy(loaded)))
+        if len(looks) >= _STEADY_LOOKS and known.holds(np.array(looks[-_STEADY_LOOKS:])):
+            raise StopTraining
 
-    with scratch() as root, contextlib.suppress(_Enough):
+    with scratch() as root, contextlib.suppress(StopTraining):
         subject.train(task, root, look, num_iterations=subject.iterations)
     recent = np.array(looks[-_STEADY_LOOKS:])
-    measured = rung.describe(recent.mean(0))
+    measured = known.describe(recent.mean(0))
     same = [name for name, digest in digests[0].items() if digests[-1][name] == digest]
     seen = _Seen(recent.mean(0), list(filter(None, same)), len(digests[0]) > 1, "" not in same)
-    if rung.holds(recent):
+    if known.holds(recent):
         return measured
     if not seen.has_moved:
         raise Failed(measured, "No weight changes. Check the optimizers' rates and their losses.")
-    raise Failed(measured, rung.diagnose(seen))
+    raise Failed(measured, known.diagnose(seen))
