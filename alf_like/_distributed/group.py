@@ -1,7 +1,5 @@
 """Several ranks on `torch.distributed`: how they meet, and how they learn that one is gone."""
 
-from __future__ import annotations
-
 import contextlib
 import contextvars
 import dataclasses

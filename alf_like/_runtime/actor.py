@@ -1,7 +1,5 @@
 """Turns time steps into actions, for collection, evaluation and loaded policies alike."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from typing import Any
 

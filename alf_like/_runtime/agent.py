@@ -1,7 +1,5 @@
 """An algorithm together with its data transformers: all that it takes to act."""
 
-from __future__ import annotations
-
 import collections
 import hashlib
 import inspect

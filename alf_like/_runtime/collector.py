@@ -1,7 +1,5 @@
 """Gets unrolls from the training environments, wherever those run, and keeps their metrics."""
 
-from __future__ import annotations
-
 import collections
 import itertools
 import statistics

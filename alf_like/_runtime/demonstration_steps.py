@@ -1,7 +1,5 @@
 """From demonstrations to the time steps that collection would have stored for them."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path

@@ -1,7 +1,5 @@
 """A second replay buffer, filled once with demonstrations (Paine et al., 2020)."""
 
-from __future__ import annotations
-
 import hashlib
 import logging
 from typing import Any

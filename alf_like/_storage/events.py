@@ -1,7 +1,5 @@
 """Writes summaries as TensorBoard events."""
 
-from __future__ import annotations
-
 import collections
 import logging
 import os

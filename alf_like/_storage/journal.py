@@ -1,7 +1,5 @@
 """`journal.json`: each change to a run's configuration, written before it applies."""
 
-from __future__ import annotations
-
 import dataclasses
 import json
 from collections.abc import Sequence

@@ -1,7 +1,5 @@
 """Saves a run's state tree, and brings it back from the newest checkpoint that is whole."""
 
-from __future__ import annotations
-
 import contextlib
 import itertools
 import logging

@@ -1,19 +1,15 @@
 """A preallocated ring of raw steps that holds each observation once."""
 
-from __future__ import annotations
-
 from typing import Any, NamedTuple
 
 import numpy as np
-import optree
 import torch
 from torch import Tensor
 
 from alf_like.core._configurable import configurable
 from alf_like.core._table import Table
-from alf_like.core._tracing import is_traced
 from alf_like.core.nest import flatten, map_structure
-from alf_like.core.time_step import Experience, StepType, Window
+from alf_like.core.time_step import Experience, Window
 from alf_like.data._replay.priorities import Priorities
 from alf_like.data._replay.ring_copy import RingCopy
 
@@ -71,8 +67,6 @@ class ReplayBuffer:
         self._capacity = self._lead + max_length + 1
         self._table = Table(spec, (self._capacity, num_environments))
         self._steps: Experience = map_structure(lambda x: x.flatten(0, 1), self._table.tensors)
-        leaves, self._structure = optree.tree_flatten(self._steps)
-        self._arrays = [leaf.numpy() for leaf in leaves]
         self._cursor_array = np.zeros(3, np.int64)
         self._use_cursor(torch.from_numpy(self._cursor_array))
         offsets = torch.arange(-self._lead, window.length + window.look_ahead).unsqueeze(1)
@@ -158,14 +152,7 @@ class ReplayBuffer:
 
     def _windows(self, starts: Tensor) -> Experience:
         """The windows at `starts`, all of whose rows must be complete."""
-        if self._copy is not None or is_traced():
-            return self._read(starts.to(self._cursor.device) + self._offsets, self._is_trained)
-        # The same, in NumPy, whose calls cost less than eager torch's.
-        index = (starts.numpy() + self._offsets.numpy()) % (self._capacity * self._batch_size)
-        leaves = [torch.from_numpy(array[index]) for array in self._arrays]
-        steps: Any = self._structure.unflatten(leaves)
-        goes_on = steps.time_step.step_type.numpy() != StepType.LAST
-        return steps._replace(valid=torch.from_numpy(self._is_trained.numpy() & goes_on))
+        return self._read(starts.to(self._cursor.device) + self._offsets, self._is_trained)
 
     def window_starts(self) -> Tensor:
         """Positions for `gather` whose windows train on each step in the buffer once."""

@@ -1,7 +1,5 @@
 """Users' own periodic work."""
 
-from __future__ import annotations
-
 import inspect
 from collections.abc import Callable, Sequence
 from typing import Any

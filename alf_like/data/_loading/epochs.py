@@ -1,7 +1,5 @@
 """Walks through the training samples, epoch by epoch, from any point that a run was saved at."""
 
-from __future__ import annotations
-
 import itertools
 from collections.abc import Callable, Generator, Iterator
 from typing import Any

@@ -1,7 +1,5 @@
 """Runs a policy for whole episodes, without changing anything about it."""
 
-from __future__ import annotations
-
 import copy
 import statistics
 from collections.abc import Callable, Iterable, Iterator

@@ -1,7 +1,5 @@
 """What a run shows on stderr: a progress bar on a terminal, and plain timed lines elsewhere."""
 
-from __future__ import annotations
-
 import contextlib
 import logging
 import sys

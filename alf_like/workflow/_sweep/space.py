@@ -18,6 +18,7 @@ MOST_TRIALS = 10_000
 SEED = "TrainerConfig.random_seed"
 
 _Seed = Annotated[int, Range(0, 2**63)]
+_Goal = Literal["max", "min"]
 _Few = Annotated[int, Range(1, MOST_TRIALS)]
 
 
@@ -57,7 +58,7 @@ class Space:
     num_settings: _Few = 0
     search_seed: _Seed = 0
     metric: str = ""
-    goal: Literal["max", "min"] | None = None
+    goal: _Goal | None = None
     use_ray: bool = False
     ray_address: str | None = None
 
@@ -68,7 +69,7 @@ class Space:
         return math.inf if math.inf in sizes else math.prod(sizes)
 
 
-_KEYS = Space.__annotations__ | {"repeats": _Few, "comment": Any}
+_KEYS = Space.__annotations__ | {"goal": _Goal, "repeats": _Few, "comment": Any}
 del _KEYS["path"]
 
 
