@@ -6,6 +6,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 import runs
+from suite import on_toy
+from toy_supervised import NUMBERED
 
 import alf_like
 
@@ -40,3 +42,19 @@ def test_version_2_opens_whole_and_goes_on():
     for resume in runs.status("run")["inexact_resumes"]:  # Only another machine may be to blame.
         assert all(" and is now " in reason for reason in resume["reasons"])
     assert runs.events("run/train")["replay/size"][-1] == (45, 50)
+
+
+@pytest.mark.parametrize(
+    ("text", "name"),
+    [
+        (on_toy("a2c", "Constant"), "_Variant(kind=True, stepping=(True,), is_quiet=False)"),
+        (on_toy("dqn", "Constant"), "_Variant(kind=False, stepping=(True,), is_quiet=False)"),
+        (NUMBERED, "(_Variant(kind=(), stepping=(True,), is_quiet=False), PyTreeSpec([Batch("),
+    ],
+    ids=["unroll", "replay", "samples"],
+)
+def test_graphs_keep_the_names_that_stored_checkpoints_give_them(text, name):
+    """A graph under another name would count twice towards the limit, in a resumed run."""
+    runs.train("run", text, num_iterations=2, compile=True)
+    graphs = runs.saved("run", "training")["shared"]["learner"]["update"]["graphs"]
+    assert {graph[: len(name)] for graph in graphs} == {name}

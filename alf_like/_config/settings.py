@@ -18,7 +18,8 @@ def by_algorithm(fallback: _T) -> _T:
 
 def fallbacks_of(kind: Any) -> dict[str, Any]:
     """The fields that an algorithm may set, with their values for when nobody does."""
-    return {f.name: f.metadata["fallback"] for f in dataclasses.fields(kind) if f.metadata}
+    fields = dataclasses.fields(kind)
+    return {f.name: f.metadata["fallback"] for f in fields if "fallback" in f.metadata}
 
 
 def names_of(kind: Any) -> list[str]:

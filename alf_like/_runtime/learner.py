@@ -47,6 +47,7 @@ class BatchSource:
 
     # Yields, for each update, tensors for `read` or None, and the number of samples in its batch.
     batches: Callable[..., Generator[tuple[Any, int]]]
+    is_unroll: bool | None = None  # None for supervised samples.
 
     def read(self, given: Any, again: bool = False) -> Any:
         """A batch, or a list of batches whose gradients accumulate. `again` asks for the same."""
@@ -58,9 +59,6 @@ class BatchSource:
     def note(self, batch: Any, outcome: Outcome, summarize_batch: bool) -> None:
         """The last part of an update."""
 
-    def __repr__(self) -> str:  # A checkpoint names the graphs that have run.
-        return type(self).__name__
-
 
 class _Variant(NamedTuple):
     """What decides an update's control flow. Each value gets a graph of its own."""
@@ -69,6 +67,11 @@ class _Variant(NamedTuple):
     options: Options
     stepping: Stepping
     is_quiet: bool = False  # Without summaries, a graph drops the losses of resting optimizers.
+
+    def __repr__(self) -> str:
+        """Checkpoints name their graphs by this text, so it must never change."""
+        kind = self.options if self.source.is_unroll is None else self.source.is_unroll
+        return f"_Variant(kind={kind}, stepping={self.stepping}, is_quiet={self.is_quiet})"
 
 
 class Learner:

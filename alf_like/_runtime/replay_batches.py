@@ -18,6 +18,8 @@ from alf_like.core.time_step import Experience, LossInfo
 
 
 class ReplayBatches(BatchSource):
+    is_unroll = False
+
     def __init__(self, agent: Agent, replay: Replay, stream: Stream) -> None:
         self._agent, self._stream = agent, stream
         self._settings, self._buffer = replay.settings, replay.buffer
@@ -27,7 +29,7 @@ class ReplayBatches(BatchSource):
         self._all_can_sample = False
         self._starts = torch.zeros(self._size, dtype=torch.int64)  # Of an epoch's next windows.
         self._starts_array = self._starts.numpy()
-        self.prepares = agent.algorithm._overrides("prepare_batch")
+        self._prepares = agent.algorithm._overrides("prepare_batch")
 
     def batches(self) -> Generator[tuple[Experience | None, int]]:
         buffer, is_whole = self._buffer, self._settings.whole_replay_buffer_training
@@ -36,7 +38,7 @@ class ReplayBatches(BatchSource):
             return
         for num_windows in self._epochs() if is_whole else self._draws():
             batch = None
-            if self.prepares:
+            if self._prepares:
                 with self._stream, torch.no_grad():
                     batch = self._agent.algorithm.prepare_batch(self.read(None))
             yield batch, num_windows * buffer.window.num_trained

@@ -31,6 +31,7 @@ class SampleBatches(BatchSource):
     ) -> None:
         self._algorithm, self._epochs, self._device = algorithm, epochs, device
         self.running = torch.zeros(2, 2, dtype=torch.float64, device=device)
+        self._running_rows = [row.unbind() for row in self.running]
 
     def batches(
         self, updates: Iterator[list[Batch]], between: Callable[[], None]
@@ -54,10 +55,10 @@ class SampleBatches(BatchSource):
     def note(self, batch: list[Batch], outcome: Outcome, summarize_batch: bool) -> None:
         size = sum(part.targets.shape[0] for part in batch)
         means = total(outcome.losses.values()), mean_extra(outcome.reductions, "accuracy")
-        for row, value in enumerate(means):
+        for (running_sum, count), value in zip(self._running_rows, means):
             if value is not None:
-                sums = torch.stack([value, torch.ones_like(value)])
-                self.running[row].add_(sums.to(self._device), alpha=size)
+                running_sum.add_(value, alpha=size)
+                count.add_(size)
         for name, leaf in flatten_with_names(batch[0]) if summarize_batch else ():
             summary.histogram(f"batch/{name}", leaf)
 

@@ -15,6 +15,8 @@ from alf_like.data.unroll import Unroll
 
 
 class UnrollBatches(BatchSource):
+    is_unroll = True
+
     def __init__(self, agent: Agent, unroll: Unroll, learner: Learner) -> None:
         self._agent, self._unroll, self._learner = agent, unroll, learner
         self._algorithm = agent.algorithm

@@ -3,7 +3,6 @@
 from collections.abc import Sequence, Set
 
 from alf_like._capture.step import CaptureMode
-from alf_like._config import gin_names
 from alf_like._process.memory import describe_bytes
 from alf_like._runtime.agent import Agent
 from alf_like._runtime.learner import Learner
@@ -56,13 +55,6 @@ class Parts:
 
     def why_unused(self, key: str) -> str | None:
         """Why the feature that a binding's key belongs to is not in use, if it is not."""
-        name, parameter = key.rpartition("/")[2].rpartition(".")[::2]
-        if name == "TrainerConfig":
-            return self._why_setting_is_unused(parameter)
-        ask = getattr(gin_names.lookup(name).wrapped, "why_unused", None)
-        return ask and ask(parameter, self.agent.algorithm)
-
-    def _why_setting_is_unused(self, name: str) -> str | None:
         raise NotImplementedError
 
     def describe_optimizers(self) -> str:

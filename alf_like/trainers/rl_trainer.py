@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 
+from alf_like._config import gin_names
 from alf_like._config.settings import names_of
 from alf_like._distributed.actors.rollouts import QueueSettings, is_remote
 from alf_like._runtime.prioritized import PrioritySettings
@@ -96,9 +97,13 @@ class _RLParts(Parts):
     def why_unused(self, key: str) -> str | None:
         if key.startswith("eval/") and not self._config.evaluate:
             return "evaluation is off"
-        if key.rpartition("/")[2].startswith("ReplayBuffer.") and self.buffer is None:
+        name, parameter = key.rpartition("/")[2].rpartition(".")[::2]
+        if name == "TrainerConfig":
+            return self._why_setting_is_unused(parameter)
+        if name == "ReplayBuffer" and self.buffer is None:
             return "an on-policy algorithm has no replay buffer"
-        return super().why_unused(key)
+        ask = getattr(gin_names.lookup(name).wrapped, "why_unused", None)
+        return ask and ask(parameter, self.agent.algorithm)
 
 
 def _split_phases(config: TrainerConfig) -> tuple[Sequence[Phase], Phase]:

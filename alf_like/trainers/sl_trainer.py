@@ -73,7 +73,7 @@ class _SLParts(Parts):
             replaced = own - {type(optimizer).__name__ for optimizer in optimizers}
             if name in replaced or (name != "Phase" and setting.endswith("optimizer")):
                 return "every phase has an optimizer of its own"
-        return super().why_unused(key)
+        return self._why_setting_is_unused(setting) if name == "TrainerConfig" else None
 
 
 def _supervised_algorithm(agent: Agent) -> SupervisedAlgorithm:

@@ -147,8 +147,8 @@ class Trainer:
         self._ending.configure()
         self._parts.phases.check(session.changes)
         if checkpoint is not None:
-            self._schedules.log_jumps(Progress(**checkpoint.manifest["progress"]))
             self._checkpointer.note_resume(checkpoint)
+            self._schedules.log_jumps(Progress(**checkpoint.manifest["progress"]))
         self._parts.stage.trace()
         with session.opening():
             self._checkpointer.open()

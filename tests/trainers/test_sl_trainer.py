@@ -248,3 +248,8 @@ def test_what_is_not_for_supervised_learning_is_refused(text, message):
     with pytest.raises(ConfigError, match=message):
         runs.train("run", NUMBERED + text, num_iterations=1, evaluate=True)
     assert not Path("run").exists()
+
+
+def test_a_binding_of_an_rl_network_is_a_mistake():
+    with pytest.raises(ConfigError, match="NormalProjectionNetwork is never built"):
+        runs.train("run", f"{NUMBERED}NormalProjectionNetwork.state_dependent_std = True")
