@@ -7,7 +7,7 @@ import pytest
 import runs
 
 from alf_like._config.reader import examples_folder
-from alf_like.workflow._export.files import export
+from alf_like.workflow._export.export import export
 from alf_like.workflow._sweep.space import read_space
 
 ROOT = Path(__file__).parents[1]

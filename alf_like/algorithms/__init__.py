@@ -1,4 +1,4 @@
-"""The `Algorithm` base classes, and one file for each algorithm."""
+"""The `Algorithm` base classes, and a file for each family of algorithms."""
 
 from alf_like.algorithms.actor_critic import ActorCriticAlgorithm, ActorCriticBase, ActorCriticLoss
 from alf_like.algorithms.base import Algorithm, OffPolicyAlgorithm, OnPolicyAlgorithm

@@ -19,7 +19,7 @@ def main(arguments: list[str] | None = None) -> None:
         if not flags.root_dir or not flags.output:
             raise ConfigError("give the run's --root_dir, and an --output such as policy.onnx.")
         with permanent_imports():
-            from alf_like.workflow._export.files import export
+            from alf_like.workflow._export.export import export
 
         checkpoint = flags.checkpoint_step and flags.checkpoint_step.lower()
         print(export(flags.root_dir, checkpoint or None, flags.output))

@@ -10,7 +10,7 @@ from alf_like import TensorSpec
 from alf_like.core import _rules
 from alf_like.data.transformers import FrameStacker
 from alf_like.networks import EncodingNetwork
-from alf_like.workflow._export.files import export
+from alf_like.workflow._export.export import export
 
 CELLS = np.eye(16, dtype=np.uint8).reshape(16, 4, 4)
 LIT_CELL = "create_environment.env_name = 'odd_envs:LitCell-v0'\n"
