@@ -147,7 +147,7 @@ def test_without_saved_replay_the_run_collects_again_and_says_that_it_is_not_exa
 def test_environment_that_cannot_be_restored_leaves_no_false_transition(monkeypatch):
     from alf_like.environments._saving import resumable
 
-    def fail(self, state):
+    def fail(env, state):
         raise resumable.CannotRestore("it is a test")
 
     def check_transitions(trainer):
@@ -160,7 +160,7 @@ def test_environment_that_cannot_be_restored_leaves_no_false_transition(monkeypa
 
     text = on_toy("dqn", "Cue", delay=99)
     stop_at(5, text)
-    monkeypatch.setattr(resumable.Resumable, "_restore", fail)
+    monkeypatch.setattr(resumable, "restore_saved", fail)
     train_with_hook("run", text, {"end": check_transitions}, num_iterations=20)
     assert runs.status("run")["exact_resume"] is False
     assert "environment 1 starts a new episode: it is a test" in runs.log("run")
