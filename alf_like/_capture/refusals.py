@@ -42,7 +42,7 @@ _CAUSAL_HINT = torch.nn.modules.transformer._detect_is_causal_mask.__code__
 def check_operation(operation: Any, given: dict[str, Any]) -> None:
     """For a call that passes through torch's dispatcher."""
     name, tags = operation.overloadpacket.__name__, operation.tags
-    if operation.namespace not in ("aten", "prims", "alf_like", "alf_like_ranks"):
+    if operation.namespace not in ("aten", "prims", "alf_like", "alf_like_ranks", "alf_like_optim"):
         raise Untraceable(f"it calls the custom operation {operation}, whose effects are unknown")
     if torch.Tag.data_dependent_output in tags:
         raise Untraceable(_READS_VALUE.format(name))

@@ -42,6 +42,8 @@ def _in_float32(input: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
 
 
 class _Head(nn.Linear):
+    is_output_layer = True  # So its weight is no hidden matrix to an optimizer's `Part`.
+
     def forward(self, input: Tensor) -> Tensor:
         return _in_float32(input, self.weight, self.bias)
 
@@ -110,6 +112,7 @@ def mlp_head(
         layers = [*(linear(*pair) for pair in hidden), linear_head(*last)]
     else:
         layers = [NoisyLinear(*pair, noisy_std) for pair in pairs]
+        layers[-1].is_output_layer = True  # type: ignore[assignment]
     return _Stack(layers, activation) if hidden else layers[0]
 
 
