@@ -5,6 +5,7 @@ import logging
 import os
 import textwrap
 import time
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -14,12 +15,15 @@ from tensorboard.compat.proto import event_pb2
 from tensorboard.summary.writer.record_writer import RecordWriter
 from torch.utils.tensorboard import summary as protos
 
+from alf_like._storage.scalars import ENV_STEPS_GROUP, tag_in_run
 from alf_like.core import _ranks
 from alf_like.core.summary import _Item
 
 _log = logging.getLogger(__name__)
 
 _BY_ENV_STEPS = ("Metrics/AverageReturn", "Metrics/AverageEpisodeLength")
+
+ScalarListener = Callable[[dict[str, float], int], None]
 
 
 def _next_file(folder: Path) -> Path:
@@ -45,6 +49,7 @@ class _EventFile:
         # One of TensorBoard's readers ignores the first such marker in a folder.
         start = event_pb2.SessionLog(status=event_pb2.SessionLog.START)
         self._write(first_step, session_log=start)
+        self.flush()
 
     def _write(self, step: int, **content: Any) -> None:
         event = event_pb2.Event(wall_time=time.time(), step=step, **content)
@@ -76,15 +81,18 @@ class _EventFile:
 class EventWriter:
     """The events of `train/` or `eval/`. Items wait for `write`, so each step gets one point.
 
-    Only rank 0 has files.
+    Only rank 0 has files. There, `listener` gets the scalars of each step once they are written.
     """
 
-    def __init__(self, folder: Path, first_step: int, first_env_step: int) -> None:
-        self._ranks = _ranks.current()
+    def __init__(
+        self, folder: Path, first_step: int, first_env_step: int, listener: ScalarListener
+    ) -> None:
+        self._ranks, self._part, self._listener = _ranks.current(), folder.name, listener
         self._file = _EventFile(folder, first_step)
         self._by_env_steps = _EventFile(folder / "env_steps", first_env_step)
         self._scalars: dict[tuple[int, str], list[float]] = collections.defaultdict(list)
         self._others: dict[tuple[int, str], _Item] = {}
+        self._repeats: dict[tuple[int, str], list[float]] = {}  # Against environment steps.
 
     def add(self, item: _Item, step: int) -> None:
         value = item.value
@@ -111,8 +119,7 @@ class EventWriter:
         for tag, value in values.items():
             self._scalars[step, tag] = [value]
             if tag in _BY_ENV_STEPS:
-                against_steps = tag.replace("Metrics/", "Metrics_vs_EnvironmentSteps/")
-                self._by_env_steps.add_scalar(env_steps, against_steps, value)
+                self._repeats[env_steps, tag.replace("Metrics/", ENV_STEPS_GROUP)] = [value]
 
     def write_now(self, item: _Item, step: int) -> None:
         self._file.add(step, _to_proto(item))
@@ -121,15 +128,25 @@ class EventWriter:
     def write(self) -> None:
         if not self._scalars and not self._others:
             return
-        for (step, tag), values in sorted(self._scalars.items()):
-            self._file.add_scalar(step, tag, sum(values) / len(values))
         for (step, _), item in sorted(self._others.items()):
             if (summary := _to_proto(item)) is not None:
                 self._file.add(step, summary)
-        self._scalars.clear()
         self._others.clear()
-        self._file.flush()
-        self._by_env_steps.flush()
+        repeats = self._write_scalars(self._repeats, self._by_env_steps)
+        written = self._write_scalars(self._scalars, self._file)
+        for step, scalars in (*written.items(), *repeats.items()) if self._ranks.is_first else ():
+            self._listener(scalars, step)
+
+    def _write_scalars(
+        self, waiting: dict[tuple[int, str], list[float]], file: _EventFile
+    ) -> dict[int, dict[str, float]]:
+        written: dict[int, dict[str, float]] = collections.defaultdict(dict)
+        for (step, tag), values in sorted(waiting.items()):
+            file.add_scalar(step, tag, mean := sum(values) / len(values))
+            written[step][tag_in_run(self._part, tag)] = float(mean)
+        waiting.clear()
+        file.flush()
+        return written
 
     def close(self) -> None:
         self._file.close()

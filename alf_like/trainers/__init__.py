@@ -6,15 +6,18 @@ from alf_like.trainers.initial_weights import InitialWeights
 from alf_like.trainers.phase import Phase
 from alf_like.trainers.rl_trainer import RLTrainer
 from alf_like.trainers.sl_trainer import SLTrainer
+from alf_like.trainers.trackers import MlflowLogger, WandbLogger
 from alf_like.trainers.trainer import Run, Trainer
 
 __all__ = [
     "Callback",
     "InitialWeights",
+    "MlflowLogger",
     "Phase",
     "RLTrainer",
     "Run",
     "SLTrainer",
     "Trainer",
     "TrainerConfig",
+    "WandbLogger",
 ]

@@ -6,7 +6,9 @@ from typing import Any
 
 from alf_like._capture.guard.eval_mode import EvalMode
 from alf_like._runtime.agent import Agent
+from alf_like.core import summary
 from alf_like.core._plain import NotPlain, decode, encode
+from alf_like.core._streams import isolated_streams
 from alf_like.core.errors import ConfigError
 
 
@@ -28,6 +30,14 @@ class Callback:
     def on_evaluation(self, trainer: Any, results: dict[str, float]) -> None:
         pass
 
+    def on_scalars(self, trainer: Any, scalars: dict[str, float], step: int) -> None:
+        """With the scalars that have just been written to TensorBoard at `step`, by tag.
+
+        Evaluation's tags begin with `eval/`. The `Metrics_vs_EnvironmentSteps/` tags come in calls
+        of their own, whose `step` counts environment steps. It runs on rank 0 alone, and its own
+        `alf_like.summary` calls are ignored.
+        """
+
     def on_end(self, trainer: Any) -> None:
         """When the run has finished or has been stopped, after its last checkpoint."""
 
@@ -47,21 +57,36 @@ class _FunctionCallback(Callback):
         self._function(trainer)
 
 
+def _built(item: Callback | Callable[..., Any]) -> Callback:
+    built: Any = item() if inspect.isclass(item) else item
+    return built if isinstance(built, Callback) else _FunctionCallback(built)
+
+
 class _Callbacks(list[Callback]):
     def __init__(self, given: Sequence[Callback | Callable[..., Any]], agent: Agent) -> None:
         self._device, self._eval_mode = agent.device, EvalMode(agent)
-        for item in given:
-            built: Any = item() if inspect.isclass(item) else item
-            callback = built if isinstance(built, Callback) else _FunctionCallback(built)
+        for callback in map(_built, given):
             if not isinstance(callback.interval, int) or callback.interval < 1:
                 raise ConfigError(
                     f"{type(callback).__name__}.interval must be a whole number, at least 1.",
                     "TrainerConfig.callbacks",
                 )
             self.append(callback)
+        self._periodic, self._listeners = self._having("on_iteration"), self._having("on_scalars")
+
+    def _having(self, method: str) -> list[Callback]:
+        """The others need not slow the loop down."""
+        empty = getattr(Callback, method)
+        return [c for c in self if getattr(getattr(c, method), "__func__", None) is not empty]
 
     def due_at(self, iteration: int) -> list[Callback]:
-        return [callback for callback in self if iteration % callback.interval == 0]
+        return [callback for callback in self._periodic if iteration % callback.interval == 0]
+
+    def give_scalars(self, trainer: Any, scalars: dict[str, float], step: int) -> None:
+        for callback in self._listeners:
+            # How often summaries are written must not change training.
+            with summary._recording_to(None), isolated_streams():
+                self.call([callback], "on_scalars", trainer, dict(scalars), step)
 
     def call(self, callbacks: list[Callback], method: str, *arguments: Any) -> None:
         for callback in callbacks:

@@ -13,7 +13,7 @@ from typing import Any
 import psutil
 
 from alf_like._runtime.schedules import Schedules
-from alf_like._storage.events import EventWriter
+from alf_like._storage.events import EventWriter, ScalarListener
 from alf_like._storage.record import RunRecord
 from alf_like.core import summary, timing
 from alf_like.trainers._parts import Parts
@@ -48,7 +48,14 @@ class Reporter:
         is_summarized: Whether the running iteration, or else the latest, has a summary.
     """
 
-    def __init__(self, session: Session, parts: Parts, schedules: Schedules) -> None:
+    def __init__(
+        self,
+        session: Session,
+        parts: Parts,
+        schedules: Schedules,
+        listener: ScalarListener = lambda scalars, step: None,
+    ) -> None:
+        self._listener = listener
         self._session, self._parts, self._schedules = session, parts, schedules
         self._progress, self._console = session.progress, session.console
         self._counts_updates = session.config.update_counter_every_mini_batch
@@ -71,8 +78,10 @@ class Reporter:
         has_points = is_resumed and (progress.iteration or progress.updates)
         self._first_step = self._step + 1 if has_points else 0
         first_env_step = progress.env_steps + 1 if is_resumed else 0
-        self._train = EventWriter(session.folder.inside / "train", self._first_step, first_env_step)
-        self._eval = EventWriter(session.folder.inside / "eval", self._first_step, first_env_step)
+        self._train, self._eval = (
+            EventWriter(session.folder.inside / n, self._first_step, first_env_step, self._listener)
+            for n in ("train", "eval")
+        )
         session.callback(self._train.close)
         session.callback(self._eval.close)
         session.status.fields["compiled"] = self._parts.learner.update.is_compiled
