@@ -1,4 +1,4 @@
-"""Policies. `EncodingNetwork` describes the layer parameters."""
+"""Policies. `EncodingNetwork` describes the layers, and `build_encoder` the `encoder_ctor`."""
 
 from collections.abc import Callable
 
@@ -9,7 +9,14 @@ from alf_like import configurable
 from alf_like.core.nest import Nest
 from alf_like.core.specs import TensorSpec, action_mask
 from alf_like.networks.distributions import Distribution
-from alf_like.networks.encoder import ConvLayers, FcLayers, LayerSize, NetworkWithEncoder
+from alf_like.networks.encoder import (
+    ConvLayers,
+    EncoderCtor,
+    EncodingNetwork,
+    FcLayers,
+    LayerSize,
+    NetworkWithEncoder,
+)
 from alf_like.networks.layers import Activation, linear_head
 from alf_like.networks.projections import CategoricalProjectionNetwork, NormalProjectionNetwork
 
@@ -29,6 +36,7 @@ class ActorDistributionNetwork(NetworkWithEncoder):
         orthogonal_init: bool = True,
         continuous_projection_net_ctor: Callable[..., nn.Module] = NormalProjectionNetwork,
         gru_hidden_size: LayerSize | None = None,
+        encoder_ctor: EncoderCtor = EncodingNetwork,
     ) -> None:
         super().__init__(observation_spec, locals())
         self._is_discrete = action_spec.is_discrete
@@ -59,6 +67,7 @@ class ActorNetwork(NetworkWithEncoder):
         lstm_hidden_size: LayerSize | None = None,
         activation: Activation = torch.relu,
         gru_hidden_size: LayerSize | None = None,
+        encoder_ctor: EncoderCtor = EncodingNetwork,
     ) -> None:
         super().__init__(observation_spec, locals())
         self.head = linear_head(self.encoder.output_size, action_spec.numel)

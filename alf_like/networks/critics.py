@@ -1,4 +1,4 @@
-"""Value functions. `EncodingNetwork` describes the layer parameters."""
+"""Value functions. `EncodingNetwork` describes the layers, and `build_encoder` the rest."""
 
 from collections.abc import Iterable
 
@@ -10,12 +10,14 @@ from alf_like.core.nest import Nest
 from alf_like.core.specs import TensorSpec
 from alf_like.networks.encoder import (
     ConvLayers,
+    EncoderCtor,
     EncodingNetwork,
     FcLayers,
     LayerSize,
     Network,
     NetworkWithEncoder,
     build_encoder,
+    build_layers,
 )
 from alf_like.networks.layers import Activation, linear_head
 
@@ -33,6 +35,7 @@ class ValueNetwork(NetworkWithEncoder):
         activation: Activation = torch.tanh,
         orthogonal_init: bool = True,
         gru_hidden_size: LayerSize | None = None,
+        encoder_ctor: EncoderCtor = EncodingNetwork,
     ) -> None:
         super().__init__(observation_spec, locals())
         self.head = linear_head(self.encoder.output_size, 1, 1.0 if orthogonal_init else None)
@@ -48,8 +51,8 @@ class ValueNetwork(NetworkWithEncoder):
 class CriticNetwork(Network):
     """Q(s, a) for a continuous action. It is called with the pair `(observation, action)`.
 
-    The action joins for `joint_fc_layer_params`. All other layers see the observation alone, so
-    the recurrent state is the same whichever action is asked about.
+    The action joins for `joint_fc_layer_params`. All other layers, and a trunk, see the
+    observation alone, so the recurrent state is the same whichever action is asked about.
     """
 
     def __init__(
@@ -62,14 +65,13 @@ class CriticNetwork(Network):
         conv_layer_params: ConvLayers = None,
         lstm_hidden_size: LayerSize | None = None,
         gru_hidden_size: LayerSize | None = None,
+        encoder_ctor: EncoderCtor = EncodingNetwork,
     ) -> None:
         super().__init__()
         arguments = locals() | {"fc_layer_params": observation_fc_layer_params}
         self.observation_encoder = build_encoder(observation_spec, arguments)
         features = TensorSpec((self.observation_encoder.output_size,))
-        self.encoder = EncodingNetwork(
-            (features, action_spec), joint_fc_layer_params, (), activation=activation
-        )
+        self.encoder = build_layers((features, action_spec), joint_fc_layer_params, arguments)
         self.head = linear_head(self.encoder.output_size, 1)
 
     def initial_state(self, batch_size: int) -> Nest:

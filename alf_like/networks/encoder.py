@@ -1,24 +1,32 @@
 """Turns any nest of observations into one feature vector."""
 
+import functools
 import inspect
 import itertools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Annotated, Any
 
 import torch
 from torch import Tensor, nn
 
-from alf_like.core.checks import Count, Range
+from alf_like import configurable
+from alf_like.core.checks import Count, Fraction, Range
 from alf_like.core.errors import ConfigError
 from alf_like.core.nest import Nest, flatten
 from alf_like.core.time_step import StepType
-from alf_like.networks.inputs import input_modules
-from alf_like.networks.layers import Activation, linear
+from alf_like.networks.inputs import Trunk, input_modules
+from alf_like.networks.layers import Activation, Norm, ResidualLayers, hidden_layer
 
 LayerSize = Annotated[int, Range(1, 1_000_000)]
 FcLayers = Sequence[LayerSize] | None
 ConvLayers = Sequence[Sequence[Count]] | None
+EncoderCtor = Callable[..., nn.Module]
+
+# What a network hands on to its encoder.
+_SHAPE = ("fc_layer_params", "conv_layer_params", "lstm_hidden_size", "gru_hidden_size")
+_STYLE = ("activation", "orthogonal_init")
+_TRUNK = "EncodingNetwork.trunk_ctor"
 
 
 class Network(nn.Module):
@@ -35,6 +43,7 @@ class Network(nn.Module):
         return (output, {}), state
 
 
+@configurable(denylist=["input_spec"])
 class EncodingNetwork(Network):
     """Convolutions for images, then fully connected layers over all leaves, then an LSTM or GRU.
 
@@ -49,6 +58,12 @@ class EncodingNetwork(Network):
         activation: Follows every fully connected layer, and those of `conv_layer_params`.
         orthogonal_init: Whether fully connected layers start orthogonal.
         gru_hidden_size: The width of a GRU in place of the LSTM.
+        norm: Comes before the activation of every convolution and fully connected layer.
+        dropout: The share of each fully connected layer that an update drops, before its norm.
+        residual: Makes each of `fc_layer_params` a block of two layers with a shortcut. A plain
+            layer comes first, and wherever the width changes.
+        trunk_ctor: Builds a module of your own, which reads the whole input in place of the
+            convolutions. `Trunk` says what it gets.
     """
 
     def __init__(
@@ -60,36 +75,67 @@ class EncodingNetwork(Network):
         activation: Activation = torch.relu,
         orthogonal_init: bool = False,
         gru_hidden_size: int | None = None,
+        norm: Norm = None,
+        dropout: Fraction = 0.0,
+        residual: bool = False,
+        trunk_ctor: EncoderCtor | None = None,
     ) -> None:
         super().__init__()
         if lstm_hidden_size and gru_hidden_size:
             raise ConfigError("lstm_hidden_size and gru_hidden_size are both set. Unset one.")
-        inputs = input_modules(flatten(input_spec), conv_layer_params, activation)
-        self.inputs = nn.ModuleList(inputs)
-        sizes = [sum(module.size for module in inputs), *(fc_layer_params or ())]
+        self.trunk = None
+        if trunk_ctor is None:
+            inputs = input_modules(flatten(input_spec), conv_layer_params, activation, norm)
+            self.inputs, size = nn.ModuleList(inputs), sum(module.size for module in inputs)
+        else:
+            self.trunk = _trunk(input_spec, trunk_ctor, conv_layer_params)
+            size = self.trunk.size
         gain = math.sqrt(2) if orthogonal_init else None
-        self.layers = nn.ModuleList(linear(a, b, gain) for a, b in itertools.pairwise(sizes))
+        layer = functools.partial(hidden_layer, gain=gain, norm=norm, dropout=dropout)
+        sizes = [size, *(fc_layer_params or ())]
+        self.layers = nn.ModuleList()
+        for before, width in itertools.pairwise(sizes):
+            if not (residual and self.layers and before == width):
+                self.layers.append(layer(before, width))
+            if residual:
+                pair = layer(width, width), layer(width, width)
+                self.layers.append(ResidualLayers(*pair, activation))
         self.lstm = nn.LSTMCell(sizes[-1], lstm_hidden_size) if lstm_hidden_size else None
         self.gru = nn.GRUCell(sizes[-1], gru_hidden_size) if gru_hidden_size else None
         self.output_size: int = lstm_hidden_size or gru_hidden_size or sizes[-1]
         self._num_state_parts = 2 if lstm_hidden_size else 1 if gru_hidden_size else 0
+        self._trunk_remembers = bool(self.trunk and flatten(self.trunk.initial_state(1)))
         self._activation = activation
 
     def initial_state(self, batch_size: int) -> Nest:
         cell: Any = self.lstm or self.gru
         shape = (batch_size, self.output_size)
-        return tuple(cell.weight_hh.new_zeros(shape) for _ in range(self._num_state_parts))
+        own = tuple(cell.weight_hh.new_zeros(shape) for _ in range(self._num_state_parts))
+        if self.trunk is None or not self._trunk_remembers:
+            return own
+        return self.trunk.initial_state(batch_size), own
 
     def forward(
         self, observation: Nest, state: Nest = (), step_type: Tensor | None = None
     ) -> tuple[Tensor, Nest]:
-        parts = [module(leaf) for module, leaf in zip(self.inputs, flatten(observation))]
-        features = parts[0] if len(parts) == 1 else torch.cat(parts, -1)
+        if self.trunk is None:
+            parts = [module(leaf) for module, leaf in zip(self.inputs, flatten(observation))]
+            features = parts[0] if len(parts) == 1 else torch.cat(parts, -1)
+            return self._encode(features, state, step_type)
+        trunk_state, state = state if self._trunk_remembers else ((), state)
+        features, trunk_state = self.trunk(observation, trunk_state, step_type)
+        features, state = self._encode(features, state, step_type)
+        return features, (trunk_state, state) if self._trunk_remembers else state
+
+    def _encode(
+        self, features: Tensor, state: Nest, step_type: Tensor | None
+    ) -> tuple[Tensor, Nest]:
         outer = features.shape[:-1]
         if len(outer) > 1:
             features = features.flatten(0, -2)
         for layer in self.layers:
-            features = self._activation(layer(features))
+            features = layer(features)
+            features = features if type(layer) is ResidualLayers else self._activation(features)
         if len(outer) > 1:
             features = features.unflatten(0, outer)
         if not self._num_state_parts:
@@ -113,14 +159,70 @@ class EncodingNetwork(Network):
         return self.lstm(features, state)
 
 
+def _trunk(input_spec: Nest, ctor: EncoderCtor, conv_layer_params: ConvLayers) -> Trunk:
+    if conv_layer_params:
+        problem = "builds a trunk, which takes the place of the convolutions"
+        raise ConfigError(f"{_TRUNK} {problem}. Unset conv_layer_params.", _TRUNK)
+    trunk = Trunk(input_spec, ctor, _TRUNK)
+    if isinstance(trunk.module, EncodingNetwork) and not list(trunk.parameters()):
+        raise ConfigError(
+            f"{_TRUNK} builds an EncodingNetwork without layers, since a function is given only "
+            "the spec. Write it as in `functools.partial(EncodingNetwork, norm='layer')`.",
+            _TRUNK,
+        )
+    return trunk
+
+
+def _is_encoding_network(ctor: Any) -> bool:
+    """Or a partial of it, or a subclass or a user's copy that takes the same arguments."""
+    while isinstance(ctor, functools.partial):
+        ctor = ctor.func
+    if not any(base.__name__ == "EncodingNetwork" for base in getattr(ctor, "__mro__", ())):
+        return False
+    try:
+        inspect.signature(ctor).bind_partial(**dict.fromkeys((*_SHAPE, *_STYLE, "trunk_ctor")))
+    except TypeError:
+        return False
+    return True
+
+
+def _settings(arguments: Mapping[str, Any]) -> tuple[Any, dict[str, Any]]:
+    """An `EncodingNetwork` class, and what a network's `arguments` give it."""
+    ctor = arguments.get("encoder_ctor") or EncodingNetwork
+    settings = dict.fromkeys(_SHAPE) | {n: arguments[n] for n in _SHAPE + _STYLE if n in arguments}
+    if not _is_encoding_network(ctor):
+        return EncodingNetwork, settings | {"trunk_ctor": ctor}
+    return ctor, settings | getattr(ctor, "keywords", {})
+
+
 def build_encoder(input_spec: Nest, arguments: Mapping[str, Any]) -> EncodingNetwork:
     """The encoder of a network, from those of the network's `arguments` that are an encoder's.
 
-    A constructor passes its `locals()`, so each of its parameters that is named like one of
-    `EncodingNetwork` reaches the encoder.
+    A constructor passes its `locals()`. They may have `encoder_ctor`, and the parameters of
+    `EncodingNetwork` from `fc_layer_params` to `gru_hidden_size`.
+
+    An `encoder_ctor` that is `EncodingNetwork`, or a partial of it, gets those that it does not set
+    itself. Any other builds a `Trunk`, which the fully connected and recurrent layers follow.
     """
-    _, *names = inspect.signature(EncodingNetwork).parameters
-    return EncodingNetwork(input_spec, **{n: arguments[n] for n in names if n in arguments})
+    ctor, settings = _settings(arguments)
+    try:
+        return ctor(input_spec, **settings)
+    except ConfigError as error:
+        if error.parameter != _TRUNK or ctor is not EncodingNetwork or "trunk_ctor" not in settings:
+            raise
+        owner = f"{type(arguments['self']).__name__}." if "self" in arguments else ""
+        name = f"{owner}encoder_ctor"
+        raise ConfigError(error.message.replace(_TRUNK, name), name) from error.__cause__
+
+
+def build_layers(
+    input_spec: Nest, fc_layer_params: FcLayers, arguments: Mapping[str, Any]
+) -> EncodingNetwork:
+    """Only fully connected layers, with the activation, norm and so on of the network's encoder."""
+    ctor, settings = _settings(arguments)
+    shape = dict.fromkeys((*_SHAPE, "trunk_ctor"))
+    shape |= {"fc_layer_params": fc_layer_params, "conv_layer_params": ()}
+    return ctor(input_spec, **settings | shape)
 
 
 class NetworkWithEncoder(Network):

@@ -1,17 +1,25 @@
-"""Turns one leaf of an observation into a vector: flattened, or through convolutions."""
+"""Turns an observation into vectors: flattened, through convolutions, or through a user's trunk."""
 
-from collections.abc import Sequence
+import contextlib
+import inspect
+import random
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
 import numpy as np
+import optree
 import torch
 from torch import Tensor, nn
 
 from alf_like.core import _rules
 from alf_like.core.errors import ConfigError
-from alf_like.core.specs import TensorSpec
-from alf_like.networks.layers import Activation
+from alf_like.core.nest import Nest, map_structure
+from alf_like.core.specs import TensorSpec, outer_shape
+from alf_like.core.time_step import StepType
+from alf_like.networks.layers import Activation, Norm, copy_of, normalization
 
 _Layers = Sequence[Sequence[int]]
+_TRIAL_SIZE = 3
 
 # By the least length of an image's shorter side. The first is that of Mnih et al. (2015), and the
 # last that of MinAtar (Young and Tian, 2019).
@@ -83,7 +91,9 @@ class ImageInput(nn.Module):
 
     largest_byte: Tensor | None
 
-    def __init__(self, spec: TensorSpec, layers: _Layers, activation: Activation) -> None:
+    def __init__(
+        self, spec: TensorSpec, layers: _Layers, activation: Activation, norm: Norm = None
+    ) -> None:
         super().__init__()
         shape = spec.shape
         self._rank = len(shape)
@@ -94,7 +104,7 @@ class ImageInput(nn.Module):
         channels = spec.numel // (height * width)
         self._shape = (channels, height, width)
         self._activation = activation
-        self.layers = nn.ModuleList()
+        self.layers, self.norms = nn.ModuleList(), nn.ModuleList() if norm else None
         for layer in layers:
             if len(layer) not in (3, 4) or 0 in layer[:3]:
                 raise ConfigError(
@@ -110,6 +120,8 @@ class ImageInput(nn.Module):
                 )
             self.layers.append(nn.Conv2d(channels, filters, kernel, stride, padding))
             channels = filters
+            if norm and self.norms is not None:
+                self.norms.append(normalization(norm, (channels, height, width)))
         self.size = channels * height * width
 
     def forward(self, leaf: Tensor) -> Tensor:
@@ -117,33 +129,187 @@ class ImageInput(nn.Module):
         leaf = leaf if self.largest_byte is None else leaf / self.largest_byte
         images = leaf.movedim(-1, -3) if self._channels_last else leaf
         images = images.reshape(-1, *self._shape).float() * self._scale
-        for layer in self.layers:
-            images = self._activation(layer(images))
+        for index, layer in enumerate(self.layers):
+            images = layer(images)
+            images = self._activation(images if self.norms is None else self.norms[index](images))
         return images.reshape(*outer, self.size)
 
 
-def _default_input(spec: TensorSpec) -> FlatInput | ImageInput:
+def _has_categories(spec: TensorSpec) -> bool:
+    return spec.is_discrete and np.max(spec.maximum) > 1
+
+
+def _default_input(spec: TensorSpec, norm: Norm) -> FlatInput | ImageInput:
     """A plane without channels may be a table or a stack of vectors, so it has to be large."""
-    rank, has_categories = len(spec.shape), spec.is_discrete and np.max(spec.maximum) > 1
-    side = min(image_sides(spec.shape)) if rank >= 2 and not has_categories else 0
+    rank = len(spec.shape)
+    side = min(image_sides(spec.shape)) if rank >= 2 and not _has_categories(spec) else 0
     for least, layers in _DEFAULT_CONVOLUTIONS.items():
         if side >= least and (rank >= 3 or least == max(_DEFAULT_CONVOLUTIONS)):
-            return ImageInput(spec, layers, torch.relu)
+            return ImageInput(spec, layers, torch.relu, norm)
     return FlatInput(spec)
 
 
 def input_modules(
-    specs: Sequence[TensorSpec], layers: _Layers | None, activation: Activation
+    specs: Sequence[TensorSpec], layers: _Layers | None, activation: Activation, norm: Norm = None
 ) -> list[FlatInput | ImageInput]:
     """A module for each leaf. `layers` is the `conv_layer_params` of `EncodingNetwork`."""
     if layers is None:
-        return list(map(_default_input, specs))
+        return [_default_input(spec, norm) for spec in specs]
     image_rank = min(3, max(len(spec.shape) for spec in specs))
     if layers and image_rank < 2:
         raise ConfigError("conv_layer_params is set, but no observation is an image. Unset it.")
     return [
-        ImageInput(spec, layers, activation)
+        ImageInput(spec, layers, activation, norm)
         if layers and len(spec.shape) >= image_rank
         else FlatInput(spec)
         for spec in specs
     ]
+
+
+class _TrunkInput(nn.Module):
+    """One leaf as a trunk gets it, which `spec` describes."""
+
+    largest_byte: Tensor | None
+
+    def __init__(self, spec: TensorSpec) -> None:
+        super().__init__()
+        self._given = self.spec = spec
+        self.register_buffer("largest_byte", _largest_byte(spec))
+        is_image = len(spec.shape) >= 3 and not _has_categories(spec)
+        self._channels_last = is_image and has_channels_last(spec.shape)
+        bounds = (0.0, 1.0) if spec.dtype == "uint8" else ()
+        if is_image:
+            height, width = image_sides(spec.shape)
+            shape = (spec.numel // (height * width), height, width)
+            self.spec = TensorSpec(shape, "float32", *bounds)
+        elif spec.dtype != "float32" and not spec.is_discrete:
+            self.spec = TensorSpec(spec.shape, "float32", *bounds)
+        self._dtype = getattr(torch, self.spec.dtype)
+
+    def forward(self, leaf: Tensor, outer: Sequence[int]) -> Tensor:
+        if self._given.dtype == "uint8":
+            leaf = leaf / (255 if self.largest_byte is None else self.largest_byte)
+        leaf = leaf.movedim(-1, -3) if self._channels_last else leaf
+        return leaf.reshape(*outer, *self.spec.shape).to(self._dtype).contiguous()
+
+
+class Trunk(nn.Module):
+    """A user's `module`, which maps a whole observation to `[..., size]`.
+
+    The module gets the observation's nest with one batch axis. Bytes are scaled to [0, 1], discrete
+    values stay integers, and all else is float32. A leaf with three axes or more is an image, and
+    comes as `[N, C, H, W]`. A module that has `initial_state` is called as a network instead: with
+    the batch axes as they are, its state and the step types.
+
+    Args:
+        ctor: Builds the module. It is given the spec of what the module will get, if its first
+            parameter has no default or has `spec` in its name.
+        parameter: What errors call `ctor`.
+    """
+
+    def __init__(self, input_spec: Nest, ctor: Callable[..., nn.Module], parameter: str) -> None:
+        super().__init__()
+        self._input_spec, self._parameter = input_spec, parameter
+        leaves, structure = optree.tree_flatten(input_spec)
+        self.inputs = nn.ModuleList(inputs := list(map(_TrunkInput, leaves)))
+        spec = structure.unflatten([each.spec for each in inputs])
+        self.module: Any = self._built(ctor, spec)
+        self._is_network = hasattr(self.module, "initial_state")
+        self.size = self._measured(spec)
+
+    def initial_state(self, batch_size: int) -> Nest:
+        return self.module.initial_state(batch_size) if self._is_network else ()
+
+    def forward(
+        self, observation: Nest, state: Nest = (), step_type: Tensor | None = None
+    ) -> tuple[Tensor, Nest]:
+        outer = outer_shape(observation, self._input_spec)
+        leaves, structure = optree.tree_flatten(observation)
+        axes = outer if self._is_network else (-1,)
+        inputs = structure.unflatten([read(leaf, axes) for read, leaf in zip(self.inputs, leaves)])
+        if self._is_network:
+            return self.module(inputs, state, step_type)
+        return self.module(inputs).reshape(*outer, self.size), state
+
+    def _error(self, problem: str) -> ConfigError:
+        return ConfigError(f"{self._parameter} {problem}", self._parameter)
+
+    def _built(self, ctor: Any, spec: Nest) -> nn.Module:
+        if isinstance(ctor, nn.Module):
+            raise self._error(
+                f"is a built {type(ctor).__name__}, but each network needs a module of its own. "
+                "Give the class, or a function such as `lambda spec: nn.Sequential(...)`. In gin, "
+                "write @Name without parentheses."
+            )
+        first = next(iter(inspect.signature(ctor).parameters.values()), None)
+        takes_spec = first is not None and (first.default is first.empty or "spec" in first.name)
+        is_torchs = getattr(ctor, "__init__", None) is nn.Module.__init__
+        try:
+            module = ctor(spec) if takes_spec and not is_torchs else ctor()
+        except TypeError as error:
+            raise self._error(
+                f"must take the input's spec, or nothing, but calling it raises TypeError: "
+                f"{error}. Write it as in `lambda spec: MyTrunk(spec.shape[0])`."
+            ) from error
+        if not isinstance(module, nn.Module):
+            raise self._error(
+                f"must return an nn.Module, as `lambda spec: nn.Sequential(...)` does, but it "
+                f"returns {module!r:.60}."
+            )
+        return module
+
+    def _measured(self, spec: Nest) -> int:
+        """The number of features, by a call of a copy."""
+        name, zeros = (
+            type(self.module).__name__,
+            map_structure(lambda s: s.zeros(_TRIAL_SIZE), spec),
+        )
+        given = map_structure(lambda s: f"{s.dtype} {['N', *s.shape]}".replace("'", ""), spec)
+        try:
+            if any(map(nn.parameter.is_lazy, (*self.module.parameters(), *self.module.buffers()))):
+                self._try(self.module, zeros)  # Lazy layers draw their weights in the first call.
+            with _keeping_random_streams():
+                output = self._try(copy_of(self.module), zeros)
+        except Exception as error:
+            raise self._error(
+                f"builds a {name} that fails on its input, {given}, with {type(error).__name__}: "
+                f"{str(error).rstrip('.')}. Size its layers by the spec that it is given. "
+                "docs/extending/network.md says what a trunk receives."
+            ) from error
+        if not isinstance(output, Tensor):
+            raise self._error(
+                f"builds a {name} that returns a {type(output).__name__}. It must return one "
+                "tensor [N, features]. For a memory, set lstm_hidden_size, or derive from "
+                "alf_like.networks.Network."
+            )
+        if output.ndim != 2 or len(output) != _TRIAL_SIZE or not output.is_floating_point():
+            raise self._error(
+                f"builds a {name} that returns {output.dtype} {list(output.shape)} for "
+                f"{_TRIAL_SIZE} inputs. It must return floats [{_TRIAL_SIZE}, features]"
+                + (". End it with nn.Flatten()." if output.ndim > 2 else ".")
+            )
+        return output.shape[1]
+
+    @torch.no_grad()
+    def _try(self, module: Any, inputs: Nest) -> Any:
+        modes = {part: part.training for part in module.modules()}
+        module.eval()
+        if self._is_network:
+            first = torch.full((_TRIAL_SIZE,), StepType.FIRST)
+            output, _ = module(inputs, module.initial_state(_TRIAL_SIZE), first)
+        else:
+            output = module(inputs)
+        for part, mode in modes.items():
+            part.training = mode
+        return output
+
+
+@contextlib.contextmanager
+def _keeping_random_streams() -> Iterator[None]:
+    python, numpy = random.getstate(), np.random.get_state()
+    try:
+        with torch.random.fork_rng(devices=[]):
+            yield
+    finally:
+        random.setstate(python)
+        np.random.set_state(numpy)

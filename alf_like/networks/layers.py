@@ -2,14 +2,17 @@
 
 import contextlib
 import contextvars
+import copy
 import itertools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
 
 Activation = Callable[[Tensor], Tensor]
+Norm = Literal["layer", "batch"] | None
 
 _is_noisy = contextvars.ContextVar("is_noisy", default=False)
 
@@ -66,6 +69,60 @@ def _initialized(layer: nn.Linear, gain: float | None) -> nn.Linear:
         nn.init.orthogonal_(layer.weight, gain)
         nn.init.zeros_(layer.bias)
     return layer
+
+
+def normalization(norm: Literal["layer", "batch"], shape: Sequence[int]) -> nn.Module:
+    """For a batch of vectors `(F,)` or images `(C, H, W)`. Layer norm spans a whole sample."""
+    if norm == "batch":
+        return nn.BatchNorm1d(shape[0]) if len(shape) == 1 else nn.BatchNorm2d(shape[0])
+    return nn.LayerNorm(list(shape))
+
+
+class _Regularized(nn.Linear):
+    """Its weights have the names of a plain layer's."""
+
+    dropout: nn.Module | None
+    norm: nn.Module | None
+
+    def forward(self, input: Tensor) -> Tensor:
+        output = super().forward(input)
+        output = output if self.dropout is None else self.dropout(output)
+        return output if self.norm is None else self.norm(output)
+
+    def _get_name(self) -> str:
+        return "Linear"
+
+
+def hidden_layer(
+    in_size: int, out_size: int, gain: float | None = None, norm: Norm = None, dropout: float = 0.0
+) -> nn.Linear:
+    """A `linear` layer for `[N, in_size]`, then dropout, then a norm (Hiraoka et al., 2022)."""
+    if not (norm or dropout):
+        return linear(in_size, out_size, gain)
+    layer = _Regularized(in_size, out_size)
+    layer.dropout = nn.Dropout(dropout) if dropout else None
+    layer.norm = normalization(norm, (out_size,)) if norm else None
+    return _initialized(layer, gain)
+
+
+class ResidualLayers(nn.Module):
+    """Two layers with an activation between them, and a shortcut around both."""
+
+    def __init__(self, first: nn.Module, second: nn.Module, activation: Activation) -> None:
+        super().__init__()
+        self.first, self.second, self._activation = first, second, activation
+
+    def forward(self, features: Tensor) -> Tensor:
+        return features + self.second(self._activation(self.first(features)))
+
+
+def copy_of(module: nn.Module, shared: Iterable[nn.Module] = ()) -> Any:
+    """A deep copy, which has the `shared` submodules in common with `module`."""
+    memo: Any = {id(part): part for part in shared}
+    # A hook such as weight_norm's leaves a computed tensor, which torch refuses to copy.
+    held = (value for part in module.modules() for value in vars(part).values())
+    memo |= {id(t): t.detach() for t in held if isinstance(t, Tensor) and not t.is_leaf}
+    return copy.deepcopy(module, memo)
 
 
 class NoisyLinear(nn.Linear):

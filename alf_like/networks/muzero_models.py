@@ -13,7 +13,14 @@ from alf_like.core.checks import Count
 from alf_like.core.errors import ConfigError
 from alf_like.core.nest import Nest, flatten
 from alf_like.core.specs import TensorSpec
-from alf_like.networks.encoder import ConvLayers, EncodingNetwork, LayerSize
+from alf_like.networks.encoder import (
+    ConvLayers,
+    EncoderCtor,
+    EncodingNetwork,
+    LayerSize,
+    build_encoder,
+    build_layers,
+)
 from alf_like.networks.inputs import FlatInput, has_channels_last, image_sides
 from alf_like.networks.layers import Activation, ResidualBlock, linear_head, normalized_convolution
 
@@ -94,6 +101,7 @@ class MlpModel(_Model):
         dynamics_layers: Those between a state, with an action, and the next.
         prediction_layers: Those between a state and the heads for policy, value and reward.
         conv_layer_params: For images among the observations, as for `EncodingNetwork`.
+        encoder_ctor: See `build_encoder`. A trunk is part of the representation.
     """
 
     def __init__(
@@ -106,16 +114,22 @@ class MlpModel(_Model):
         prediction_layers: Sequence[LayerSize] = (64,),
         conv_layer_params: ConvLayers = None,
         activation: Activation = torch.relu,
+        encoder_ctor: EncoderCtor = EncodingNetwork,
     ) -> None:
         super().__init__()
+        arguments = locals() | {"fc_layer_params": representation_layers}
         state, action = TensorSpec((state_size,)), TensorSpec((sizes.num_actions,))
-        encoder = EncodingNetwork(
-            observation_spec, representation_layers, conv_layer_params, activation=activation
-        )
+        encoder = build_encoder(observation_spec, arguments)
+        if flatten(encoder.initial_state(1)):
+            raise ConfigError(
+                "MlpModel.encoder_ctor builds an encoder with a recurrent state, which a search "
+                "cannot carry. Use one without, and @FrameStacker for a memory.",
+                "MlpModel.encoder_ctor",
+            )
         self.representation = _Layers(encoder, state_size)
-        encoder = EncodingNetwork((state, action), dynamics_layers, activation=activation)
+        encoder = build_layers((state, action), dynamics_layers, arguments)
         self.dynamics = _Layers(encoder, state_size)
-        encoder = EncodingNetwork(state, prediction_layers, activation=activation)
+        encoder = build_layers(state, prediction_layers, arguments)
         self.prediction = _Layers(encoder)
         self._add_heads(encoder.output_size, sizes)
 

@@ -11,7 +11,15 @@ from alf_like.core.checks import NonNegative
 from alf_like.core.errors import ConfigError
 from alf_like.core.nest import Nest
 from alf_like.core.specs import TensorSpec, action_mask
-from alf_like.networks.encoder import ConvLayers, FcLayers, LayerSize, Network, NetworkWithEncoder
+from alf_like.networks.encoder import (
+    ConvLayers,
+    EncoderCtor,
+    EncodingNetwork,
+    FcLayers,
+    LayerSize,
+    Network,
+    NetworkWithEncoder,
+)
 from alf_like.networks.layers import Activation, mlp_head
 from alf_like.ops.masking import mask_illegal
 
@@ -44,6 +52,7 @@ class QNetwork(NetworkWithEncoder):
         head_ctor: A head that gives distributions of returns, such as `QuantileQHead`. Illegal
             actions are then left for the algorithm to mask.
         latent_ctor: A bottleneck with losses of its own before the head: `VariationalLatent`.
+        encoder_ctor: See `build_encoder`.
 
     Attributes:
         gives_plain_values: Whether a value is one number, with no noise and no loss of its own.
@@ -63,6 +72,7 @@ class QNetwork(NetworkWithEncoder):
         noisy_std: NonNegative | None = None,
         head_ctor: Callable[..., Network] | None = None,
         latent_ctor: Callable[..., nn.Module] | None = None,
+        encoder_ctor: EncoderCtor = EncodingNetwork,
     ) -> None:
         super().__init__(observation_spec, locals())
         self.latent: Any = latent_ctor and latent_ctor(self.encoder.output_size, observation_spec)

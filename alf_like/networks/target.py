@@ -1,32 +1,44 @@
 """A slowly moving copy of a network."""
 
-import copy
 from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
 
+from alf_like import configurable
 from alf_like.core.hyperparameter import Hyperparameter
 from alf_like.core.schedulers import Scheduler
+from alf_like.networks.layers import copy_of
 
 
+@configurable(denylist=["online", "tau", "period"])
 class TargetNetwork(nn.Module):
-    """A frozen copy of `online`, always in evaluation mode. Calling it calls the copy.
+    """A frozen copy of `online`. Calling it calls the copy.
 
     On every `period`-th call of `update`, its parameters move `tau` of the way to those of
     `online`, and its buffers, such as batch-norm statistics, are copied. It shares the
     `Hyperparameter`s of `online`.
+
+    Args:
+        training: Whether, during an update, its dropout acts and its batch norm uses the batch's
+            statistics, as those of `online` do. Otherwise it is always in evaluation mode.
     """
 
     num_updates: Tensor
 
-    def __init__(self, online: nn.Module, tau: float | Scheduler = 1.0, period: int = 1) -> None:
+    def __init__(
+        self,
+        online: nn.Module,
+        tau: float | Scheduler = 1.0,
+        period: int = 1,
+        training: bool = False,
+    ) -> None:
         super().__init__()
-        shared: Any = {id(m): m for m in online.modules() if isinstance(m, Hyperparameter)}
-        # A hook such as weight_norm's leaves a computed tensor, which torch refuses to copy.
-        held = (value for module in online.modules() for value in vars(module).values())
-        shared |= {id(t): t.detach() for t in held if isinstance(t, Tensor) and not t.is_leaf}
-        self.network = copy.deepcopy(online, shared).requires_grad_(False).eval()
+        shared = (module for module in online.modules() if isinstance(module, Hyperparameter))
+        self.network = copy_of(online, shared).requires_grad_(False)
+        self._follows_mode = training
+        if not training:
+            self.network.eval()
         self.target_update_tau = Hyperparameter(tau)
         self.register_buffer("num_updates", torch.zeros((), dtype=torch.int64))
         self._period = period
@@ -40,6 +52,8 @@ class TargetNetwork(nn.Module):
         ]
 
     def train(self, mode: bool = True) -> Self:
+        if self._follows_mode:
+            return super().train(mode)
         return super().train(False) if self.training or self.network.training else self
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:

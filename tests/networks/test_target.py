@@ -50,3 +50,16 @@ def test_target_stays_frozen_and_in_evaluation_mode_inside_a_training_module():
     nn.ModuleList([target]).train()
     assert torch.equal(target(torch.ones(2)), target(torch.ones(2)))
     assert [parameter.requires_grad for parameter in target.parameters()] == [False, False]
+
+
+def test_a_target_that_trains_follows_its_parents_mode():
+    online = nn.Sequential(nn.BatchNorm1d(2), nn.Dropout(0.5))
+    parent, inputs = nn.ModuleList([TargetNetwork(online, training=True)]), torch.randn(50, 2) + 5
+    for mode in (True, False):
+        parent.train(mode)
+        torch.manual_seed(0)
+        expected = online.train(mode)(inputs)
+        torch.manual_seed(0)
+        assert torch.equal(parent[0](inputs), expected)
+        assert (expected == 0).any() == mode
+    assert not any(parameter.requires_grad for parameter in parent.parameters())
