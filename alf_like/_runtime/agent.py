@@ -22,6 +22,7 @@ from alf_like.core.time_step import Experience
 from alf_like.data.samples import DataFormat
 from alf_like.data.transformers import DataTransformer, _Chain
 from alf_like.environments._spaces import Interface
+from alf_like.networks.text import _keeping_files
 from alf_like.optimizers import Optimizer
 from alf_like.optimizers._assignment import Declaration
 
@@ -54,7 +55,8 @@ class Agent(nn.Module):
         self.env_attributes: Any = nn.Module()
         for name, source in (env_attributes or {}).items():
             self.env_attributes._modules[name] = Hyperparameter(source)
-        with using_defaults(getattr(algorithm_ctor, "defaults", {})):
+        files = interface.pretrained if isinstance(interface, DataFormat) else {}
+        with using_defaults(getattr(algorithm_ctor, "defaults", {})), _keeping_files(files, self):
             self.transformers = _Chain(inputs, transformer_ctors)
             inputs = self.transformers.transformed_observation_spec
             self.algorithm = algorithm_ctor(inputs, outputs, **more)

@@ -1,6 +1,5 @@
 """Classification by cross-entropy, with any model and any mix of regularizers."""
 
-import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -22,8 +21,7 @@ from alf_like.core.hyperparameter import Hyperparameter, ScheduledFraction
 from alf_like.core.nest import Nest, map_structure
 from alf_like.core.specs import TensorSpec
 from alf_like.core.time_step import LossInfo
-from alf_like.networks.classifiers import MLP, ResNet
-from alf_like.networks.text import TransformerClassifier
+from alf_like.networks.classifiers import build_model
 from alf_like.optimizers import Adam, Optimizer
 
 
@@ -57,14 +55,14 @@ class Classifier(SupervisedAlgorithm):
         if not target_spec.is_discrete or target_spec.shape:
             raise ConfigError(
                 f"Classifier needs one class for each sample, but a target is {target_spec}. "
-                "Give the targets as integers or strings, or regress with HyperNetwork.",
+                "Give the targets as integers or strings, or use Regressor.",
                 "TrainerConfig.algorithm_ctor",
             )
         spec = map_structure(_scaled_spec, input_spec)
         _require_floats(spec, 2, cutmix=cutmix, random_shift=random_shift)
         _require_floats(spec, 1, vat=vat, decoder_ctor=decoder_ctor)
         self._num_classes = target_spec.num_categories[0]
-        self.model: Any = _build_model(model_ctor, spec, self._num_classes)
+        self.model: Any = build_model(model_ctor, spec, self._num_classes, "Classifier.model_ctor")
         self.label_smoothing = Hyperparameter(label_smoothing)
         self.cutmix, self.vat, self._random_shift = cutmix, vat, random_shift
         self.uses_unlabeled = vat is not None
@@ -131,23 +129,6 @@ def _require_floats(spec: Nest, num_axes: int, **switches: Any) -> None:
     if used := [name for name, value in switches.items() if value]:
         key = f"Classifier.{used[0]}"
         raise ConfigError(f"{key} is for {needed}, and an input is {found}. Unset it.", key)
-
-
-def _build_model(ctor: Callable[..., nn.Module] | None, spec: Nest, num_classes: int) -> nn.Module:
-    if ctor is None:
-        is_image = isinstance(spec, TensorSpec) and len(spec.shape) == 3
-        ctor = TransformerClassifier if spec is None else ResNet if is_image else MLP
-    if not isinstance(ctor, nn.Module):
-        parameters = inspect.signature(ctor).parameters
-        known = {"input_spec": spec, "num_classes": num_classes}
-        model = ctor(**{name: value for name, value in known.items() if name in parameters})
-        if isinstance(model, nn.Module):
-            return model
-    raise ConfigError(
-        "Classifier.model_ctor must build an nn.Module when it is called. Name a class or a "
-        "function, as @Name without parentheses.",
-        "Classifier.model_ctor",
-    )
 
 
 def _feature_size(model: Any) -> int:

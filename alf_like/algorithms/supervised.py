@@ -1,5 +1,6 @@
 """The base class of algorithms that learn from a set of samples."""
 
+from collections.abc import Iterable
 from typing import Any
 
 from torch import Tensor
@@ -39,6 +40,9 @@ class SupervisedAlgorithm(Algorithm):
     def prepare_inputs(self, inputs: Any) -> Nest:
         """Turn a batch of inputs, such as a list of texts, into tensors. It is never compiled."""
         return inputs
+
+    def observe_training_data(self, batches: Iterable[Batch]) -> None:
+        """Runs once, as a new run starts, with the training split. Keep statistics in buffers."""
 
     def train_step(self, batch: Batch) -> LossInfo:  # type: ignore[override]
         """Losses that are `[B]` or scalars. The `extra` value `accuracy` is shown as it runs."""

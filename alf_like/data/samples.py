@@ -51,6 +51,8 @@ class DataFormat:
         class_names: The classes, whose numbers are the int64 targets. None for regression.
         target_shape: That of a regression's float32 target.
         num_samples: How many there are to train on. The trainer fills it in.
+        pretrained: By the name of a pretrained text encoder, the files of its tokenizer and its
+            configuration. Building the model fills them in.
     """
 
     kind: Literal["image", "text", "array"]
@@ -58,6 +60,7 @@ class DataFormat:
     class_names: tuple[str, ...] | None
     target_shape: tuple[int, ...] = ()
     num_samples: int = 0
+    pretrained: dict[str, dict[str, bytes]] = dataclasses.field(default_factory=dict, repr=False)
 
     @property
     def input_spec(self) -> Nest:

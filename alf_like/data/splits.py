@@ -109,7 +109,8 @@ def _carve(train: Samples, shares: dict[str, float], seed: int) -> dict[str, Sam
         if not len(chosen):
             raise ConfigError(
                 f"{len(order)} distinct samples are too few for a {name} split, since every "
-                f"class keeps one to train on. Add samples, or set {parameter} = 0.",
+                f"class keeps one to train on. Add samples, or set {parameter} = 0. If the "
+                "targets are values to regress on, give them as floats.",
                 parameter,
             )
         is_chosen = np.isin(groups, chosen)

@@ -1,8 +1,9 @@
-"""Networks that map a batch of inputs to logits, as `head(features(inputs))`."""
+"""Networks from a batch of inputs to logits or regressed values, as `head(features(inputs))`."""
 
+import inspect
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor, nn
@@ -15,6 +16,7 @@ from alf_like.core.specs import TensorSpec
 from alf_like.networks.encoder import LayerSize
 from alf_like.networks.inputs import FlatInput, has_channels_last
 from alf_like.networks.layers import Activation, ResidualBlock, linear_head, normalized_convolution
+from alf_like.networks.text import TransformerClassifier
 
 
 @configurable(denylist=["input_spec", "num_classes"])
@@ -37,8 +39,7 @@ class MLP(nn.Module):
         super().__init__()
         if input_spec is None:
             raise ConfigError(
-                "MLP reads numbers, and the data is text. Use @TransformerClassifier.",
-                "Classifier.model_ctor",
+                "MLP reads numbers, and the data is text. Use @TransformerClassifier."
             )
         self.inputs = nn.ModuleList(inputs := [FlatInput(spec) for spec in flatten(input_spec)])
         sizes = [sum(module.size for module in inputs), *fc_layer_params]
@@ -83,8 +84,7 @@ class ResNet(nn.Module):
         if not isinstance(input_spec, TensorSpec) or len(input_spec.shape) != 3:
             raise ConfigError(
                 f"ResNet reads images with three axes, and an input is {input_spec or 'text'}. "
-                "Unset Classifier.model_ctor, or give the images an axis for their channels.",
-                "Classifier.model_ctor",
+                "Unset model_ctor, or give the images an axis for their channels."
             )
         if not channels:
             raise ConfigError("ResNet.channels is empty. Give a stage's width.", "ResNet.channels")
@@ -112,3 +112,31 @@ class ResNet(nn.Module):
 
     def forward(self, images: Tensor) -> Tensor:
         return self.head(self.features(images))
+
+
+def build_model(
+    ctor: Callable[..., nn.Module] | None, input_spec: Nest, num_outputs: int, parameter: str
+) -> nn.Module:
+    """The model of a supervised algorithm. Without `ctor`, the built-in one that suits the inputs.
+
+    `ctor` gets those of `input_spec`, `num_outputs` and its synonym `num_classes` that it has
+    parameters for. Errors call it `parameter`.
+    """
+    if ctor is None:
+        is_image = isinstance(input_spec, TensorSpec) and len(input_spec.shape) == 3
+        ctor = TransformerClassifier if input_spec is None else ResNet if is_image else MLP
+    if not isinstance(ctor, nn.Module):
+        parameters = inspect.signature(ctor).parameters
+        known = {"input_spec": input_spec, "num_classes": num_outputs, "num_outputs": num_outputs}
+        try:
+            model = ctor(**{name: value for name, value in known.items() if name in parameters})
+        except ConfigError as error:
+            error.parameter = error.parameter or parameter
+            raise
+        if isinstance(model, nn.Module):
+            return model
+    raise ConfigError(
+        f"{parameter} must build an nn.Module when it is called. Give a class, or a function such "
+        "as `lambda: nn.Linear(4, 2)`. In gin, write @Name without parentheses.",
+        parameter,
+    )

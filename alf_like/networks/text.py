@@ -1,9 +1,12 @@
 """A text classifier on a pretrained Hugging Face encoder."""
 
 import contextlib
+import contextvars
 import inspect
 import os
+import tempfile
 from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -15,6 +18,11 @@ from alf_like.core.errors import ConfigError
 from alf_like.core.nest import Nest
 from alf_like.networks.encoder import Network
 
+_Files = dict[str, bytes]
+# The run's saved files by encoder, and the encoders that have been built so far.
+_kept: contextvars.ContextVar[tuple[dict[str, _Files], list[tuple[str, nn.Module, _Files]]]]
+_kept = contextvars.ContextVar("kept")
+
 
 @configurable(denylist=["input_spec", "num_classes"])
 class TransformerClassifier(Network):
@@ -23,7 +31,8 @@ class TransformerClassifier(Network):
     Args:
         input_spec: None, which stands for text.
         num_classes: The number of logits.
-        encoder: A name on the Hugging Face Hub, or a folder that `save_pretrained` wrote.
+        encoder: A name on the Hugging Face Hub, or a folder that `save_pretrained` wrote. Only
+            a new run reads it, since checkpoints hold its configuration and tokenizer too.
         max_length: Texts are cut to this many tokens, or to the encoder's limit if that is less.
         dropout: The share of features that the head drops in training.
     """
@@ -42,7 +51,7 @@ class TransformerClassifier(Network):
                 "TransformerClassifier reads text, and the data is not text. Choose another "
                 "network, or set `TrainerConfig.data_ctor = @text_table`."
             )
-        self.encoder, self._tokenizer = _load(os.path.expanduser(str(encoder)))
+        self.encoder, self._tokenizer = _load(str(encoder))
         self._max_length = min(max_length, _token_limit(self.encoder, self._tokenizer))
         if max_length <= (markers := self._tokenizer.num_special_tokens_to_add()):
             raise ConfigError(
@@ -77,6 +86,23 @@ class TransformerClassifier(Network):
         return self.head(self.features(inputs))
 
 
+@contextlib.contextmanager
+def _keeping_files(files: dict[str, _Files], root: nn.Module) -> Iterator[None]:
+    """Inside the block, an encoder that has `files` is built from them, with random weights.
+
+    The files of any other are added, if its weights are in `root` and so will be saved.
+    """
+    built: list[tuple[str, nn.Module, _Files]] = []
+    token = _kept.set((files, built))
+    try:
+        yield
+    finally:
+        _kept.reset(token)
+    saved = set(root.parameters())
+    unsaved = {name for name, encoder, _ in built if not saved.issuperset(encoder.parameters())}
+    files.update({name: own for name, _, own in built if name not in unsaved})
+
+
 def _load(name: str) -> tuple[Any, Any]:
     """The encoder, without its pooler, and its tokenizer."""
     try:
@@ -86,6 +112,32 @@ def _load(name: str) -> tuple[Any, Any]:
             "TransformerClassifier needs the 'text' extra. In alf_like's folder, run: "
             'pip install -c constraints.txt ".[text]"'
         ) from None
+    saved, built = _kept.get(({}, []))
+    with _quiet(transformers.logging), tempfile.TemporaryDirectory() as folder:
+        if name in saved:
+            for file_name, content in saved[name].items():
+                Path(folder, Path(file_name).name).write_bytes(content)
+            config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
+            encoder = transformers.AutoModel.from_config(
+                config, dtype=torch.float32, trust_remote_code=False
+            )
+            tokenizer = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+            return _without_pooler(encoder), tokenizer
+        encoder, tokenizer = _pretrained(transformers, os.path.expanduser(name))
+        encoder.config.save_pretrained(folder)
+        tokenizer.save_pretrained(folder)
+        paths = sorted(path for path in Path(folder).iterdir() if path.is_file())
+        built.append((name, encoder, {path.name: path.read_bytes() for path in paths}))
+    return encoder, tokenizer
+
+
+def _without_pooler(encoder: Any) -> Any:
+    if "add_pooling_layer" in inspect.signature(type(encoder).__init__).parameters:
+        encoder.pooler = None
+    return encoder
+
+
+def _pretrained(transformers: Any, name: str) -> tuple[Any, Any]:
     if os.path.isdir(name):
         if not os.path.isfile(os.path.join(name, "config.json")):
             raise _unusable(name, "the folder has no config.json")
@@ -94,15 +146,14 @@ def _load(name: str) -> tuple[Any, Any]:
     # Or transformers would ask an outside service to convert a model that has only pickles.
     os.environ["DISABLE_SAFETENSORS_CONVERSION"] = "1"
     try:
-        with _quiet(transformers.logging):
-            encoder, report = transformers.AutoModel.from_pretrained(
-                name,
-                dtype=torch.float32,
-                use_safetensors=True,
-                trust_remote_code=False,
-                output_loading_info=True,
-            )
-            tokenizer = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+        encoder, report = transformers.AutoModel.from_pretrained(
+            name,
+            dtype=torch.float32,
+            use_safetensors=True,
+            trust_remote_code=False,
+            output_loading_info=True,
+        )
+        tokenizer = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
     except Exception as error:  # The Hub, safetensors and tokenizers share no narrower class.
         cause = str(error).strip().partition("\n")[0].rstrip(".")
         if "file named model.safetensors" in cause:
@@ -111,8 +162,7 @@ def _load(name: str) -> tuple[Any, Any]:
                 "not loaded. If you trust it, convert it with transformers' `save_pretrained`"
             )
         raise _unusable(name, cause) from None
-    if "add_pooling_layer" in inspect.signature(type(encoder).__init__).parameters:
-        encoder.pooler = None
+    encoder = _without_pooler(encoder)
     # transformers makes up weights and vocabularies that it does not find.
     if missing := sorted(set(report["missing_keys"]) & dict(encoder.named_parameters()).keys()):
         raise _unusable(name, f"{len(missing)} of its weights are missing, such as {missing[0]}")

@@ -114,6 +114,7 @@ def _layout(tensors: Nest) -> Nest:
 
 class _DatasetSamples(Samples):
     is_random = True
+    _is_checked = False  # Whether a sample has been found to be in the format.
 
     def __init__(self, dataset: Any, parameter: str) -> None:
         if inspect.isclass(dataset) or (callable(dataset) and not hasattr(dataset, "__getitem__")):
@@ -172,8 +173,11 @@ class _DatasetSamples(Samples):
             self.labels = np.array([self._target(*item) for item in enumerate(self._targets)])
         self._targets = None
         self.take(np.array([0]))
+        self._is_checked = True
 
     def take(self, indices: Indices) -> tuple[Nest, Tensor | None]:
+        if type(self.dataset) is TensorDataset and (batch := self._sliced(indices)):
+            return batch
         inputs, targets = [], []
         for index in indices.tolist():
             if self._is_labeled:
@@ -185,6 +189,16 @@ class _DatasetSamples(Samples):
         if self._format.kind != "text":
             inputs = map_structure(lambda *leaves: torch.stack(leaves), *inputs)
         return inputs, torch.from_numpy(np.array(targets)) if self._is_labeled else None
+
+    def _sliced(self, indices: Indices) -> tuple[Tensor, Tensor] | None:
+        """A `TensorDataset`'s batch in one step. None where a sample has to be looked at."""
+        if not (self._is_checked and self._is_labeled):
+            return None
+        inputs, targets = (tensor[torch.tensor(indices)] for tensor in self.dataset.tensors)
+        if self.labels is not None:
+            return _tensors(inputs), torch.from_numpy(self.labels[indices])
+        targets = targets.detach().float()
+        return (_tensors(inputs), targets) if targets.isfinite().all() else None
 
     def _digest(self) -> str | None:
         is_plain = type(self.dataset) is TensorDataset

@@ -1,19 +1,29 @@
 """A run's supervised data: read, split, and checked against what a checkpoint was trained on."""
 
+import contextlib
 import dataclasses
 import functools
 from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
 from typing import Any
+
+import numpy as np
+import torch
 
 from alf_like._config import gin_session
 from alf_like._process.lifetime import describe_error
+from alf_like._runtime.agent import saved_interface
+from alf_like._runtime.inference import prepared_batch
+from alf_like._storage.checkpoints import CheckpointStore
 from alf_like._storage.record import Change, refuse
+from alf_like.algorithms.supervised import SupervisedAlgorithm
 from alf_like.core._plain import decode, encode
 from alf_like.core._streams import derive_seed, isolated_streams
+from alf_like.core.batch import Batch
 from alf_like.core.errors import ConfigError, TrainingError
 from alf_like.data._digests import digests
 from alf_like.data._loading.epochs import Epochs
-from alf_like.data._loading.fetcher import Fetcher
+from alf_like.data._loading.fetcher import Fetcher, Job
 from alf_like.data.samples import Data, Samples
 from alf_like.data.sources.datasets import as_data
 from alf_like.data.splits import _SPLITS, fingerprint, split_data
@@ -22,6 +32,15 @@ from alf_like.trainers._session import Session
 
 def _splits(data: Data) -> dict[str, Samples]:
     return {name: getattr(data, name) for name in _SPLITS if getattr(data, name)}
+
+
+def _saved_pretrained(root: Path) -> dict[str, dict[str, bytes]]:
+    """Whatever is wrong with the checkpoints, the resume will say."""
+    with contextlib.suppress(ConfigError):
+        return getattr(
+            saved_interface(CheckpointStore(root).read_policy("latest")[1]), "pretrained", {}
+        )
+    return {}
 
 
 class Dataset:
@@ -36,7 +55,11 @@ class Dataset:
         earlier_calls = gin_session.calls()
         with isolated_streams(seed=0):  # Every seed of a run gets the same data.
             self.data = data = split_data(given := as_data(config.data_ctor()))
-        self.format = dataclasses.replace(data.format, num_samples=len(data.train))
+        files = _saved_pretrained(session.root) if data.format.kind == "text" else {}
+        self.format = dataclasses.replace(
+            data.format, num_samples=len(data.train), pretrained=files
+        )
+        self._observers: list[SupervisedAlgorithm] = []
         self._selectors = {name for _, name in gin_session.calls().keys() - earlier_calls.keys()}
         sources = _splits(data)
         self.fetcher = Fetcher(sources, config.num_loader_workers, config.loader_timeout)
@@ -52,7 +75,7 @@ class Dataset:
         )
         self._identity: dict[str, Any] = {
             "fingerprint": fingerprint(data),
-            "format": vars(data.format),
+            "format": {k: v for k, v in vars(data.format).items() if k != "pretrained"},
         }
         self._digests = {name: digests(samples) for name, samples in _splits(given).items()}
         self._saved_digests: dict[str, list[str]] = {}
@@ -67,6 +90,17 @@ class Dataset:
         self.description = f"Samples: {sizes}" + (
             f"; {len(classes):,} classes." if classes else "."
         )
+
+    def show_to(self, algorithm: SupervisedAlgorithm, size: int, device: torch.device) -> None:
+        """Call `observe_training_data`, unless an earlier phase has. Every rank reads all."""
+        if algorithm in self._observers:
+            return
+        self._observers.append(algorithm)
+        count = len(self.data.train)
+        jobs = (Job("train", np.arange(n, min(n + size, count)), n) for n in range(0, count, size))
+        with contextlib.closing(self.fetcher.fetch(jobs)) as read, torch.no_grad():
+            batches: Any = (Batch(*pair) for pair in read)  # type: ignore[arg-type]
+            algorithm.observe_training_data(prepared_batch(algorithm, b, device) for b in batches)
 
     def attempt(self, read: Callable[[], Any]) -> Any:
         """What `read` returns or, on one of several ranks, why a sample could not be read."""

@@ -51,6 +51,8 @@ class SupervisedStage(Stage):
         self.learner = build_learner(session, agent, algorithm, Stream(seed), mode, True)
         self.batches = SampleBatches(algorithm, dataset.epochs, agent.device)
         self._evaluator = SampleEvaluator(session, agent, algorithm, dataset)
+        if not session.start.has_checkpoint:
+            dataset.show_to(algorithm, self._batch_size, agent.device)
 
     @property
     def moment(self) -> str:
