@@ -10,7 +10,10 @@ from torch import Tensor, nn
 from alf_like.core import _rules
 from alf_like.core.errors import ConfigError
 from alf_like.optimizers._groups import ParameterGroup, Segment
+from alf_like.optimizers._torch_segment import TorchSegment
 from alf_like.optimizers.optimizer import Optimizer
+from alf_like.optimizers.split import SplitOptimizer, _Share
+from alf_like.optimizers.torch_optimizer import TorchOptimizer
 
 
 @dataclasses.dataclass(frozen=True)
@@ -59,18 +62,36 @@ def assign_parameters(root: nn.Module, declarations: Sequence[Declaration]) -> l
     groups, pinned = [], _sharing_memory(root)
     for job in declarations:
         owned = {n: p for n, p in root.named_parameters() if owners.get(id(p)) is job}
-        if trainable := {name: p for name, p in owned.items() if p.requires_grad}:
-            segments = _segments(job.optimizer, trainable, pinned)
-            groups.append(ParameterGroup(job.name, job.optimizer, job.losses, job.period, segments))
+        if any(parameter.requires_grad for parameter in owned.values()):
+            groups.append(_group(job, owned, pinned))
     return groups
+
+
+def _group(
+    job: Declaration, owned: dict[str, nn.Parameter], pinned: Collection[int]
+) -> ParameterGroup:
+    """A part's conditions may name frozen parameters too, as a later phase may train them."""
+    optimizer = job.optimizer
+    segments: dict[str, Segment | TorchSegment] = {}
+    parts: dict[str, dict[str, nn.Parameter]] = {}
+    shares = [_Share("", "", optimizer, owned)]
+    if isinstance(optimizer, SplitOptimizer):
+        shares = optimizer._shares(owned, job.owner, job.name)
+    for title, start, rule, parameters in shares:
+        if trainable := {name: p for name, p in parameters.items() if p.requires_grad}:
+            segments |= {start + k: s for k, s in _segments(rule, trainable, pinned).items()}
+            parts |= {title: trainable} if title else {}
+    return ParameterGroup(job.name, optimizer, job.losses, job.period, segments, parts)
 
 
 def _segments(
     rule: Optimizer, parameters: dict[str, nn.Parameter], pinned: Collection[int]
-) -> dict[str, Segment]:
+) -> dict[str, Segment | TorchSegment]:
     """One for each type, or two if some are spared weight decay, by the prefix of their state."""
+    if isinstance(rule, TorchOptimizer):
+        return {"": TorchSegment(rule, parameters)}
     rule.to(next(iter(parameters.values())).device)
-    segments = {}
+    segments: dict[str, Segment | TorchSegment] = {}
     for number, alike in enumerate(_by_type(parameters)):
         spared = {n: p for n, p in alike.items() if p.ndim < 2 and not rule.decay_biases_and_norms}
         decayed = {n: p for n, p in alike.items() if n not in spared}

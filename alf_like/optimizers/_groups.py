@@ -10,7 +10,9 @@ from torch import Tensor, nn
 from alf_like.core import _ranks, _rules
 from alf_like.core._tracing import is_traced
 from alf_like.core.errors import ConfigError
+from alf_like.optimizers._torch_segment import TorchSegment
 from alf_like.optimizers.optimizer import Optimizer
+from alf_like.optimizers.split import SplitOptimizer
 
 
 class Gradient:
@@ -38,18 +40,18 @@ class Segment:
         flat: Tensor,
         pinned: Collection[int],
     ) -> None:
-        self._rule, self.parameters, self.flat = rule, parameters, flat
+        self.rule, self.parameters, self.flat = rule, parameters, flat
         self._tensors = list(parameters.values())
-        self._sizes = [tensor.numel() for tensor in self._tensors]
+        self.sizes = [tensor.numel() for tensor in self._tensors]
         self._addresses = []
-        for tensor, part in zip(self._tensors, flat.split(self._sizes)):
+        for tensor, part in zip(self._tensors, flat.split(self.sizes)):
             self._addresses.append(part.data_ptr())
             if id(tensor) not in pinned:
                 tensor.data = part.view_as(tensor)
         self.state = rule.initial_state(flat)
         # As in torch.optim, a parameter counts only the steps in which it had a gradient.
         self._counts_apart = rule._takes_many_counts and _rules.version() >= 2
-        self._missed = flat.new_zeros(len(self._sizes), dtype=torch.int64)
+        self._missed = flat.new_zeros(len(self.sizes), dtype=torch.int64)
         self._behind: set[int] = set()
 
     def step(self, gradient: Tensor, reached: Sequence[bool] | None, gate: Tensor | None) -> None:
@@ -58,9 +60,7 @@ class Segment:
             return self._step(self.flat, gradient, reached, gate)
         before = self._gathered()
         self._step(after := before.clone(), gradient, reached, gate)
-        for tensor, old, new in zip(
-            self._tensors, *(x.split(self._sizes) for x in (before, after))
-        ):
+        for tensor, old, new in zip(self._tensors, *(x.split(self.sizes) for x in (before, after))):
             # Of two that share their memory, the second keeps what the first has moved.
             tensor.data.copy_(new.view_as(tensor) + (tensor.data - old.view_as(tensor)))
 
@@ -70,12 +70,12 @@ class Segment:
         state, gradient = self.state, gradient.to(flat.dtype)
         counts_differ = any(reached is None or reached[number] for number in self._behind)
         is_plain = gate is None and reached is None and not counts_differ
-        if is_plain and self._rule._step_in_place(flat, gradient, state):
+        if is_plain and self.rule._step_in_place(flat, gradient, state):
             return
         if counts_differ:
             counts = (state["count"] - self._missed).unbind()
             state = state | {"count": self._spread(counts)}
-        parameters, state = self._rule.step(flat, gradient, state)
+        parameters, state = self.rule.step(flat, gradient, state)
         if counts_differ:
             state["count"] = self.state["count"] + 1
         mask = None
@@ -90,7 +90,7 @@ class Segment:
             old.copy_(new if gate is None else torch.where(gate, new, old))
 
     def _spread(self, values: Sequence[Tensor]) -> Tensor:
-        return torch.cat([value.expand(size) for value, size in zip(values, self._sizes)])
+        return torch.cat([value.expand(size) for value, size in zip(values, self.sizes)])
 
     def _strays(self) -> list[str]:
         """The parameters that are no views of `flat`."""
@@ -101,7 +101,7 @@ class Segment:
         return [n for n, a, b in zip(self.parameters, addresses, self._addresses) if a != b]
 
     def _gathered(self) -> Tensor:
-        for (name, tensor), size in zip(self.parameters.items(), self._sizes):
+        for (name, tensor), size in zip(self.parameters.items(), self.sizes):
             if (tensor.numel(), tensor.dtype) != (size, self.flat.dtype):
                 raise ConfigError(
                     f"'{name}' had {size} numbers of {self.flat.dtype} when its optimizer was "
@@ -109,6 +109,13 @@ class Segment:
                     "shape and type in the constructor."
                 )
         return torch.cat([tensor.detach().reshape(-1) for tensor in self._tensors])
+
+    def state_dict(self) -> dict[str, Any]:
+        return self.state
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        for key, tensor in self.state.items():
+            tensor.copy_(state[key])
 
     def history(self) -> dict[str, Any]:
         """What has happened to single parameters."""
@@ -123,7 +130,12 @@ class Segment:
 
 
 class ParameterGroup:
-    """The parameters of one optimizer, which follow `losses` on every `period`-th update."""
+    """The parameters of one optimizer, which follow `losses` on every `period`-th update.
+
+    Args:
+        segments: By the prefix of their state.
+        parts: For a `SplitOptimizer`, the parameters of each part by its description.
+    """
 
     def __init__(
         self,
@@ -131,10 +143,12 @@ class ParameterGroup:
         optimizer: Optimizer,
         losses: tuple[str, ...] | None,
         period: int,
-        segments: dict[str, Segment],
+        segments: dict[str, Segment | TorchSegment],
+        parts: dict[str, dict[str, nn.Parameter]],
     ) -> None:
         self.name, self.optimizer, self.losses, self.period = name, optimizer, losses, period
-        self.segments = segments
+        self.segments, self.parts = segments, parts
+        self._main = optimizer.rest if isinstance(optimizer, SplitOptimizer) else optimizer
         self.parameters = {n: p for s in segments.values() for n, p in s.parameters.items()}
         self._tensors = list(self.parameters.values())
         self._sizes = [tensor.numel() for tensor in self._tensors]
@@ -188,34 +202,41 @@ class ParameterGroup:
 
     def apply(self, gradient: Gradient, gate: Tensor | None) -> None:
         """Take a step, in place, unless the 0-d `gate` is false. It may clip `gradient` too."""
-        clipped = self._clipped(gradient)
         start = first = 0
         for segment in self.segments.values():
-            stop, last = start + segment.flat.numel(), first + len(segment.parameters)
-            part = clipped if len(self.segments) == 1 else clipped[start:stop]
-            segment.step(part, gradient.reached and gradient.reached[first:last], gate)
+            stop, last = start + sum(segment.sizes), first + len(segment.sizes)
+            part = gradient.flat if len(self.segments) == 1 else gradient.flat[start:stop]
+            reached = gradient.reached and gradient.reached[first:last]
+            segment.step(self._clipped(part, segment, gradient.norm), reached, gate)
             start, first = stop, last
 
-    def _clipped(self, gradient: Gradient) -> Tensor:
-        flat, limit = gradient.flat, self.optimizer.gradient_clipping
-        if limit is None or (not is_traced() and gradient.norm.item() <= limit):
+    def _clipped(self, flat: Tensor, segment: Segment | TorchSegment, norm: Tensor) -> Tensor:
+        """`flat` is the segment's share of a gradient, and `norm` is that of the whole."""
+        rule = self._main if segment.rule.gradient_clipping is None else segment.rule
+        limit = rule.gradient_clipping
+        if limit is None or (not is_traced() and norm.item() <= limit):
             return flat
-        if self.optimizer.clip_by_global_norm:
-            factor = limit / gradient.norm.clamp(min=limit)
+        if rule.clip_by_global_norm:
+            factor = limit / norm.clamp(min=limit)
             return flat * factor if is_traced() else flat.mul_(factor)
-        parts = flat.split(self._sizes)
+        parts = flat.split(segment.sizes)
         return torch.cat([part * (limit / part.norm().clamp(min=limit)) for part in parts])
 
     def state_dict(self) -> dict[str, Any]:
-        segments = self.segments.items()
-        return {prefix + key: value for prefix, s in segments for key, value in s.state.items()}
+        state: dict[str, Any] = {}
+        for prefix, segment in self.segments.items():
+            state |= {prefix + key: value for key, value in segment.state_dict().items()}
+            if self.parts:  # So that no checkpoint fits other parts.
+                state[f"{prefix}parameter names"] = dict.fromkeys(segment.parameters, self.like)
+        return state
 
     def load_state_dict(self, state: dict[str, Any], history: Sequence[Any] = ()) -> None:
         """`history` has that of each segment. The first format of checkpoints lacks it."""
-        for key, tensor in self.state_dict().items():
-            tensor.copy_(state[key])
-        for segment, own in zip(self.segments.values(), history):
-            segment.load_history(own)
+        for prefix, segment in self.segments.items():
+            own = {k.removeprefix(prefix): v for k, v in state.items() if k.startswith(prefix)}
+            segment.load_state_dict(own)
+        for segment, past in zip(self.segments.values(), history):
+            segment.load_history(past)
 
 
 Gradients = list[tuple[ParameterGroup, Gradient]]

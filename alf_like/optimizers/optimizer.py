@@ -1,7 +1,14 @@
 """The base class of update rules."""
 
+import functools
+import inspect
+from collections.abc import Collection
+from typing import Any
+
+import torch
 from torch import Tensor, nn
 
+from alf_like.core.errors import ConfigError
 from alf_like.core.hyperparameter import Hyperparameter
 from alf_like.core.schedulers import Scheduler
 
@@ -17,19 +24,23 @@ class Optimizer(nn.Module):
         gradient_clipping: The largest norm that a gradient may have.
         clip_by_global_norm: Whether that is the norm of the whole gradient, or of each tensor's.
         decay_biases_and_norms: Whether weight decay reaches parameters of fewer than two axes.
+        name: What summaries and `train --check` call it, in place of the algorithm's name for it.
     """
 
     _takes_many_counts = False  # Whether the state's `count` may be one for each number.
+    _fixed: Collection[str] = ()  # Settings that assigning to would not change.
 
     def __init__(
         self,
-        lr: float | Scheduler,
+        lr: float | Scheduler | None,
         weight_decay: float = 0.0,
         gradient_clipping: float | None = None,
         clip_by_global_norm: bool = False,
         decay_biases_and_norms: bool = True,
+        name: str | None = None,
     ) -> None:
         super().__init__()
+        self.name = name
         self.lr = Hyperparameter(lr)
         self.weight_decay = weight_decay
         self.gradient_clipping = gradient_clipping
@@ -55,9 +66,57 @@ class Optimizer(nn.Module):
         """The gradient with L2 weight decay added."""
         return gradient.add(parameters, alpha=self.weight_decay) if self.weight_decay else gradient
 
+    def __setattr__(self, key: str, value: Any) -> None:
+        is_followed = isinstance(vars(self).get("_modules", {}).get(key), Hyperparameter)
+        if (is_followed or key in self._fixed) and not isinstance(value, Hyperparameter):
+            raise ConfigError(
+                f"{type(self).__name__}.{key} cannot be assigned to, since a run would not record "
+                f"that. Pass {key}={value!r} where the optimizer is built. To change a rate during "
+                "a run, pass a scheduler or use live.gin."
+            )
+        super().__setattr__(key, value)
+
+    @property
+    def _kind(self) -> str:
+        return type(self).__name__
+
+    def _hyperparameters(self, owner: str) -> dict[str, Hyperparameter]:
+        """By their TensorBoard tags."""
+        modules = self.named_modules()
+        return {f"{name}/{owner}": m for name, m in modules if isinstance(m, Hyperparameter)}
+
+    def _settings(self) -> dict[str, Any]:
+        settings = {"lr": self.lr.source} | {k: v for k, v in vars(self).items() if k[0] != "_"}
+        return {k: v for k, v in settings.items() if k != "training" and (k != "name" or v)}
+
     def __repr__(self) -> str:
-        settings = {"lr": self.lr.source} | {
-            name: value for name, value in vars(self).items() if name[0] != "_"
-        }
-        del settings["training"]
-        return f"{type(self).__name__}({', '.join(f'{k}={v!r}' for k, v in settings.items())})"
+        shown = (
+            f"{key}={value.__name__ if inspect.isclass(value) else repr(value)}"
+            for key, value in self._settings().items()
+        )
+        return f"{type(self).__name__}({', '.join(shown)})"
+
+    @staticmethod
+    def _why_not(value: Any) -> str | None:
+        """The end of the message for a value that is given in place of an `Optimizer`."""
+        if (form := _torch_form(value)) is None:
+            return None
+        return (
+            f"cannot be one of torch's optimizers itself. Write alf_like.optimizers.{form}, which "
+            "builds it once the parameters exist."
+        )
+
+
+def _torch_form(value: Any) -> str | None:
+    """How to write a torch optimizer, its class or a partial of that as a `TorchOptimizer`."""
+    kind, arguments = value, {}
+    if isinstance(value, functools.partial):
+        kind, arguments = value.func, value.keywords
+    elif isinstance(value, torch.optim.Optimizer):
+        kind, named = type(value), inspect.signature(type(value)).parameters
+        given = getattr(value, "defaults", {}).items()
+        arguments = {k: v for k, v in given if k in named and repr(v) != repr(named[k].default)}
+    if not (inspect.isclass(kind) and issubclass(kind, torch.optim.Optimizer)):
+        return None
+    name = "torch.optim." * kind.__module__.startswith("torch.optim") + kind.__name__
+    return f"TorchOptimizer({', '.join([name, *(f'{k}={v!r}' for k, v in arguments.items())])})"

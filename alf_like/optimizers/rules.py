@@ -29,13 +29,14 @@ class _Adaptive(Optimizer):
         gradient_clipping: Positive | None = None,
         clip_by_global_norm: bool = False,
         decay_biases_and_norms: bool = True,
+        name: str | None = None,
     ) -> None:
         super().__init__(
-            lr, weight_decay, gradient_clipping, clip_by_global_norm, decay_biases_and_norms
+            lr, weight_decay, gradient_clipping, clip_by_global_norm, decay_biases_and_norms, name
         )
         if max(betas) == 1:
-            name = f"{type(self).__name__}.betas"
-            raise ConfigError(f"{name} must both be below 1, not {betas}.", name)
+            key = f"{type(self).__name__}.betas"
+            raise ConfigError(f"{key} must both be below 1, not {betas}.", key)
         self.betas = betas
         self.eps = eps
 
@@ -106,6 +107,7 @@ class AdamW(_Adaptive):
         gradient_clipping: Positive | None = None,
         clip_by_global_norm: bool = False,
         decay_biases_and_norms: bool = True,
+        name: str | None = None,
     ) -> None:
         super().__init__(
             lr,
@@ -115,6 +117,7 @@ class AdamW(_Adaptive):
             gradient_clipping,
             clip_by_global_norm,
             decay_biases_and_norms,
+            name,
         )
 
     def step(self, parameters: Tensor, gradient: Tensor, state: _State) -> tuple[Tensor, _State]:
@@ -153,9 +156,10 @@ class SGD(Optimizer):
         gradient_clipping: Positive | None = None,
         clip_by_global_norm: bool = False,
         decay_biases_and_norms: bool = True,
+        name: str | None = None,
     ) -> None:
         super().__init__(
-            lr, weight_decay, gradient_clipping, clip_by_global_norm, decay_biases_and_norms
+            lr, weight_decay, gradient_clipping, clip_by_global_norm, decay_biases_and_norms, name
         )
         self.momentum = momentum
         self.nesterov = nesterov

@@ -1,6 +1,8 @@
 """What a kind of trainer builds for the loop."""
 
-from collections.abc import Sequence, Set
+from collections.abc import Mapping, Sequence, Set
+
+from torch import Tensor
 
 from alf_like._capture.step import CaptureMode
 from alf_like._process.memory import describe_bytes
@@ -62,10 +64,12 @@ class Parts:
         for group in self.learner.groups:
             losses = ", ".join(group.losses or ["all that no other optimizer has"])
             lines += [
-                f"{group.name}: {group.optimizer}",
+                f"{group.name}: {'in parts' if group.parts else group.optimizer}",
                 f"  losses: {losses}; period: {group.period}",
             ]
-            lines += [f"  {name} {tuple(p.shape)}" for name, p in group.parameters.items()]
+            lines += [] if group.parts else _listed(group.parameters, "  ")
+            for title, parameters in group.parts.items():
+                lines += [f"  {title}", *_listed(parameters, "    ")]
         return "\n".join(lines) or "none"
 
     def describe(self) -> str:
@@ -88,3 +92,7 @@ class Parts:
             f"{self.agent.algorithm}\n\nOptimizers:\n{self.describe_optimizers()}\n\n"
             f"{trainable:,} trainable parameters. Updates will run {path}.\n{replay}"
         )
+
+
+def _listed(parameters: Mapping[str, Tensor], indent: str) -> list[str]:
+    return [f"{indent}{name} {tuple(p.shape)}" for name, p in parameters.items()]
