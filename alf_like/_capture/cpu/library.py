@@ -12,6 +12,8 @@ import hashlib
 import logging
 import os
 import platform
+import re
+import secrets
 import shutil
 import subprocess
 import tempfile
@@ -21,6 +23,8 @@ from alf_like._process.signals import blocking_signals
 
 _log = logging.getLogger(__name__)
 
+MAX_CACHE_BYTES = 100_000_000
+_OWN_FILE = re.compile(r"[0-9a-f]{32}-[0-9a-f]{32}\.(so|part)")
 _FLAGS = (
     "-mcpu=native" if platform.machine() in ("arm64", "aarch64") else "-march=native",
     *("-x", "c++", "-std=c++17", "-O2", "-ftree-vectorize", "-fopenmp-simd", "-fPIC", "-w"),
@@ -78,37 +82,67 @@ def load(source: str, fuses_multiply_add: bool = False) -> ctypes.CDLL:
     rounding = f"-ffp-contract={'fast' if fuses_multiply_add else 'off'}"
     compiler = _compiler()
     key = _digest(repr((source, _FLAGS, rounding, _target(compiler), platform.libc_ver())).encode())
-    # A name ends with the hash of the file's content, since loading a damaged one would crash.
+    if (content := _cached(key)) is None:
+        with tempfile.TemporaryDirectory() as scratch:
+            built = Path(scratch) / f"{key}.so"
+            _run(compiler, source, rounding, "-shared", "-o", str(built))
+            content = built.read_bytes()
+        _store(key, content)
+    return _opened(content)
+
+
+@functools.cache
+def _opened(content: bytes) -> ctypes.CDLL:
+    """From a copy of its own. On NFS, removing a library kills the processes that use it."""
+    try:
+        return _opened_in(None, content)
+    except OSError:  # The folder for temporary files may forbid running code.
+        return _opened_in(cache_folder().absolute(), content)
+
+
+def _opened_in(folder: Path | None, content: bytes) -> ctypes.CDLL:
+    with tempfile.NamedTemporaryFile(prefix="alf_like-", suffix=".so", dir=folder) as copy:
+        copy.write(content)
+        copy.flush()
+        return ctypes.CDLL(copy.name)
+
+
+def _cached(key: str) -> bytes | None:
     with contextlib.suppress(OSError):
         for path in sorted(cache_folder().glob(f"{key}-*.so")):
-            if path.stem == f"{key}-{_digest(path.read_bytes())}":
-                return ctypes.CDLL(str(path.absolute()))
-    with tempfile.TemporaryDirectory() as scratch:
-        built = Path(scratch) / f"{key}.so"
-        _run(compiler, source, rounding, "-shared", "-o", str(built))
-        return ctypes.CDLL(str(_stored(built).absolute()))
+            # A name ends with the hash of the content, since loading a damaged file would crash.
+            if path.stem == f"{key}-{_digest(content := path.read_bytes())}":
+                with contextlib.suppress(OSError):  # The cache may be read-only.
+                    os.utime(path)
+                return content
+    return None
 
 
-def _stored(built: Path) -> Path:
-    folder, content = cache_folder(), built.read_bytes()
-    path = folder / f"{built.stem}-{_digest(content)}.so"
+def _store(key: str, content: bytes) -> None:
+    folder = cache_folder()
     try:
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=folder) as partial:
-            _publish(Path(shutil.copy(built, partial)), path)
+        _prune(folder, MAX_CACHE_BYTES - len(content))
+        partial = folder / f"{key}-{secrets.token_hex(16)}.part"
+        partial.write_bytes(content)
+        partial.replace(folder / f"{key}-{_digest(content)}.so")
     except OSError as error:
         _log.warning(
             "Compiled code cannot be cached in %s (%s). Set ALF_LIKE_CACHE_DIR to another folder.",
             folder,
             error.strerror,
         )
-        return built
-    return path
 
 
-def _publish(copy: Path, path: Path) -> None:
-    """A whole library is never replaced: on NFS, that kills the processes that have loaded it."""
-    with contextlib.suppress(OSError):  # It exists, or the file system has no links.
-        return os.link(copy, path)
-    if not path.exists() or path.read_bytes() != copy.read_bytes():
-        copy.replace(path)
+def _prune(folder: Path, room: int) -> None:
+    """Keep the most recently used files that fit. Other processes may be doing the same."""
+    found = {}
+    for path in folder.iterdir():
+        if _OWN_FILE.fullmatch(path.name):
+            with contextlib.suppress(OSError):
+                found[path] = path.stat()
+    for path in sorted(found, key=lambda path: found[path].st_mtime, reverse=True):
+        room -= found[path].st_size
+        if room < 0:
+            with contextlib.suppress(OSError):
+                path.unlink()

@@ -1,5 +1,8 @@
 """Compiled code is found again on disk, and never for anything but the same code."""
 
+import concurrent.futures
+import ctypes
+import os
 import subprocess
 import sys
 
@@ -38,7 +41,7 @@ def cache(tmp_path, monkeypatch):
 
 
 def libraries(cache):
-    return {path.name: path.stat().st_mtime_ns for path in cache.glob("*.so")}
+    return {path.name: path.stat().st_ino for path in cache.glob("*.so")}
 
 
 def test_second_start_compiles_nothing_and_edited_code_compiles_again(cache, tmp_path):
@@ -75,7 +78,6 @@ def test_damaged_library_is_built_again(cache):
     library.load(source)
     (path,) = cache.glob("*.so")
     whole = path.read_bytes()
-    path.unlink()  # The loaded one must not be overwritten.
     path.write_bytes(whole[: len(whole) // 3])
     assert library.load(source).answer() == 42
     assert len(whole) in [path.stat().st_size for path in cache.glob("*.so")]
@@ -87,14 +89,60 @@ def test_cache_that_cannot_be_written_is_a_warning(cache, caplog):
     assert "ALF_LIKE_CACHE_DIR" in caplog.text
 
 
-def test_library_that_another_process_has_just_published_is_not_replaced(cache, monkeypatch):
-    library.load("int x;")
-    (path,) = cache.glob("*.so")
-    published = path.stat().st_ino
-    with monkeypatch.context() as patch:  # This start looked before the other had finished.
-        patch.setattr(type(cache), "glob", lambda *_: [])
-        library.load("int x;")
-    assert [each.stat().st_ino for each in cache.iterdir()] == [published]
+def answering(number):
+    return f'extern "C" int answer() {{ return {number}; }}'
+
+
+def test_least_recently_used_libraries_go_when_the_cache_is_full(cache, monkeypatch):
+    paths = []
+    for number in range(3):
+        library.load(answering(number))
+        paths += set(cache.iterdir()) - set(paths)
+        os.utime(paths[-1], (number + 1, number + 1))
+    abandoned, foreign = paths[0].with_suffix(".part"), cache / "libmine.so"
+    for path in (abandoned, foreign):
+        path.write_bytes(b"0")
+        os.utime(path, (0, 0))
+    monkeypatch.setattr(library, "MAX_CACHE_BYTES", int(3.5 * paths[0].stat().st_size))
+    library.load(answering(0))
+    assert library.load(answering(3)).answer() == 3
+    assert [path.exists() for path in paths] == [True, False, True]
+    assert foreign.exists() and not abandoned.exists() and len(libraries(cache)) == 4
+
+
+def test_library_in_use_outlives_its_file(cache):
+    """Emptying a mapped file ends a process as removing it on another NFS client does."""
+    code = f"""if True:
+        from alf_like._capture.cpu import library
+        loaded = [library.load({answering(7)!r}) for _ in range(2)]
+        for path in library.cache_folder().iterdir():
+            path.write_bytes(b"")
+        print([each.answer() for each in loaded])"""
+    assert runs.python("-c", code).stdout == "[7, 7]\n"
+
+
+@pytest.mark.slow
+def test_processes_that_prune_each_others_libraries_all_get_theirs(cache):
+    code = """if True:
+        from alf_like._capture.cpu import library
+        library.MAX_CACHE_BYTES = 40_000
+        for number in [0, 1, 2, 3] * 8:
+            assert library.load('extern "C" int f() { return %d; }' % number).f() == number"""
+    with concurrent.futures.ThreadPoolExecutor() as threads:
+        results = list(threads.map(lambda _: runs.python("-c", code), range(3)))
+    assert [result.returncode for result in results] == [0] * 3
+    assert 1 <= len(libraries(cache)) <= 4
+
+
+def test_library_is_loaded_beside_the_cache_where_temporary_files_cannot_run(cache, monkeypatch):
+    def load(name, real=ctypes.CDLL):
+        if not name.startswith(str(cache)):
+            raise OSError("failed to map segment from shared object")
+        return real(name)
+
+    monkeypatch.setattr(ctypes, "CDLL", load)
+    assert library.load(answering(11)).answer() == 11
+    assert len(list(cache.iterdir())) == 1
 
 
 @pytest.mark.parametrize("flag", ["-ffinite-math-only", "-ffast-math"])
