@@ -5,9 +5,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.overrides import TorchFunctionMode, redispatch_function
+from torch.overrides import TorchFunctionMode
 
 from alf_like.core.nest import flatten
+from alf_like.ops import _torch_private
 
 
 class Untraceable(Exception):
@@ -20,23 +21,19 @@ _ESCAPES |= {"__bool__", "__int__", "__float__", "__index__", "__complex__", "__
 _GRAD = (Tensor.grad.__get__, Tensor.grad.__set__)  # type: ignore[union-attr]
 
 # Stops a graph with a message, unless a 0-d tensor is true.
-REQUIRE = torch.ops.aten._assert_async.msg
-_constraints = torch.distributions.constraints
+REQUIRE = _torch_private.assert_async
 # These ask `if not valid.all()`, and raise an error if so.
 _VALIDATIONS = {
     function.__code__
     for function in (
         torch.distributions.Distribution.__init__,
-        torch.distributions.Distribution._validate_sample,
         torch.distributions.ContinuousBernoulli.__init__,
         torch.distributions.Geometric.__init__,
-        _constraints._Symmetric.check,
-        _constraints._PositiveDefinite.check,
-        _constraints._PositiveSemidefinite.check,
+        *_torch_private.validations,
     )
 }
 # It asks whether a mask is causal, to choose a kernel. With "no", the mask itself is applied.
-_CAUSAL_HINT = torch.nn.modules.transformer._detect_is_causal_mask.__code__
+_CAUSAL_HINT = _torch_private.detect_causal_mask.__code__
 
 
 def check_operation(operation: Any, given: dict[str, Any]) -> None:
@@ -115,5 +112,5 @@ class EscapeGuard(TorchFunctionMode):
             raise self.problem
         if function is torch.autograd.grad:  # Hooks and custom backward passes are guarded too.
             with self:
-                return redispatch_function(function, types, args, kwargs)
+                return _torch_private.grad_past_modes(*args, **kwargs)
         return (_one_hot if function is torch.nn.functional.one_hot else function)(*args, **kwargs)

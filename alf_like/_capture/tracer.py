@@ -15,9 +15,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.jit._fuser import optimized_execution
 from torch.multiprocessing.reductions import StorageWeakRef
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from alf_like._capture import draws
 from alf_like._capture.refusals import REQUIRE, EscapeGuard, Untraceable, check_operation
@@ -34,6 +32,7 @@ from alf_like._process.memory import returning_freed_memory
 from alf_like.core import _ranks
 from alf_like.core._tracing import tracing
 from alf_like.core.nest import Nest, flatten, map_structure
+from alf_like.ops import _torch_private
 from alf_like.ops._precision import convolution_precision
 
 aten = torch.ops.aten
@@ -58,7 +57,7 @@ def _without_dynamo() -> Any:
     return torch.compiler.set_stance("force_eager") if is_loaded else contextlib.nullcontext()
 
 
-class Observer(TorchDispatchMode):
+class Observer(_torch_private.DispatchMode):
     """Gets each torch call of a function, and has a `View` for each of its tensors."""
 
     def __init__(self) -> None:
@@ -77,7 +76,7 @@ class Observer(TorchDispatchMode):
                 tracing(),
                 _ranks.muted(),
                 torch.autograd.set_multithreading_enabled(False),  # A GPU's has no context of ours.
-                optimized_execution(False),  # TorchScript would change its calls as it warms up.
+                _torch_private.optimized_execution(False),  # TorchScript changes as it warms up.
                 _without_dynamo(),
                 guard,
                 self,
@@ -87,17 +86,13 @@ class Observer(TorchDispatchMode):
             if problem := guard.problem or self._problem:  # The function may have caught it.
                 raise problem
 
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False  # Skipping would import Dynamo, which takes seconds.
-
     def __torch_dispatch__(
         self, operation: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         if operation.namespace == "profiler":
             return operation(*args, **kwargs or {})
         try:
-            with torch._C.DisableTorchFunction():  # Our own calls need no guard.
+            with _torch_private.without_function_modes():  # Our own calls need no guard.
                 return self._observe(operation, args, kwargs or {})
         except Untraceable as problem:
             self._problem = self._problem or problem
@@ -157,7 +152,7 @@ class _Recorder(Observer):
         """The result, and the call if the graph is to make it as it is."""
         given = named_arguments(operation, args, kwargs)
         check_operation(operation, given)
-        if operation is aten._efficientzerotensor.default:  # Its result has no memory.
+        if operation is _torch_private.zeros_without_memory:
             with self:
                 return aten.zeros.default(*args, **kwargs), None
         if operation in draws.FROM_PLAIN_NOISE:

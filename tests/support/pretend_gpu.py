@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from alf_like._capture import self_check
 from alf_like.core._tracing import is_traced
 from alf_like.core.nest import flatten
 
@@ -91,6 +92,7 @@ class Machine:
 
 @contextlib.contextmanager
 def pretend_gpu():
+    self_check.obstacle()  # It runs once in a process, and is not to run under these rules.
     machine = Machine()
     functions = {
         "is_available": lambda: True,

@@ -16,6 +16,7 @@ import torch
 from torch import Tensor
 
 from alf_like.core._streams import GENERATORS, generator_state, set_generator_state
+from alf_like.ops import _torch_private
 
 MISSING: Any = object()
 PLAIN = (type(None), bool, int, float, complex, str, bytes, range, np.generic)
@@ -294,7 +295,7 @@ class Values(Place):
 
 
 def has_own_memory(tensor: Tensor) -> bool:
-    return torch._C._has_storage(tensor) and not torch.nn.parameter.is_lazy(tensor)
+    return _torch_private.has_storage(tensor) and not torch.nn.parameter.is_lazy(tensor)
 
 
 def contents_of(value: Any, name: str) -> Place | None:

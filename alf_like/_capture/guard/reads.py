@@ -18,7 +18,6 @@ from sys import _getframe
 from threading import get_ident
 from typing import Any, TypeVar
 
-import torch
 from torch import nn
 
 from alf_like._capture import refusals, tracer
@@ -26,13 +25,15 @@ from alf_like._capture.guard import eval_mode, places, retrace
 from alf_like._capture.guard.places import MISSING, Place
 from alf_like._capture.guard.reach import Reach
 from alf_like._capture.refusals import Untraceable
+from alf_like.ops import _torch_private
 
 _T = TypeVar("_T")
 _HOOKED = ("__getattribute__", "__setattr__", "__delattr__")
 # They ask for a module's whole `__dict__`, but only to look up one name.
 _LOOKUPS = {getattr(nn.Module, name).__code__ for name in ("__getattr__", *_HOOKED[1:])}
 # Code that gives a step no values.
-_UNFOLLOWED = {"importlib._bootstrap", "logging", "warnings", "torch._library.simple_registry"}
+_UNFOLLOWED = {"importlib._bootstrap", "logging", "warnings", "_py_warnings"}
+_UNFOLLOWED |= {"torch._library.simple_registry"}
 _UNFOLLOWED |= {__name__, eval_mode.__name__, retrace.__name__, tracer.__name__}
 _hook_code: set[types.CodeType] = set()
 
@@ -183,7 +184,7 @@ class Reads:
             package = namespace.get("__package__") or ""
             for each in (name, name.partition(".")[0], package, f"{package}.{name}"):
                 self.reach.use(name, sys.modules.get(each))
-        elif operation.endswith(("_GLOBAL", "_NAME")):
+        elif operation.endswith(("_GLOBAL", "_GLOBALS", "_NAME")):
             self.reach.use_global(namespace, name)
         else:
             self.reach.use_name(name)
@@ -227,5 +228,5 @@ class Reads:
 
 @contextlib.contextmanager
 def _outside_the_trace() -> Iterator[None]:
-    with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
+    with _torch_private.without_function_modes(), _torch_private.without_dispatch_modes():
         yield

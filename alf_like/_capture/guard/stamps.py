@@ -16,16 +16,47 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from alf_like._capture.cpu.library import load
+from alf_like.ops import _torch_private
+
 _WORD = 8
 _HEAD = object.__basicsize__
 # Up to Python 3.12, a dictionary's second word is a number that changes whenever it does.
 _HAS_VERSIONS = sys.version_info < (3, 13) and _HEAD == 2 * _WORD
+# Later ones call a watcher instead. Dictionaries that share a counter only seem to be touched more.
+_NUM_COUNTERS = 65521
+_WATCHER = f"""extern "C" {{
+long counters[{_NUM_COUNTERS}];
+int count(int, unsigned long table, void *, void *) {{
+  counters[table % {_NUM_COUNTERS}]++;
+  return 0;
+}}
+}}"""
 
 
 def _reader(addresses: Iterable[int]) -> Callable[[], Any]:
     places = np.fromiter(addresses, np.intp) // _WORD - 1
     memory: Any = (ctypes.c_int64 * (int(places.max(initial=0)) + 1)).from_address(_WORD)
     return functools.partial(np.frombuffer(memory, np.int64).take, places)
+
+
+@functools.cache
+def _version_finder() -> Callable[[dict[Any, Any]], int] | None:
+    """It gives the address of a word that changes whenever a dictionary does."""
+    if _HAS_VERSIONS:
+        return lambda table: id(table) + _HEAD + _WORD
+    try:
+        library = load(_WATCHER)
+        watcher = ctypes.pythonapi.PyDict_AddWatcher(library.count)
+    except (OSError, RuntimeError):  # A GPU needs no C++ compiler.
+        return None
+    counters = ctypes.addressof(ctypes.c_int64.in_dll(library, "counters"))
+
+    def watch(table: dict[Any, Any]) -> int:
+        ctypes.pythonapi.PyDict_Watch(watcher, ctypes.py_object(table))
+        return counters + id(table) % _NUM_COUNTERS * _WORD
+
+    return watch
 
 
 class Stamps:
@@ -38,15 +69,15 @@ class Stamps:
         objects: Sequence[Any],
     ) -> None:
         self._targets = tables, cells, objects
-        offsets = (_HEAD + _WORD, _HEAD, _HEAD - _WORD)
-        words = _reader(
-            id(x) + offset for some, offset in zip(self._targets, offsets) for x in some
-        )
-        self.read = words if _HAS_VERSIONS else self._ask_each
+        self.read: Callable[[], np.ndarray] = self._ask_each
+        if version_of := _version_finder():
+            contents = (id(cell) + _HEAD for cell in cells)
+            classes = (id(each) + _HEAD - _WORD for each in objects)
+            self.read = _reader([*map(version_of, tables), *contents, *classes])
 
     def _ask_each(self) -> np.ndarray:
         tables, cells, objects = self._targets
-        version = torch._C._dynamo.guards.dict_version  # It misses `update` of an empty one.
+        version = _torch_private.dict_version  # It misses `update` of an empty one.
         versions = (dict.__len__(table) and version(table) for table in tables)
         contents = (id(cell.cell_contents) if gc.get_referents(cell) else 0 for cell in cells)
         return np.array([*versions, *contents, *map(id, map(type, objects))], np.int64)

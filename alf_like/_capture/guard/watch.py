@@ -15,6 +15,7 @@ from torch import Tensor
 from alf_like._capture.guard import places
 from alf_like._capture.guard.places import Place
 from alf_like._capture.guard.stamps import Stamps, TensorStamps, touched
+from alf_like.ops import _torch_private
 
 _REQUIRES_GRAD = operator.attrgetter("requires_grad")
 _END = [object()]
@@ -83,7 +84,7 @@ class Watch:
         self._trained = [t for t in tensors if t.requires_grad or type(t) is not Tensor]
         self._read_stamps = Stamps(tables, self._cells, objects).read
         self._has_same_tensors = TensorStamps(tensors).hold
-        self._has_same_modes = torch._C._dynamo.guards.GlobalStateGuard().check
+        self._has_same_modes = _torch_private.GlobalStateGuard().check
         self._old_pointers = self._pointers()
         self._take_stamps()
 

@@ -4,11 +4,11 @@ import hashlib
 import platform
 import sys
 from collections.abc import Mapping
-from typing import Any
 
 import torch
 
 from alf_like._capture import cpu
+from alf_like.ops import _torch_private
 
 # These have no part in what is computed.
 _BYSTANDERS = {"absl", "filelock", "matplotlib", "packaging", "psutil", "tensorboard", "tqdm"}
@@ -17,7 +17,7 @@ _BYSTANDERS |= sys.stdlib_module_names
 
 def describe_machine(device: torch.device, compiles: bool) -> dict[str, str]:
     """Each package that is loaded has an entry, as do the processor and the compiler."""
-    facts: Mapping[str, Any] = torch.cpu.get_capabilities()
+    facts = _torch_private.cpu_capabilities()
     features = sorted(name for name, value in facts.items() if value is True)
     digest = hashlib.sha256(repr((features, torch.backends.cpu.get_cpu_capability())).encode())
     found = {

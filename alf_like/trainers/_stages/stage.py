@@ -5,7 +5,7 @@ import logging
 from collections.abc import Callable
 from typing import Any
 
-from alf_like._capture import cpu
+from alf_like._capture import cpu, self_check
 from alf_like._capture.step import Captured, CaptureMode
 from alf_like._config.settings import part_of
 from alf_like._distributed.learner import DataParallelLearner
@@ -136,6 +136,8 @@ def capture_mode(session: Session, work: float, obstacle: str | None = None) -> 
     wanted = is_required or (stored.compile if stored else work >= _WORTH_COMPILING)
     if session.device.type == "cpu" and not session.ranks.all(cpu.has_compiler()):
         obstacle = "there is no C++ compiler (install g++, or set CXX)"
+    if not obstacle and session.ranks.any(wanted and self_check.obstacle() is not None):
+        obstacle = self_check.obstacle() or "the compiler's self-check fails on another rank"
     if obstacle and is_required:
         raise ConfigError(f"compile is True, but {obstacle}.", "TrainerConfig.compile")
     if obstacle and wanted:
