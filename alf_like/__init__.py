@@ -40,6 +40,7 @@ if TYPE_CHECKING:
     from alf_like.core.timing import record_time
     from alf_like.environments import create_environment
     from alf_like.trainers import Callback, Phase, RLTrainer, Run, SLTrainer, Trainer, TrainerConfig
+    from alf_like.trainers.trackers import MlflowLogger, WandbLogger
     from alf_like.workflow import probes
     from alf_like.workflow.model import Model, load_model
     from alf_like.workflow.policy import Policy, load_policy
@@ -64,6 +65,7 @@ _NAMES_BY_MODULE = {
     "core.timing": "record_time",
     "environments": "create_environment",
     "trainers": "Callback Phase RLTrainer Run SLTrainer Trainer TrainerConfig",
+    "trainers.trackers": "MlflowLogger WandbLogger",
     "workflow.model": "Model load_model",
     "workflow.policy": "Policy load_policy",
     "workflow.training": "train",
@@ -89,6 +91,7 @@ __all__ = [
     "Hyperparameter",
     "LinearScheduler",
     "LossInfo",
+    "MlflowLogger",
     "Model",
     "OffPolicyAlgorithm",
     "OnPolicyAlgorithm",
@@ -109,6 +112,7 @@ __all__ = [
     "Trainer",
     "TrainerConfig",
     "TrainingError",
+    "WandbLogger",
     "Window",
     "configurable",
     "create_environment",

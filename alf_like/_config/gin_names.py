@@ -12,6 +12,7 @@ from alf_like.core.errors import ConfigError, _suggest
 _NAMES_BY_MODULE = {
     "alf_like.trainers.config": "TrainerConfig",
     "alf_like.trainers.initial_weights": "InitialWeights",
+    "alf_like.trainers.trackers": "MlflowLogger WandbLogger",
     "alf_like.algorithms.actor_critic": "ActorCriticAlgorithm ActorCriticLoss",
     "alf_like.algorithms.ppo": "PPOAlgorithm PPOLoss",
     "alf_like.algorithms.dqn": "DqnAlgorithm",

@@ -1,6 +1,7 @@
 """The one training loop: `algorithm.train_iter()` again and again, and all that goes between."""
 
 import dataclasses
+import functools
 import logging
 import time
 from pathlib import Path
@@ -26,6 +27,7 @@ from alf_like.trainers._stages.stage import Hooks
 from alf_like.trainers._timetable import Timetable
 from alf_like.trainers.callbacks import _Callbacks
 from alf_like.trainers.config import TrainerConfig
+from alf_like.trainers.trackers import _catch_up
 
 _log = logging.getLogger(__name__)
 
@@ -86,6 +88,8 @@ class Trainer:
                     self._set_up(start, hooks)
                     self._resume()
                     self._run()
+            else:
+                _catch_up(self)
         status = self._session.final_status()
         return Run(self.root_dir, *(status[field.name] for field in dataclasses.fields(Run)[1:]))
 
@@ -138,7 +142,8 @@ class Trainer:
         )
         self._schedules.check_followers(parts.metric_tags)
         self._live = LiveChanges(session, parts, self._schedules, self._note_change)
-        self._reporter = Reporter(session, parts, self._schedules)
+        give_scalars = functools.partial(self._callbacks.give_scalars, self)
+        self._reporter = Reporter(session, parts, self._schedules, give_scalars)
 
     def _resume(self) -> None:
         """Load the newest checkpoint, if there is one, and the changes made up to it."""
