@@ -11,6 +11,7 @@ from alf_like.algorithms.hypernetwork import HyperNetwork
 from alf_like.algorithms.mcts import MCTS, GumbelMCTS, Search
 from alf_like.algorithms.muzero import MuzeroAlgorithm
 from alf_like.algorithms.ppo import PPOAlgorithm, PPOLoss
+from alf_like.algorithms.regressor import Regressor
 from alf_like.algorithms.regularizers import ConditionalDecoder, CutMix, VirtualAdversarialLoss
 from alf_like.algorithms.sac import SacAlgorithm
 from alf_like.algorithms.supervised import SupervisedAlgorithm
@@ -39,6 +40,7 @@ __all__ = [
     "OneStepTDLoss",
     "PPOAlgorithm",
     "PPOLoss",
+    "Regressor",
     "SacAlgorithm",
     "Search",
     "SupervisedAlgorithm",
