@@ -56,6 +56,9 @@ def entry(name):
             default = (
                 "required" if parameter.default is parameter.empty else shown(parameter.default)
             )
+            if parameter.kind is parameter.VAR_KEYWORD:
+                lines.append("| any other name | any value | |")
+                continue
             lines.append(f"| `{key}` | {kind(hints[key]) if key in hints else ''} | {default} |")
         lines.append("")
     if defaults := getattr(target, "defaults", None):

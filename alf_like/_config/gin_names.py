@@ -63,6 +63,8 @@ _NAMES_BY_MODULE = {
         "relu relu_ tanh sigmoid exp elu gelu silu leaky_relu softplus"
     ),
     "alf_like.optimizers.rules": "Adam AdamW RAdam SGD",
+    "alf_like.optimizers.torch_optimizer": "TorchOptimizer",
+    "alf_like.optimizers.split": "SplitOptimizer Part",
     "alf_like.ops.losses": "element_wise_squared_loss element_wise_huber_loss",
     "alf_like.core.schedulers": (
         "ConstantScheduler LinearScheduler StepScheduler ExponentialScheduler StepDecayScheduler "

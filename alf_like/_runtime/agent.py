@@ -114,7 +114,7 @@ class Agent(nn.Module):
         found: dict[str, Declaration] = {}
         for prefix, algorithm in self._algorithms():
             for declaration in algorithm._declarations:
-                name = prefix + declaration.name
+                name = prefix + (declaration.optimizer.name or declaration.name)
                 name = f"{name}_{len(found)}" if name in found else name
                 found[name] = Declaration(**{**vars(declaration), "name": name})
         return list(found.values())
@@ -130,11 +130,12 @@ class Agent(nn.Module):
         counts = collections.Counter(short.values())
         found = {f"values/{s if counts[s] == 1 else p}": paths[p] for p, s in short.items()}
         own = {declaration.name: declaration.optimizer for declaration in self.declarations()}
-        for owner, optimizer in (*own.items(), *self._optimizers.items()):
-            for name, module in optimizer.named_modules():
-                if isinstance(module, Hyperparameter):
-                    tag = f"{name}/{owner}"
-                    found[f"{tag}_phase" if tag in found else tag] = module
+        of_phases = [(each.name or phase, each) for phase, each in self._optimizers.items()]
+        for owner, optimizer in (*own.items(), *of_phases):
+            for tag, module in optimizer._hyperparameters(owner).items():
+                while tag in found:
+                    tag += "_phase"
+                found[tag] = module
         return found
 
     def declared_names(self) -> set[str]:

@@ -90,6 +90,8 @@ class Algorithm(nn.Module):
         Without `members` or `losses`, it takes those that no other optimizer has. It steps on
         every `period`-th update. `name`, by default that of its first loss, is for the logs.
         """
+        if why := Optimizer._why_not(optimizer):
+            raise ConfigError(f"add_optimizer's `optimizer` {why}")
         if not isinstance(optimizer, Optimizer):
             raise ConfigError(
                 f"add_optimizer takes a built optimizer from alf_like.optimizers, such as "

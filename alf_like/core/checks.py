@@ -67,6 +67,10 @@ def checked(value: Any, annotation: Any) -> Any:
     try:
         return _fit(value, annotation)
     except _WrongType:
+        for kind in (annotation, *typing.get_args(annotation)):
+            # A class may know what is often given in its place.
+            if why := hasattr(kind, "_why_not") and kind._why_not(value):
+                raise BadValue(why) from None
         problem = f"must be {_describe(annotation)}, not {_show(value)}."
         if typing.get_origin(annotation) is Literal and isinstance(value, str):
             problem += _suggest(value, (c for c in annotation.__args__ if isinstance(c, str)))
