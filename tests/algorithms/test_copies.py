@@ -94,6 +94,7 @@ SET_UPS = {
         "classifiers": "MLP",
     },
     "hypernetwork": {"hypernetwork": "HyperNetwork"},
+    "regressor": {"regressor": "Regressor"},
     "graph_sac": {"graph_sac": "GraphSacAlgorithm", "feature_extractor": "FeatureExtractor"},
 }
 
@@ -103,6 +104,12 @@ def text_of(set_up):
         return on_classic_control(set_up) + "TrainerConfig.num_iterations = 3"
     if set_up in SUPERVISED:
         return on_digits(set_up) + "TrainerConfig.num_iterations = 1"
+    if set_up == "regressor":
+        return """TrainerConfig.algorithm_ctor = @Regressor
+            TrainerConfig.data_ctor = @arrays
+            arrays.inputs = [[0], [1], [2], [3], [4]]
+            arrays.targets = [0.0, 1.0, 4.0, 9.0, 16.0]
+            TrainerConfig.num_iterations = 1"""
     return f"""{GRAPH_SAC}{WARM_START}
         GraphSacAlgorithm.extractor_ctor = @FeatureExtractor
         TrainerConfig.num_iterations = 4"""

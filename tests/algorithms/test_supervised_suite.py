@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 from pathlib import Path
 
 import numpy as np
@@ -10,26 +11,34 @@ import runs
 import torch
 from suite import SUPERVISED, assert_equal_trees, assert_paths_agree, train_with_hook
 from tiny_encoder import WORDS, build_tiny_encoder
-from toy_supervised import assert_resumes_in_mid_epoch
+from toy_supervised import assert_resumes_in_mid_epoch, interrupted_at
 
 import alf_like
 from alf_like import ConfigError
 from alf_like.data.sources.arrays import arrays
 from alf_like.data.sources.table import text_table
+from alf_like.networks import TransformerClassifier
 
-every_algorithm = pytest.mark.parametrize("name", SUPERVISED)
+SET_UPS = SUPERVISED | {
+    "regressor": """TrainerConfig.algorithm_ctor = @Regressor
+        Regressor.model_ctor = @MLP
+        MLP.fc_layer_params = (8,)
+        dark_or_light.as_floats = True"""
+}
+every_algorithm = pytest.mark.parametrize("name", SET_UPS)
 
 
 @alf_like.configurable
-def dark_or_light():
+def dark_or_light(as_floats=False):
     """Dark images are of class 0. Light ones are of class 1 in 3 cases out of 4."""
     index = np.arange(160)
     images = np.broadcast_to((index % 2)[:, None, None, None], (160, 1, 4, 4))
-    return arrays(images.astype(np.float32), (index % 2) * (index % 8 != 1))
+    classes = (index % 2) * (index % 8 != 1)
+    return arrays(images.astype(np.float32), 1000.0 + 100 * classes if as_floats else classes)
 
 
 def on_toy(name):
-    return f"""{SUPERVISED[name]}
+    return f"""{SET_UPS[name]}
         TrainerConfig.data_ctor = @dark_or_light
         TrainerConfig.mini_batch_size = 40
         split_data.validation_share = 0
@@ -47,6 +56,12 @@ def test_the_chances_of_the_classes_are_learned(name):
     images = np.float32([np.zeros((1, 4, 4)), np.ones((1, 4, 4))])
     chances = alf_like.load_model("run").probabilities(images)[:, 1]
     assert chances.tolist() == pytest.approx([0, 0.75], abs=0.07)
+
+
+def test_the_means_of_the_targets_are_learned():
+    runs.train("run", on_toy("regressor"), num_iterations=40)
+    images = np.float32([np.zeros((1, 4, 4)), np.ones((1, 4, 4))])
+    assert alf_like.load_model("run").predict(images).tolist() == pytest.approx([1000, 1075], abs=3)
 
 
 @every_algorithm
@@ -132,3 +147,34 @@ def test_text_example_resumes_exactly_and_cannot_be_compiled(reviews):
     assert_resumes_in_mid_epoch(reviews, [2, 8])
     with pytest.raises(ConfigError, match="texts differ in length"):
         runs.train("run", reviews, compile=True)
+
+
+def test_a_text_run_resumes_and_loads_without_its_pretrained_encoder(reviews, tmp_path):
+    unbroken, texts = runs.train("unbroken", reviews), ["The film was NOT good!", "zzz"]
+    expected = alf_like.load_model("unbroken").probabilities(texts)
+    with interrupted_at(8), pytest.raises(SystemExit):
+        runs.train("broken", reviews)
+    shutil.rmtree(tmp_path / "encoder")
+    assert runs.train("broken", reviews).weights_sha256 == unbroken.weights_sha256
+    assert runs.status("broken")["exact_resume"]
+    model = alf_like.load_model("broken")
+    assert np.array_equal(model.probabilities(texts), expected)
+    tokens = TransformerClassifier(None, 2, build_tiny_encoder("again")).tokenize(texts)
+    assert_equal_trees(model.algorithm.prepare_inputs(texts), tokens)
+    with pytest.raises(ConfigError, match="no such folder"):
+        runs.train("new", reviews)
+
+
+@alf_like.configurable
+def with_a_teacher(num_classes):
+    """The teacher is no submodule, so no checkpoint has its weights."""
+    model = TransformerClassifier(None, num_classes)
+    model.teachers = [TransformerClassifier(None, num_classes).requires_grad_(False)]
+    return model
+
+
+def test_an_encoder_whose_weights_are_not_saved_is_read_again(reviews):
+    runs.train("run", f"{reviews}Classifier.model_ctor = @with_a_teacher", num_iterations=1)
+    (teacher,) = alf_like.load_model("run").algorithm.model.teachers
+    original = TransformerClassifier(None, 2, build_tiny_encoder("again"))
+    assert_equal_trees(dict(teacher.encoder.state_dict()), dict(original.encoder.state_dict()))
