@@ -179,6 +179,28 @@ class FrameStacker(DataTransformer):
         return present._replace(observation=_with_mask(stacked, action_mask(present.observation)))
 
 
+def _misfit(link: object, problem: str) -> ConfigError:
+    name = "TrainerConfig.data_transformer_ctor"
+    return ConfigError(f"{name} builds a {type(link).__name__} that {problem}.", name)
+
+
+def _check_result(link: DataTransformer, given: TimeStep, result: Any) -> None:
+    if not isinstance(result, TimeStep):
+        form = "time_step._replace(observation=...)"
+        raise _misfit(link, f"returns a {type(result).__name__}. Return a TimeStep, as {form}")
+    if link.history and result.step_type.shape[0] != given.step_type.shape[0] - link.history:
+        raise _misfit(link, f"must drop its `history`, the first {link.history}, from every field")
+    if result.observation is not given.observation:
+        found = [tuple(leaf.shape[2:]) for leaf in flatten(result.observation)]
+        declared = [tuple(spec.shape) for spec in flatten(link.transformed_observation_spec)]
+        if found != declared:
+            raise _misfit(
+                link,
+                f"returns observations of the shapes {found}, but declares {declared}. Give "
+                "super().__init__ the spec of what it returns",
+            )
+
+
 class _Chain(DataTransformer):
     """A run's transformers, in order."""
 
@@ -187,8 +209,10 @@ class _Chain(DataTransformer):
     ) -> None:
         links = []
         for ctor in ctors:
-            links.append(ctor(observation_spec))
-            observation_spec = links[-1].transformed_observation_spec
+            links.append(link := ctor(observation_spec))
+            if not hasattr(link, "transformed_observation_spec"):
+                raise _misfit(link, "must derive from alf_like.data.transformers.DataTransformer")
+            observation_spec = link.transformed_observation_spec
         super().__init__(observation_spec)
         self.links: Any = nn.ModuleList(links)
         self.history = sum(link.history for link in links)
@@ -196,7 +220,8 @@ class _Chain(DataTransformer):
 
     def forward(self, time_step: TimeStep) -> TimeStep:
         for link in self.links:
-            time_step = link(time_step)
+            given, time_step = time_step, link(time_step)
+            _check_result(link, given, time_step)
         return time_step
 
     def transform_experience(self, raw: Experience) -> Experience:

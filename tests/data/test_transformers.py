@@ -13,6 +13,7 @@ from alf_like.core.nest import map_structure
 from alf_like.core.specs import TensorSpec
 from alf_like.core.time_step import Experience, StepType, TimeStep
 from alf_like.data.transformers import (
+    DataTransformer,
     FrameStacker,
     ObservationNormalizer,
     RewardClipping,
@@ -147,3 +148,23 @@ def test_histories_add_up_and_actions_stay_with_their_observations():
     result = chain.transform_experience(Experience(time_steps(numbers), numbers, (), (), ()))
     assert result.action.tolist() == [[3], [4]]
     assert result.observation[1, 0].tolist() == [[1, 2], [2, 3], [3, 4]]
+
+
+@pytest.mark.parametrize(
+    ("base", "history", "forward", "message"),
+    [
+        (torch.nn.Identity, 0, lambda step: step, "must derive from"),
+        (DataTransformer, 0, lambda step: step.observation, r"returns a Tensor.*_replace"),
+        (DataTransformer, 1, lambda step: step, "must drop its `history`"),
+        (
+            DataTransformer,
+            0,
+            lambda step: step._replace(observation=step.observation[..., :2]),
+            r"shapes \[\(2,\)\], but declares \[\(3,\)\]",
+        ),
+    ],
+)
+def test_a_transformer_that_breaks_its_contract_is_named(base, history, forward, message):
+    mine = type("Mine", (base,), {"history": history, "forward": staticmethod(forward)})
+    with pytest.raises(ConfigError, match=f"data_transformer_ctor builds a Mine that .*{message}"):
+        _Chain(TensorSpec((3,)), [mine])(time_steps(torch.zeros(2, 1, 3)))
