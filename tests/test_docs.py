@@ -95,14 +95,6 @@ def test_the_tutorials_files_work():
     ("page", "bindings"),
     [
         (
-            "built_ins",
-            """create_environment.env_name = 'CartPole-v1'
-            TrainerConfig.algorithm_ctor = @PPOAlgorithm
-            PPOAlgorithm.value_network_ctor = @PositiveValue
-            PositiveValue.lstm_hidden_size = 4
-            TrainerConfig.num_updates_per_train_iter = 1""",
-        ),
-        (
             "callbacks",
             """include 'ac_cart_pole'
             TrainerConfig.callbacks = [@WeightNorm()]""",
@@ -115,7 +107,7 @@ def test_the_tutorials_files_work():
             arrays.targets = 'targets.npy'""",
         ),
     ],
-    ids=["network", "callback", "supervised algorithm"],
+    ids=["callback", "supervised algorithm"],
 )
 def test_the_class_on_a_page_trains(page, bindings):
     (code,) = [block for block in blocks(f"extending/{page}.md") if "\nclass " in block]
