@@ -2,16 +2,15 @@
 
 import itertools
 import weakref
-from collections.abc import Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
-import optree
 import torch
 from torch import Tensor, nn
 
 from alf_like.core import _ranks
 from alf_like.core._plain import NotPlain, decode, encode
-from alf_like.core._streams import isolated_streams
+from alf_like.core._streams import GENERATORS, isolated_streams
 from alf_like.core._tracing import is_traced
 from alf_like.core.errors import ConfigError, _cause
 from alf_like.optimizers.torch_optimizer import TorchOptimizer
@@ -25,9 +24,9 @@ class _Running:
 
     def __init__(self, rule: TorchOptimizer, tensors: Sequence[nn.Parameter]) -> None:
         self._tensors, self._followed = tensors, rule._followed()
-        self._decays_all = rule.decay_biases_and_norms
-        self.optimizer = rule._built(tensors)
-        self._written: dict[str, float] = {}
+        self.optimizer, self._given = rule._built(tensors), rule._first_values()
+        self._written = dict(self._given)
+        self._at_first = [dict(group) for group in self.optimizer.param_groups]
         # What the configuration has put into each table. Anything else there is state.
         self._configured = [
             {key: repr(value) for key, value in table.items() if key not in _TORCHS_OWN}
@@ -45,10 +44,12 @@ class _Running:
                 self._write(key, value)
 
     def _write(self, key: str, value: float) -> None:
-        self._written[key] = value
-        for group, configured in zip(self.optimizer.param_groups, self._configured):
-            if key != "weight_decay" or self._decays_all or group["params"][0].ndim >= 2:
-                group[key], configured[key] = value, repr(value)
+        """A group that began with a multiple of the given value, such as 0, keeps that factor."""
+        self._written[key], given = value, self._given.get(key)
+        groups = zip(self.optimizer.param_groups, self._at_first, self._configured)
+        for group, first, configured in groups:
+            group[key] = first[key] * (value / given) if given and first[key] != given else value
+            configured[key] = repr(group[key])
 
     def step(self, gradients: Sequence[Tensor | None]) -> None:
         self.follow()
@@ -76,7 +77,7 @@ class _Running:
             ordered = dict(enumerate(p for g in optimizer.param_groups for p in g["params"]))
             stored["state"] = {ordered.get(key, key): own for key, own in stored["state"].items()}
         optimizer.load_state_dict(optimizer.state_dict() | stored)
-        for key in (key for key in self._followed if key in written):
+        for key in (k for k in self._followed if written.get(k) not in (None, self._given.get(k))):
             self._write(key, written[key])
         for table, values in zip(self._tables(), changed):
             table.update(values)
@@ -85,17 +86,25 @@ class _Running:
 def _changed(table: dict[str, Any], configured: dict[str, str]) -> dict[str, Any]:
     """The plain data that an optimizer has itself put into a group, or into its attributes."""
     found = {}
-    for key, value in table.items():
-        leaves = [] if key in _TORCHS_OWN else optree.tree_leaves(value, none_is_leaf=True)
-        if not leaves or any(isinstance(leaf, nn.Parameter) for leaf in leaves):
-            continue
-        if any(hasattr(leaf, "shape") for leaf in leaves) or repr(value) != configured.get(key):
-            try:
-                encode(value)
-            except NotPlain:
-                continue  # If it matters, `_try` finds that out.
+    for key in (key for key in table if key not in _TORCHS_OWN):
+        try:
+            encode(value := table[key])
+        except NotPlain:
+            continue  # If it matters, `_try` finds that out.
+        arrays = list(_arrays_in(value))
+        is_state = bool(arrays) or repr(value) != configured.get(key)
+        if is_state and not any(isinstance(array, nn.Parameter) for array in arrays):
             found[key] = value
     return found
+
+
+def _arrays_in(value: Any) -> Iterator[Any]:
+    """Tensors, arrays and random generators, whose text does not show every change."""
+    if hasattr(value, "shape") or isinstance(value, (*GENERATORS, torch.Generator)):
+        yield value
+    elif isinstance(value, Collection) and not isinstance(value, str):
+        for item in value.items() if isinstance(value, dict) else value:
+            yield from _arrays_in(item)
 
 
 def _try(rule: TorchOptimizer, parameters: Sequence[nn.Parameter]) -> list[str]:

@@ -61,14 +61,17 @@ class TorchOptimizer(Optimizer):
         """The settings of `param_groups` that may change during a run."""
         return {key: h for key, h in self.named_children() if isinstance(h, Hyperparameter)}
 
+    def _first_values(self) -> dict[str, float]:
+        sources = {key: hyperparameter.source for key, hyperparameter in self._followed().items()}
+        return {key: _first_value(source) for key, source in sources.items() if source is not None}
+
     def _built(self, parameters: Sequence[nn.Parameter]) -> torch.optim.Optimizer:
         spared = [p for p in parameters if p.ndim < 2 and not self.decay_biases_and_norms]
         given: Any = list(parameters)
         if spared:
             decayed = [p for p in parameters if p.ndim >= 2]
             given = [{"params": decayed}] * bool(decayed) + [{"params": spared, "weight_decay": 0}]
-        sources = {key: h.source for key, h in self._followed().items() if h.source is not None}
-        first = {key: _first_value(source) for key, source in sources.items()}
+        first = self._first_values()
         optimizer = self._class(given, **self._arguments | first)
         if missing := [key for key in first if key not in optimizer.param_groups[0]]:
             raise ValueError(f"its param_groups have no '{missing[0]}' to set")

@@ -3,6 +3,7 @@ import functools
 import inspect
 import io
 import math
+import random
 
 import numpy as np
 import pytest
@@ -89,8 +90,9 @@ class Homemade(torch.optim.Optimizer):
     """Keeps state in all places, keeps and changes gradients, and replaces `.data`."""
 
     def __init__(self, params, lr=0.05, shape=math.sqrt):
-        super().__init__(params, {"lr": lr, "shape": shape, "travelled": 0.0})
-        self.count = 0
+        super().__init__(params, {"lr": lr / 3, "shape": shape, "travelled": 0.0})
+        self.count, self.noise = 0, random.Random(0)
+        self.sizes = {p: p.numel() for group in self.param_groups for p in group["params"]}
 
     def step(self):
         self.count += 1
@@ -103,6 +105,7 @@ class Homemade(torch.optim.Optimizer):
                 state.update(previous=p.grad.mul_(0.5), mood="keen")
                 group["travelled"] += move.norm().item()
                 rate = group["lr"] / group["shape"](self.count + group["travelled"])
+                rate *= self.noise.random() / self.sizes[p]
                 p.data = p.data - rate * (1 + state["visits"] % 2) * move
 
 
