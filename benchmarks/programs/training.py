@@ -30,7 +30,7 @@ def train_alf_like(name, settings, *bindings):
         return alf_like.train(gin_file(name), [*bindings_of(settings), *bindings], root)
 
 
-def run_alf_like(name, watch, **settings):
+def run_alf_like(name, watch, *bindings, **settings):
     import alf_like
 
     workload = ALL_WORKLOADS[name]
@@ -46,7 +46,7 @@ def run_alf_like(name, watch, **settings):
             watch.note(trainer, progress.env_steps, progress.updates)
 
     callbacks = "TrainerConfig.callbacks = [@NoteTime()]"
-    train_alf_like(name, {"num_env_steps": ENDLESS} | settings, callbacks)
+    train_alf_like(name, {"num_env_steps": ENDLESS} | settings, callbacks, *bindings)
 
 
 def stopwatch(workload, seconds):
