@@ -9,6 +9,7 @@ from torch import nn
 from alf_like._runtime.agent import Agent
 from alf_like.core.errors import ConfigError, _suggest
 from alf_like.core.followers import Follower
+from alf_like.core.hyperparameter import Hyperparameter
 from alf_like.core.schedulers import Progress, Scheduler
 
 _log = logging.getLogger(__name__)
@@ -38,6 +39,7 @@ class Schedules:
     def refresh(self) -> None:
         """Take note of the values' sources, and write them all."""
         progress = self._local(self._progress)
+        self._num_assignments = Hyperparameter._num_assignments
         self._scheduled = [h for h in self.by_tag.values() if isinstance(h.source, Scheduler)]
         sources = (hyperparameter.source for hyperparameter in self._scheduled)
         self._followers = {s.memory_name: s for s in sources if isinstance(s, Follower)}
@@ -81,6 +83,8 @@ class Schedules:
                 followed[name] = follower.remember(followed.get(name, ()), value)
 
     def advance(self) -> None:
+        if self._num_assignments != Hyperparameter._num_assignments:
+            self.refresh()
         for hyperparameter in self._scheduled:
             hyperparameter.follow(self._local(self._progress))
 

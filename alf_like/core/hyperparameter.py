@@ -21,6 +21,7 @@ class Hyperparameter(nn.Module):
     """
 
     value: Tensor
+    _num_assignments = 0  # To any of them. Schedules look at the sources again when it changes.
 
     def __init__(self, source: float | Scheduler | None) -> None:
         super().__init__()
@@ -32,6 +33,12 @@ class Hyperparameter(nn.Module):
         source = self.source
         number = source(progress) if isinstance(source, Scheduler) else source
         self.value.fill_(math.nan if number is None else number)
+
+    def _assign(self, source: float | Scheduler) -> None:
+        """No checkpoint holds `source`, and a change to `assigned` makes a run warn of that."""
+        self.source = self.assigned = source
+        self.follow(Progress())
+        Hyperparameter._num_assignments += 1
 
     def _is_set_by_hand(self) -> bool:
         """Whether `value` is no longer the constant that `source` says."""

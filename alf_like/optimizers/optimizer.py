@@ -8,8 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from alf_like.core.checks import BadValue, checked
 from alf_like.core.errors import ConfigError
-from alf_like.core.hyperparameter import Hyperparameter
+from alf_like.core.hyperparameter import Hyperparameter, ScheduledWeight
 from alf_like.core.schedulers import Scheduler
 
 
@@ -19,7 +20,7 @@ class Optimizer(nn.Module):
     A subclass writes `initial_state` and `step`, in tensor operations that change no argument.
 
     Args:
-        lr: The learning rate.
+        lr: The learning rate. Assigning a number or a scheduler to the attribute changes it.
         weight_decay: How much of the parameters to add to the gradient.
         gradient_clipping: The largest norm that a gradient may have.
         clip_by_global_norm: Whether that is the norm of the whole gradient, or of each tensor's.
@@ -40,6 +41,7 @@ class Optimizer(nn.Module):
         name: str | None = None,
     ) -> None:
         super().__init__()
+        self._fixed = ()  # An optimizer from Python is built again, in place, for each run.
         self.name = name
         self.lr = Hyperparameter(lr)
         self.weight_decay = weight_decay
@@ -67,14 +69,18 @@ class Optimizer(nn.Module):
         return gradient.add(parameters, alpha=self.weight_decay) if self.weight_decay else gradient
 
     def __setattr__(self, key: str, value: Any) -> None:
-        is_followed = isinstance(vars(self).get("_modules", {}).get(key), Hyperparameter)
-        if (is_followed or key in self._fixed) and not isinstance(value, Hyperparameter):
+        if key in self._fixed:
             raise ConfigError(
-                f"{type(self).__name__}.{key} cannot be assigned to, since a run would not record "
-                f"that. Pass {key}={value!r} where the optimizer is built. To change a rate during "
-                "a run, pass a scheduler or use live.gin."
+                f"{type(self).__name__}.{key} cannot be assigned to. Pass {key}={value!r} to the "
+                "constructor of the optimizer that is to use it."
             )
-        super().__setattr__(key, value)
+        rate = vars(self).get("_modules", {}).get("lr") if key == "lr" else None
+        if rate is None or isinstance(value, nn.Module):
+            return super().__setattr__(key, value)
+        try:
+            rate._assign(checked(value, ScheduledWeight))
+        except BadValue as problem:
+            raise ConfigError(f"{type(self).__name__}.lr {problem}") from None
 
     @property
     def _kind(self) -> str:

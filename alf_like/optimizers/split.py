@@ -91,7 +91,7 @@ class SplitOptimizer(Optimizer):
         self.parts, self.rest = list(parts), _unsplit(rest or Adam(), "SplitOptimizer.rest")
         self.name = self.rest.name
         self._optimizers = nn.ModuleList(part.optimizer for part in parts)
-        self._fixed = {"lr", *self.rest._settings()}
+        self._fixed = set(self.rest._settings()) - {"name"}
 
     def _labels(self) -> list[str]:
         """A name of its own for each part."""

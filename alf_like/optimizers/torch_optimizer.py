@@ -51,7 +51,7 @@ class TorchOptimizer(Optimizer):
                 self.add_module(key, Hyperparameter(value))
         for hyperparameter in self._followed().values():  # Python's numbers have this precision.
             hyperparameter.double().follow(Progress())
-        self._fixed = {*accepted, *arguments}
+        self._fixed = {*accepted, *arguments} - {"lr", *vars(self)}
 
     @property
     def _kind(self) -> str:

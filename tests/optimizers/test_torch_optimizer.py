@@ -19,10 +19,10 @@ from toy_supervised import NUMBERED, TwoLayers, assert_resumes_in_mid_epoch
 import alf_like
 from alf_like import ConfigError, LossInfo, Prediction, TrainingError
 from alf_like.algorithms import PPOAlgorithm
-from alf_like.core.schedulers import LinearScheduler, Progress
+from alf_like.core.schedulers import LinearScheduler, Progress, StepScheduler
 from alf_like.core.specs import TensorSpec
 from alf_like.data.sources.arrays import arrays
-from alf_like.optimizers import Adam, TorchOptimizer
+from alf_like.optimizers import SGD, Adam, Part, SplitOptimizer, TorchOptimizer
 from alf_like.optimizers._assignment import Declaration, assign_parameters
 from alf_like.trainers import _interrupts, _live
 
@@ -240,9 +240,11 @@ def test_torchs_own_forms_get_a_message_with_the_right_one(make, form):
         TwoLayers(spec, spec, make())
 
 
-def test_a_setting_that_an_assignment_would_not_change_says_so():
-    with pytest.raises(ConfigError, match=r"Adam.lr cannot be assigned to.* Pass lr=0.01 where"):
-        Adam().lr = 0.01
+def test_an_assignment_that_cannot_take_effect_is_refused():
+    with pytest.raises(ConfigError, match=r"Adam\.lr must be at least 0"):
+        Adam().lr = -1
+    with pytest.raises(ConfigError, match=r"SplitOptimizer\.lr cannot be assigned to"):
+        SplitOptimizer([Part(Adam(), ndim=1)]).lr = 0.1
     with pytest.raises(ConfigError, match=r"TorchOptimizer\.weight_decay cannot be assigned to"):
         TorchOptimizer(torch.optim.SGD).weight_decay = 0.1
 
@@ -279,7 +281,7 @@ def one_batch():
 
 
 def run_full_batch(kind, text="", actions=None, **settings):
-    FullBatch.optimizer = TorchOptimizer(kind, lr=0.02)
+    FullBatch.optimizer = kind if isinstance(kind, nn.Module) else TorchOptimizer(kind, lr=0.02)
     text += """
         TrainerConfig.algorithm_ctor = @FullBatch
         TrainerConfig.data_ctor = @one_batch
@@ -330,6 +332,19 @@ def test_it_takes_no_step_in_an_update_that_is_not_finite(compiles):
     expected = full_batch_loop(torch.optim.Adam, updates=3)
     del expected["follower"]
     assert_has(found[0].state_dict(), expected)
+
+
+@pytest.mark.parametrize("is_torchs", runs.slow_unless([False, True], bool))
+def test_a_rate_can_be_assigned_before_and_during_a_run(is_torchs):
+    optimizer = TorchOptimizer(torch.optim.SGD) if is_torchs else SGD()
+    optimizer.lr = 0.02
+    stopping = StepScheduler("iterations", [(5, 0.02), (8, 0.0)])
+    run_full_batch(optimizer, actions={2: lambda _: setattr(optimizer, "lr", stopping)})
+    expected = full_batch_loop(torch.optim.SGD, updates=5)
+    del expected["follower"]
+    assert_has(runs.saved("run")["weights"], expected)
+    assert "'lr.assigned' changes in training but is not saved" in runs.log("run")
+    assert "Tracing" not in runs.log("run")
 
 
 @pytest.mark.slow
