@@ -100,6 +100,9 @@ class BatchedEnvironment:
         """One environment without its wrappers, if it is an object in this process."""
         return None
 
+    def _render_modes(self) -> list[str]:
+        return []
+
     def _render(self) -> Any:
         """What the first environment's `render` returns."""
         raise NotImplementedError

@@ -99,6 +99,7 @@ class RLStage(Stage):
         called = {selector for _, selector in gin_session.calls().keys() - earlier}
         self.environment_selectors = {name for name in called if not name.startswith("alf_like.")}
         self._session.status.fields["env_name"] = environment._name
+        self._session.status.fields["render_modes"] = environment._render_modes()
         return environment
 
     def _planned_work(self, window: Window | None, length: int) -> float:
@@ -178,6 +179,7 @@ class RLStage(Stage):
         with isolated_streams():
             seed, size = session.start.seed, config.num_eval_episodes
             environment = session.enter_context(evaluation_environment(ctor, interface, seed, size))
+        session.status.fields["render_modes"] = environment._render_modes()  # `play` takes this.
         if match is not None:  # An opponent that cannot play says so now, and not after training.
             with isolated_streams():
                 match.begin(environment, 0, [0])
