@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from alf_like._capture import cpu
+from alf_like._capture import cpu, self_check
 from alf_like._capture.step import CaptureMode
 from alf_like._distributed.actors.messages import Delivery, Order, Plan, Weights
 from alf_like._runtime.agent import Agent, bytes_of
@@ -68,7 +68,7 @@ class RolloutWorker:
             self._cleanup.enter_context(environment)
             self._agent = agent = recipe.agent_ctor()
         agent.algorithm.num_environments = plan.num_environments
-        mode = CaptureMode(recipe.compiles and cpu.has_compiler())
+        mode = CaptureMode(recipe.compiles and cpu.has_compiler() and not self_check.obstacle())
         stream = Stream(derive_seed(seed, "acting"))
         self._rollout = Rollout(agent, environment, recipe.settings, stream, mode, ids.start)
         if rows is not None:
