@@ -4,6 +4,14 @@ from alf_like._storage.run_folder import read_status
 from alf_like.algorithms.base import Algorithm
 from alf_like.bin._command import program, quoted
 from alf_like.trainers import Run
+from alf_like.workflow._play import screen
+
+
+def _showing(render_modes: list[str]) -> str:
+    """The flags with which `play` can show such an environment on this machine."""
+    if screen.opens_window(render_modes):
+        return "--render" if screen.has_display() else screen.FILM_FLAGS
+    return "--render" if "human" in render_modes else ""
 
 
 def print_closing(run: Run, algorithm: type[Algorithm]) -> None:
@@ -20,5 +28,6 @@ def print_closing(run: Run, algorithm: type[Algorithm]) -> None:
         print(f"Finished after {run.env_steps:,} environment steps{next(found, '')}.")
     name, _, flags = algorithm.closing_command.partition(" ")
     label = "Play it:" if name == "play" else "Use it:"
-    print(f"  {label:16}{program('alf-like')} {name} --root_dir {root} {flags}")
+    flags = flags.replace("--render", _showing(status.get("render_modes", [])))
+    print(f"  {label:16}{program('alf-like')} {name} --root_dir {root} {flags}".rstrip())
     print(f"  See the curves: {program('tensorboard')} --logdir {root}")

@@ -36,6 +36,8 @@ class Pool(gymnasium.vector.VectorEnv[Any, Any, Any]):
         limit: A time limit to enforce, since some of EnvPool's environments ignore theirs.
     """
 
+    metadata = {"render_modes": ["rgb_array"]}
+
     def __init__(self, make: Callable[[list[int]], Any], spec: Any, limit: int | None) -> None:
         self.num_envs = size = spec.config.num_envs
         self.single_observation_space = spec.observation_space

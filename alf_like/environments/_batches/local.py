@@ -160,6 +160,9 @@ class LocalEnvironment(InProcessEnvironment):
     def _unwrapped(self, row: int) -> Any:
         return self._resumables[row].env.unwrapped
 
+    def _render_modes(self) -> list[str]:
+        return list(self._resumables[0].env.metadata.get("render_modes") or ())
+
     def _render(self) -> Any:
         return self._resumables[0].env.render()
 

@@ -182,6 +182,9 @@ class VectorEnvironment(InProcessEnvironment):
         self._is_lost = False
         return []
 
+    def _render_modes(self) -> list[str]:
+        return list(self._env.metadata.get("render_modes") or ())
+
     def _render(self) -> Any:
         frames = self._env.render()
         return None if frames is None else frames[0]

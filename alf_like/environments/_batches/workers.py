@@ -125,6 +125,9 @@ class WorkerEnvironment(BatchedEnvironment):
     def _set_attributes(self, values: Mapping[str, float]) -> None:
         self._call([("_set_attributes", values)] * len(self._workers))
 
+    def _render_modes(self) -> list[str]:
+        return self._call([("_render_modes",)] * len(self._workers))[0]
+
     def _render(self) -> Any:
         return self._call([("_render",)] * len(self._workers))[0]
 

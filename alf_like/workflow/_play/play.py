@@ -1,9 +1,11 @@
 """Plays a checkpoint's policy, and shows, films or records the episodes."""
 
 import contextlib
+import functools
 import importlib.util
 import statistics
 import sys
+from collections.abc import Callable
 from typing import Any
 
 import gymnasium
@@ -18,6 +20,7 @@ from alf_like.environments.batched import BatchedEnvironment, _Episode
 from alf_like.trainers._evaluation.episodes import Evaluator, evaluation_environment
 from alf_like.trainers._evaluation.match import GAME_TAGS, match_for
 from alf_like.workflow._loading import loaded_run
+from alf_like.workflow._play import screen
 from alf_like.workflow._play.person import Left, Person
 from alf_like.workflow._play.recording import Recording, writable_new_file
 from alf_like.workflow._play.video import filming, video_path
@@ -37,11 +40,6 @@ def _frame_rate(environment: BatchedEnvironment) -> float:
 
 
 def _frame(environment: BatchedEnvironment) -> Any:
-    modes = getattr(environment._unwrapped(0), "metadata", {}).get("render_modes")
-    if modes and "rgb_array" not in modes:
-        raise ConfigError(
-            f"--record_file needs the render_mode 'rgb_array', and there is only {modes}."
-        )
     try:
         return environment._render()
     except NotImplementedError:
@@ -49,8 +47,34 @@ def _frame(environment: BatchedEnvironment) -> Any:
     except Exception as error:
         raise ConfigError(
             f"the environment cannot draw a frame ({type(error).__name__}: {error}). Gymnasium's "
-            "classic tasks need the 'render' extra, and MuJoCo needs EGL or MUJOCO_GL=osmesa."
+            "classic tasks need the 'render' extra, and MuJoCo needs EGL or OSMesa. "
+            + screen.OPENGL_REMEDY
         ) from None
+
+
+def _drawing(build: Callable[..., BatchedEnvironment], is_filmed: bool) -> BatchedEnvironment:
+    """The environment for a window or a film. One that draws nothing says first what it needs."""
+    with build(num_workers=0) as plain:
+        modes, is_mujoco = plain._render_modes(), hasattr(plain._unwrapped(0), "mujoco_renderer")
+    if not is_filmed:
+        screen.check_window(modes, is_mujoco)
+    elif modes and "rgb_array" not in modes:
+        raise ConfigError(
+            f"--record_file needs the render_mode 'rgb_array', and there is only {modes}."
+        )
+    elif is_mujoco:
+        screen.check_mujoco_can_film()
+    with contextlib.ExitStack() as if_refused:
+        try:
+            environment = build(num_workers=0, render_mode="rgb_array" if is_filmed else "human")
+        except gymnasium.error.DependencyNotInstalled as error:
+            if importlib.util.find_spec("pygame"):
+                raise ConfigError(str(error)) from None
+            raise _missing_extra("drawing", "render") from None
+        if_refused.push(environment)
+        screen.check_pygame_is_seen()
+        if_refused.pop_all()
+    return environment
 
 
 def play(
@@ -71,6 +95,8 @@ def play(
             "--render shows a window, and --record_file needs none. Give one of them."
         )
     film = None if record_file is None else video_path(record_file)
+    if film:
+        screen.prepare_filming()
     with loaded_run(root_dir, checkpoint) as loaded:
         agent, config = loaded.agent, loaded.config
         if (opponent or opponent_side) and not is_game(agent.interface.observation_spec):
@@ -81,16 +107,11 @@ def play(
         player = _OPPONENTS[opponent]() if opponent else config.opponent
         match = match_for(agent.interface, player, _POLICY_SIDES[opponent_side or "both"])
         size = 1 if render or film or opponent == "human" else num_episodes
-        mode = "human" if render else "rgb_array" if film else None
-        try:
-            with using_defaults(agent.algorithm.defaults):
-                environment = evaluation_environment(
-                    create_environment, agent.interface, seed, size, render_mode=mode
-                )
-        except gymnasium.error.DependencyNotInstalled as error:
-            if importlib.util.find_spec("pygame"):
-                raise ConfigError(str(error)) from None
-            raise _missing_extra("drawing", "render") from None
+        build = functools.partial(
+            evaluation_environment, create_environment, agent.interface, seed, size
+        )
+        with using_defaults(agent.algorithm.defaults):
+            environment = _drawing(build, film is not None) if render or film else build()
         with environment, contextlib.ExitStack() as cleanup:
             limit = config.max_eval_episode_steps
             recording = Recording(environment, path) if path else None

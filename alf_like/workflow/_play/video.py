@@ -3,8 +3,6 @@
 import contextlib
 import fractions
 import importlib.util
-import os
-import sys
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -25,10 +23,6 @@ def video_path(name: str) -> Path:
     path = output_path(name, [".mp4", ".gif"], _FLAG)
     if path.suffix.lower() == ".mp4" and importlib.util.find_spec("av") is None:
         raise _missing_extra("MP4", "video", otherwise="a .gif does not")
-    os.environ.setdefault("SDL_AUDIODRIVER", "dummy")
-    os.environ.setdefault("SDL_VIDEODRIVER", "dummy")
-    if sys.platform == "linux" and not os.environ.get("DISPLAY"):
-        os.environ.setdefault("MUJOCO_GL", "egl")
     return path
 
 
