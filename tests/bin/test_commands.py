@@ -106,6 +106,7 @@ def test_play_uses_the_evaluation_environment_and_reports_success(play):
 
 
 def test_play_renders_each_step(trained, play, monkeypatch):
+    monkeypatch.setenv("SDL_VIDEODRIVER", "dummy")
     modes = []
     render = "gymnasium.envs.classic_control.CartPoleEnv.render"
     monkeypatch.setattr(render, lambda env: modes.append(env.render_mode))
@@ -114,6 +115,7 @@ def test_play_renders_each_step(trained, play, monkeypatch):
 
 
 def test_rendering_without_its_extra_says_how_to_install_it(trained, play, monkeypatch):
+    monkeypatch.setenv("SDL_VIDEODRIVER", "dummy")
     monkeypatch.setitem(sys.modules, "pygame", None)
     assert '".[render]"' in play("--root_dir", trained, "--render", code=2)
 
