@@ -22,7 +22,7 @@ class _Tracker(Callback):
         if trainer.rank == 0:
             session, name = trainer._session, type(self).__name__
             self._link = TrackerLink(session, name, self._library, self._arguments, self._timeout)
-            session.callback(delattr, self, "_link")
+            session.callback(setattr, self, "_link", None)
 
     def on_scalars(self, trainer: Any, scalars: dict[str, float], step: int) -> None:
         if self._link is not None:  # A run can be stopped before it has started.

@@ -14,11 +14,12 @@ LOCAL_AND_SILENT = {
     "WANDB_X_DISABLE_META": "true",
     "MLFLOW_DISABLE_TELEMETRY": "true",
     "MLFLOW_TRACKING_URI": "sqlite:///mlflow.db",
+    "MLFLOW_ALLOW_FILE_STORE": "true",
 }
 
 _READ_MLFLOW = """if True:
-    import json, mlflow
-    client = mlflow.MlflowClient()
+    import json, sys, mlflow
+    client = mlflow.MlflowClient(*sys.argv[1:])
     runs = client.search_runs([found.experiment_id for found in client.search_experiments()])
     print(json.dumps([{
         "name": run.info.run_name,
@@ -73,8 +74,8 @@ def _json_from(*arguments):
     return json.loads(result.stdout)
 
 
-def in_mlflow(name):
-    (run,) = [run for run in _json_from("-c", _READ_MLFLOW) if run["name"] == name]
+def in_mlflow(name, *uri):
+    (run,) = [run for run in _json_from("-c", _READ_MLFLOW, *uri) if run["name"] == name]
     return run | {"curves": {tag: list(map(tuple, c)) for tag, c in run["curves"].items()}}
 
 

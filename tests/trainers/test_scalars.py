@@ -1,6 +1,8 @@
 """`Callback.on_scalars`."""
 
 import random
+import re
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -59,6 +61,17 @@ def test_its_random_draws_do_not_change_training():
     text = f"{NUMBERED}\nTwoLayers.is_noisy = True\nTrainerConfig.data_ctor = @Jittered"
     run, _ = listen(text)
     assert run.weights_sha256 == runs.train("plain", text, **SETTINGS).weights_sha256
+
+
+def test_the_documented_callback_prints_each_evaluation(capsys):
+    page = (Path(__file__).parents[2] / "docs" / "extending" / "callbacks.md").read_text()
+    names = {"alf_like": alf_like, "__name__": __name__}
+    exec(re.search(r"(?s)class PrintReturn.*?(?=```)", page)[0], names)
+    alf_like.configurable(names["PrintReturn"])
+    runs.train("run", RL, callbacks="[@PrintReturn()]", **SETTINGS)
+    wanted = in_tensorboard("run")["eval/Metrics/AverageReturn"]
+    assert capsys.readouterr().out.splitlines() == [f"{step} {value}" for step, value in wanted]
+    assert len(wanted) == 2
 
 
 def test_rank_0_alone_gets_the_means_over_all_ranks():

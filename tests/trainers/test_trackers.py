@@ -229,3 +229,14 @@ def test_trackers_take_odd_scalars_a_pause_and_a_changed_configuration():
     key = "TrainerConfig.num_iterations"
     assert (mlflow["config"][key], mlflow["tags"][key]) == ("3", "9")
     assert "WARNING" not in runs.log("run")
+
+
+@pytest.mark.slow
+@needs_the_libraries
+def test_a_store_that_is_a_folder_takes_a_tag_beside_those_below_it():
+    for length in (3, 6):
+        text = f"{RL}\nMlflowLogger.tracking_uri = 'store'"
+        train(text=text, callbacks="[@MlflowLogger()]", num_iterations=length)
+    wanted = {tag.replace("loss/", "loss_/"): curve for tag, curve in in_tensorboard("run").items()}
+    assert in_mlflow("run", "store")["curves"] == wanted
+    assert any(tag.startswith("loss_/") for tag in wanted)

@@ -7,6 +7,7 @@ import re
 import tempfile
 from pathlib import Path
 from typing import Any
+from urllib.parse import urlparse
 
 from alf_like._storage.scalars import Point
 from alf_like._storage.tracking.job import Job
@@ -41,6 +42,7 @@ class MlflowRun:
 
     def __init__(self, job: Job) -> None:
         os.environ.setdefault("MLFLOW_DISABLE_TELEMETRY", "true")  # It starts with the import.
+        os.environ.setdefault("MLFLOW_ALLOW_FILE_STORE", "true")  # For a URI that is a folder.
         import mlflow
 
         uri = job.arguments["tracking_uri"] or mlflow.get_tracking_uri()
@@ -48,6 +50,7 @@ class MlflowRun:
         self._entities, self._client = mlflow.entities, mlflow.MlflowClient(uri)
         run = self._find_or_create(job)
         self._id, self._last_steps = run.info.run_id, dict[str, int]()
+        self._keys, self._is_folder = dict[str, str](), urlparse(uri).scheme in ("", "file")
         self._stored_keys = set(run.data.metrics)
         self._client.update_run(self._id, "RUNNING")
         self._log_config(job, run.data.params, run.data.tags)
@@ -81,10 +84,23 @@ class MlflowRun:
         self._client.log_batch(self._id, params=params, tags=tags, synchronous=True)
         self._client.log_text(self._id, job.gin_text, "configured.gin")
 
+    def _key_of(self, tag: str) -> str:
+        """In a folder a metric is a file, so `loss` and `loss/actor` cannot both be there."""
+        if tag not in self._keys:
+            key = _key(tag)
+            for other in self._keys.values() if self._is_folder else ():
+                if key.startswith(f"{other}/"):
+                    key = f"{other}_/{key.removeprefix(f'{other}/')}"
+                elif other.startswith(f"{key}/"):
+                    key = f"{key}_"
+            self._keys[tag] = key
+        return self._keys[tag]
+
     def log(self, points: list[Point]) -> None:
         metrics = []
         for point in points:
-            key, step = _key(point.tag), point.step if point.env_steps is None else point.env_steps
+            key = self._key_of(point.tag)
+            step = point.step if point.env_steps is None else point.env_steps
             if key not in self._last_steps:
                 stored = key in self._stored_keys and self._client.get_metric_history(self._id, key)
                 self._last_steps[key] = max((metric.step for metric in stored or ()), default=-1)
