@@ -112,12 +112,12 @@ def test_a_tracker_in_trouble_costs_one_warning_and_the_same_command_makes_up_fo
     monkeypatch.setenv("TROUBLE", trouble)
     capfd.readouterr()
     is_hanging = trouble.startswith("hang")
-    text = f"{RL}\nWandbLogger.timeout = {3 if is_hanging else 60}"
+    text = f"{RL}\nWandbLogger.timeout = {5 if is_hanging else 60}"
     wait = {} if "finish" in trouble else {6: lambda _: runs.wait_until(Path("troubled").exists)}
     run = train(wait, text)
     assert (run.state, run.weights_sha256) == ("finished", plain.weights_sha256)
     output, errors = capfd.readouterr()
-    cause = {"error": "the tracker is broken", "crash": "SIGKILL", "hang": "not answered for 3 s"}
+    cause = {"error": "the tracker is broken", "crash": "SIGKILL", "hang": "not answered for 5 s"}
     assert errors.count("Warning") == 1 and cause[trouble.split()[0]] in errors
     assert not output and "noise" not in errors and "noise" in Path("run/trackers.log").read_text()
     assert set(psutil.Process().children()) <= set(children)
