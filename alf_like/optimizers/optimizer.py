@@ -105,11 +105,18 @@ class Optimizer(nn.Module):
     @staticmethod
     def _why_not(value: Any) -> str | None:
         """The end of the message for a value that is given in place of an `Optimizer`."""
+        items = value if isinstance(value, list | tuple) else [value]
+        held = [getattr(item, "optimizer", item) for item in items]  # A `Part` holds one.
+        if any(isinstance(each, Optimizer) and each is not value for each in held):
+            return (
+                "takes one optimizer. To divide its parameters, write "
+                "SplitOptimizer([Part(optimizer, names=...)], rest=...)."
+            )
         if (form := _torch_form(value)) is None:
             return None
         return (
             f"cannot be one of torch's optimizers itself. Write alf_like.optimizers.{form}, which "
-            "builds it once the parameters exist."
+            f"builds it once the parameters exist. In gin: @{form.replace('(', '(cls=@', 1)}"
         )
 
 

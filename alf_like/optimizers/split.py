@@ -127,7 +127,9 @@ class SplitOptimizer(Optimizer):
                     ),
                     "SplitOptimizer.parts",
                 )
-            title = f"{label}, for {part._conditions()}: {part.optimizer}"
+            borrows = self.rest.gradient_clipping and part.optimizer.gradient_clipping is None
+            clipping = ", clipped as the rest is" if borrows else ""
+            title = f"{label}, for {part._conditions()}{clipping}: {part.optimizer}"
             shares.append(_Share(title, f"part {number}/", part.optimizer, chosen))
             left = {name: p for name, p in left.items() if name not in chosen}
         return [*shares, _Share(f"the rest: {self.rest}", "", self.rest, left)]

@@ -101,6 +101,12 @@ def test_a_choice_of_nothing_is_refused(model, parts, message):
         group_of(model, *(Part(SGD(), **conditions) for conditions in parts))
 
 
+@pytest.mark.parametrize("given", [Part(SGD(), ndim=2), [SGD(), SGD()]], ids=["part", "list"])
+def test_parts_without_a_split_get_a_message_with_the_right_form(given):
+    with pytest.raises(ConfigError, match=r"PPOAlgorithm\.optimizer takes one .* SplitOptimizer"):
+        PPOAlgorithm(BOX, CHOICE, optimizer=given)
+
+
 def test_a_split_within_a_split_is_refused():
     with pytest.raises(ConfigError, match=r"Part\.optimizer cannot be a SplitOptimizer"):
         Part(SplitOptimizer([Part(SGD(), ndim=1)]), ndim=2)
@@ -156,7 +162,8 @@ MUON = f"""{PPO}Part.hidden_matrices = True
 def test_check_shows_who_owns_what():
     lines = runs.check(None, runs.bindings(MUON, num_iterations=1), "run").splitlines()
     start = lines.index("main: in parts")
-    assert lines[start + 2].startswith("  Muon, for hidden_matrices=True: TorchOptimizer(cls=Muon")
+    title = "  Muon, for hidden_matrices=True, clipped as the rest is: TorchOptimizer(cls=Muon"
+    assert lines[start + 2].startswith(title)
     assert lines[start + 3 : start + 5] == [
         f"    {name}.encoder.layers.1.weight (8, 8)" for name in ("actor", "critic")
     ]
