@@ -1,9 +1,8 @@
-"""The batches of an iteration that trains from replay: drawn at random, or in epochs."""
+"""The batches of an iteration that trains from replay: drawn by a sampler, or in epochs."""
 
 from collections.abc import Generator, Iterator
-from typing import cast
+from typing import Any
 
-import numpy as np
 import torch
 
 from alf_like._runtime.agent import Agent
@@ -15,86 +14,86 @@ from alf_like.core import _ranks
 from alf_like.core._streams import Stream
 from alf_like.core.nest import map_structure
 from alf_like.core.time_step import Experience, LossInfo
+from alf_like.data._replay import checks
 
 
 class ReplayBatches(BatchSource):
     is_unroll = False
 
     def __init__(self, agent: Agent, replay: Replay, stream: Stream) -> None:
-        self._agent, self._stream = agent, stream
-        self._settings, self._buffer = replay.settings, replay.buffer
-        self._size, self._prioritized = replay.batch_size, replay.prioritized
-        self._has_demonstrations = replay.demonstrations is not None
-        self._ranks = _ranks.current()
+        self._agent, self._stream, self._ranks = agent, stream, _ranks.current()
+        self._settings, self._buffer, self._size = replay.settings, replay.buffer, replay.batch_size
+        self._epochs, self._samplers = replay.epochs, replay.samplers
         self._all_can_sample = False
-        self._starts = torch.zeros(self._size, dtype=torch.int64)  # Of an epoch's next windows.
-        self._starts_array = self._starts.numpy()
+        self._starts = torch.zeros(self._size, dtype=torch.int64)
+        self._weights = torch.ones(self._size) if self._samplers.weighs else None
         self._prepares = agent.algorithm._overrides("prepare_batch")
+        self.draws_ahead = self._prepares or not self._samplers.compiles  # Of the compiled part.
 
     def batches(self) -> Generator[tuple[Experience | None, int]]:
-        buffer, is_whole = self._buffer, self._settings.whole_replay_buffer_training
+        buffer, count = self._buffer, self._settings.num_updates_per_train_iter
         buffer._catch_up()
-        if not is_whole and not self._can_sample():
+        if self._epochs is None and not self._can_sample():
             return
-        for num_windows in self._epochs() if is_whole else self._draws():
-            batch = None
-            if self._prepares:
-                with self._stream, torch.no_grad():
-                    batch = self._agent.algorithm.prepare_batch(self.read(None))
-            yield batch, num_windows * buffer.window.num_trained
+        for num_windows in self._epochs.batches(count) if self._epochs else self._draws(count):
+            given = self._ahead() if self.draws_ahead else None
+            yield given, num_windows * buffer.window.num_trained
         if self._settings.clear_replay_buffer:
             buffer.clear()
             self._all_can_sample = False
 
     def _can_sample(self) -> bool:
-        can_sample = self._buffer.can_sample or self._has_demonstrations
+        can_sample = self._buffer.can_sample or self._samplers.mixer is not None
         if self._ranks.size == 1:
             return can_sample
         self._all_can_sample = self._all_can_sample or self._ranks.all(can_sample)
         return self._all_can_sample
 
-    def _draws(self) -> Iterator[int]:
-        for _ in range(self._settings.num_updates_per_train_iter):
-            if self._prioritized is not None:
-                self._prioritized.prepare()
+    def _draws(self, count: int) -> Iterator[int]:
+        for _ in range(count):
+            self._samplers.prepare()
             yield self._size
-            if self._prioritized is not None:
-                self._prioritized.finish()
+            self._samplers.finish()
 
-    def _epochs(self) -> Iterator[int]:
-        starts, size = self._buffer.window_starts().numpy(), self._size
-        most = max(self._ranks.gather(len(starts)))  # A rank that joined late has fewer.
-        padding = np.full(most - len(starts) + -most % size, -1)
-        for _ in range(self._settings.num_updates_per_train_iter if most else 0):
-            order = torch.randperm(len(starts), generator=self._stream.generator)
-            parts = np.concatenate([starts[order.numpy()], padding]).reshape(-1, size)
-            for number, part in enumerate(parts):
-                self._starts_array[:] = part
-                yield max(0, min(size, len(starts) - number * size))
+    def _ahead(self) -> Experience:
+        with self._stream, torch.no_grad():
+            if self._prepares:
+                return self._agent.algorithm.prepare_batch(self.read(None))
+            return self._raw_windows(again=False)
+
+    def _raw_windows(self, again: bool) -> Experience:
+        if self._epochs is not None:
+            return self._epochs.read()
+        buffer, sampler, mixer = self._buffer, self._samplers.drawing, self._samplers.mixer
+        starts = sampler.draw(buffer, self._size)
+        checks.check_starts(sampler, buffer, starts, self._size)
+        if mixer is not None:
+            mixer.draw(again)
+        if not again:  # The update may have changed what the sampler draws by.
+            self._starts.copy_(starts)
+            if self._weights is not None:
+                self._weights.copy_(checks.weights(sampler, buffer, starts))
+        raw = buffer.windows(self._starts)
+        if self._samplers.relabelling is not None:
+            raw = checks.relabelled(self._samplers.relabelling, buffer, self._starts, raw)
+        return raw if mixer is None else mixer.mix(raw, self._weights)
 
     @torch.no_grad()
     def read(self, given: Experience | None, again: bool = False) -> Experience:
-        if given is not None:
+        if given is not None and self._prepares:
             return given
-        if self._settings.whole_replay_buffer_training:
-            raw = self._buffer.gather(self._starts)
-        elif self._prioritized is not None:
-            if not again:  # The update has changed the priorities.
-                self._prioritized.draw()
-            raw = self._prioritized.read()
-        else:
-            raw = self._buffer.sample(self._size)
+        raw = self._raw_windows(again) if given is None else given
         if (device := self._agent.device).type != "cpu":
             raw = map_structure(lambda leaf: leaf.to(device), raw)
         return self._agent.with_state(self._agent.transformers.transform_experience(raw))
 
     def reduction(self, info: LossInfo, batch: Experience) -> WindowReduction:
-        window, prioritized = self._buffer.window, self._prioritized
-        importance = None if prioritized is None else prioritized.importance.to(self._agent.device)
-        return WindowReduction(info, batch.valid, window.burn_in, window.num_trained, importance)
+        window = self._buffer.window
+        weights = None if self._weights is None else self._weights.to(self._agent.device)
+        return WindowReduction(info, batch.valid, window.burn_in, window.num_trained, weights)
 
     def note(self, batch: Experience, outcome: Outcome, summarize_batch: bool) -> None:
-        if self._prioritized is not None:
-            self._prioritized.note(batch, cast(WindowReduction, outcome.reductions[0]))
+        reduction: Any = outcome.reductions[0]
+        self._samplers.note(self._starts, batch, reduction)
         if summarize_batch:
             summarize_steps(batch)

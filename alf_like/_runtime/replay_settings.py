@@ -9,6 +9,7 @@ from alf_like.algorithms.base import Algorithm
 from alf_like.core.checks import Count, PositiveCount, Range
 from alf_like.core.errors import ConfigError
 from alf_like.core.time_step import Window
+from alf_like.data.sampler import Sampler
 
 _DEFAULT_STEPS = 100_000
 
@@ -24,6 +25,7 @@ class ReplaySettings:
     clear_replay_buffer: bool | None = by_algorithm(None)
     replay_buffer_length: Count | None = by_algorithm(None)
     priority_replay: bool = False
+    sampler_ctor: Callable[..., Sampler] | None = by_algorithm(None)
     demonstrations: _Demonstrations | Sequence[_Demonstrations] = ()
 
 
@@ -45,6 +47,12 @@ def replay_window(settings: ReplaySettings, algorithm: Algorithm) -> Window:
         "mini_batch_length",
     )
     chosen = next((f"TrainerConfig.{name}" for name in ways if getattr(settings, name)), None)
+    if is_whole and settings.sampler_ctor:
+        raise ConfigError(
+            f"a sampler draws windows, but {kind} is set to take each once. Unset "
+            "TrainerConfig.sampler_ctor, or set whole_replay_buffer_training = False.",
+            "TrainerConfig.sampler_ctor",
+        )
     if is_whole and (settings.priority_replay or settings.demonstrations):
         raise ConfigError(
             f"{chosen} changes which windows are drawn, but whole_replay_buffer_training takes "

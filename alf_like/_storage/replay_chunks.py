@@ -7,7 +7,8 @@ from typing import Any
 
 from alf_like._storage.checkpoints import Damaged
 from alf_like._storage.files import sync_folder, write_durably
-from alf_like.data.replay_buffer import ReplayBuffer, _Ring
+from alf_like.data._replay.rings import Ring
+from alf_like.data.replay_buffer import ReplayBuffer
 
 _CHUNK_BYTES = 64 * 2**20
 
@@ -23,7 +24,7 @@ def _ring_name(chunk: Chunk) -> str:
     return chunk.get("ring", "steps")
 
 
-def _in_use(chunks: Iterable[Chunk], rings: dict[str, _Ring]) -> list[Chunk]:
+def _in_use(chunks: Iterable[Chunk], rings: dict[str, Ring]) -> list[Chunk]:
     return [chunk for chunk in chunks if chunk["stop"] > rings[_ring_name(chunk)].in_use.start]
 
 
@@ -56,7 +57,7 @@ class ReplayChunks:
             sync_folder(self._folder)
         return list(self._saved)
 
-    def _write(self, name: str, ring: _Ring, start: int, stop: int) -> None:
+    def _write(self, name: str, ring: Ring, start: int, stop: int) -> None:
         pieces, digest = ring.memory(start, stop), hashlib.sha256()
         for piece in pieces:
             digest.update(piece)

@@ -3,6 +3,7 @@
 from alf_like.data.demonstrations import Episode, load_demonstrations, save_demonstrations
 from alf_like.data.replay_buffer import ReplayBuffer
 from alf_like.data.reward_noise import RewardNoise
+from alf_like.data.sampler import Sampler
 from alf_like.data.transformers import (
     DataTransformer,
     FrameStacker,
@@ -21,6 +22,7 @@ __all__ = [
     "RewardClipping",
     "RewardNoise",
     "RewardScaling",
+    "Sampler",
     "Unroll",
     "load_demonstrations",
     "save_demonstrations",

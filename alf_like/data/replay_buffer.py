@@ -1,6 +1,6 @@
 """A preallocated ring of raw steps that holds each observation once."""
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
@@ -10,22 +10,9 @@ from alf_like.core._configurable import configurable
 from alf_like.core._table import Table
 from alf_like.core.nest import flatten, map_structure
 from alf_like.core.time_step import Experience, Window
+from alf_like.data._replay import checks
 from alf_like.data._replay.priorities import Priorities
-from alf_like.data._replay.ring_copy import RingCopy
-
-
-class _Ring(NamedTuple):
-    """Rows that never change once they are `in_use`. Row r lies at r modulo their number."""
-
-    rows: np.ndarray[Any, Any]
-    in_use: range
-
-    def memory(self, start: int, stop: int) -> list[memoryview]:
-        """The storage of rows `start` to `stop - 1`: two pieces if they wrap around."""
-        first = start % len(self.rows)
-        last = first + stop - start
-        pieces = [self.rows[first:last], self.rows[: max(0, last - len(self.rows))]]
-        return [piece.reshape(-1).data for piece in pieces if len(piece)]
+from alf_like.data._replay.rings import Ring, RingCopy, place_among
 
 
 @configurable(denylist=["spec", "num_environments", "max_length", "window", "history"])
@@ -34,7 +21,8 @@ class ReplayBuffer:
 
     Rows are numbered from the start of the run; row r holds one step of every environment. Rows
     `oldest` to `count - 1` are complete. Row `count` has the newest time step, and no action yet.
-    Reading is tensor maths on fixed tensors, so it compiles along with the update.
+    A step's position is `row * num_environments + environment`. Reading is tensor maths on fixed
+    tensors, so it compiles along with the update.
 
     Args:
         spec: The specs of one step.
@@ -42,6 +30,13 @@ class ReplayBuffer:
         history: How many steps before a window the data transformers need.
         enable_checkpoint: Whether checkpoints hold the contents. Without them a resumed run starts
             with an empty buffer, and so is not exact.
+
+    Attributes:
+        first: The oldest position, as a 0-d tensor, like the next two.
+        end: The position after the complete rows.
+        num_starts: How many positions, from `first` on, start a window.
+        capacity: No two stored positions are equal modulo this.
+        lead: How many steps a window has before its start. They may be older than `first`.
     """
 
     # The counters stay out of the dictionary, so the check before a compiled update finds that
@@ -61,15 +56,15 @@ class ReplayBuffer:
         self.max_length = max_length
         self.window = window
         self.oldest = self.count = 0
-        self._batch_size = num_environments
-        # Rows before the oldest serve as history and burn-in, but start no window.
-        self._lead = history + window.burn_in
-        self._capacity = self._lead + max_length + 1
+        self.num_environments = num_environments
+        self.lead = history + window.burn_in
+        self._capacity = self.lead + max_length + 1
+        self.capacity = self._capacity * num_environments
         self._table = Table(spec, (self._capacity, num_environments))
         self._steps: Experience = map_structure(lambda x: x.flatten(0, 1), self._table.tensors)
         self._cursor_array = np.zeros(3, np.int64)
-        self._use_cursor(torch.from_numpy(self._cursor_array))
-        offsets = torch.arange(-self._lead, window.length + window.look_ahead).unsqueeze(1)
+        self.first, self.end, self.num_starts = torch.from_numpy(self._cursor_array)
+        offsets = torch.arange(-self.lead, window.length + window.look_ahead).unsqueeze(1)
         self._offsets = offsets * num_environments
         self._is_trained = (offsets >= 0) & (offsets < window.num_trained)
         self._copy: RingCopy | None = None
@@ -78,7 +73,7 @@ class ReplayBuffer:
 
     def _prioritize(self, batch_size: int, are_equal: bool = False) -> Priorities:
         """Keep a priority for each window from now on. Equal ones are neither saved nor loaded."""
-        self._priorities = Priorities(self._capacity * self._batch_size, batch_size)
+        self._priorities = Priorities(self.capacity, batch_size)
         self._saved_priorities = None if are_equal else self._priorities
         self._move_cursor(self.oldest, self.count)
         return self._priorities
@@ -87,22 +82,16 @@ class ReplayBuffer:
         """Sample from a copy on `device`, which `_catch_up` keeps up to date."""
         self._copy = RingCopy(self._table, device)
         self._steps = map_structure(lambda leaf: leaf.flatten(0, 1), self._copy.tensors)
-        self._use_cursor(self._cursor.to(device, copy=True))
         self._offsets, self._is_trained = self._offsets.to(device), self._is_trained.to(device)
-
-    def _use_cursor(self, cursor: Tensor) -> None:
-        self._cursor = cursor
-        self._first, self._end, self._num_starts = cursor  # These count steps, not rows.
 
     def _catch_up(self) -> None:
         if self._copy is not None:
             self._copy.catch_up(self.count)
-            self._cursor.copy_(torch.from_numpy(self._cursor_array))
 
     @property
     def size(self) -> int:
         """The number of steps held, fillers included, summed over environments."""
-        return (self.count - self.oldest) * self._batch_size
+        return (self.count - self.oldest) * self.num_environments
 
     @property
     def can_sample(self) -> bool:
@@ -137,7 +126,7 @@ class ReplayBuffer:
     def _move_cursor(self, oldest: int, count: int) -> None:
         self.oldest, self.count = oldest, count
         num_starts = count - oldest - self.window.length - self.window.look_ahead + 1
-        cursor, batch_size = self._cursor_array, self._batch_size
+        cursor, batch_size = self._cursor_array, self.num_environments
         cursor[0] = oldest * batch_size
         cursor[1] = count * batch_size
         cursor[2] = num_starts * batch_size
@@ -146,32 +135,45 @@ class ReplayBuffer:
 
     def sample(self, batch_size: int) -> Experience:
         """Uniformly drawn windows of complete rows: `[history + window steps, batch_size]`."""
-        draws = torch.rand(batch_size, dtype=torch.float64)
-        starts = (draws.to(self._cursor.device) * self._num_starts).long() + self._first
-        return self._windows(starts)
+        return self.windows(self.starts_at(torch.rand(batch_size, dtype=torch.float64)))
 
-    def _windows(self, starts: Tensor) -> Experience:
-        """The windows at `starts`, all of whose rows must be complete."""
-        return self._read(starts.to(self._cursor.device) + self._offsets, self._is_trained)
+    def starts_at(self, shares: Tensor) -> Tensor:
+        """The starts of the windows that lie these shares of the way from oldest to newest."""
+        return self.first + place_among(self.num_starts, shares)
+
+    def windows(self, starts: Tensor) -> Experience:
+        """The raw windows at `[B]` starts, all of whose rows must be complete."""
+        return self._read(starts.to(self._offsets.device) + self._offsets, self._is_trained)
+
+    def later(self, positions: Tensor, steps: Tensor | int) -> Tensor:
+        """The positions `steps` on in the same environment, or its newest if that is nearer."""
+        newest = self.end + positions % self.num_environments
+        return torch.minimum(positions + steps * self.num_environments, newest)
+
+    def read(self, positions: Tensor) -> Experience:
+        """The raw steps at positions of any shape. The newest have no action, and are not valid."""
+        checks.check_read(self, positions)
+        device = self._offsets.device
+        return self._read(positions.to(device), (positions < self.end).to(device))
 
     def window_starts(self) -> Tensor:
         """Positions for `gather` whose windows train on each step in the buffer once."""
         rows = torch.arange(self.oldest, self.count, self.window.num_trained).unsqueeze(1)
-        return (rows * self._batch_size + torch.arange(self._batch_size)).flatten()
+        return (rows * self.num_environments + torch.arange(self.num_environments)).flatten()
 
     def gather(self, starts: Tensor) -> Experience:
         """The windows at `starts`. A start of -1 is padding, and has no valid step."""
-        starts = starts.to(self._cursor.device)
-        positions, end = starts + self._offsets, self._end
+        starts, end = starts.to(self._offsets.device), self.end.to(self._offsets.device)
+        positions = starts + self._offsets
         needed_ahead = max(1, self.window.bootstraps + self.window.look_ahead)
-        has_future = positions + (needed_ahead - 1) * self._batch_size < end
+        has_future = positions + (needed_ahead - 1) * self.num_environments < end
         # Steps that do not exist repeat a real one, so that no stale memory reaches the maths.
-        newest = end + starts % self._batch_size
+        newest = end + starts % self.num_environments
         positions = torch.where(starts >= 0, torch.minimum(positions, newest), newest)
         return self._read(positions, self._is_trained & has_future & (starts >= 0))
 
     def _read(self, positions: Tensor, wanted: Tensor) -> Experience:
-        index = positions % (self._capacity * self._batch_size)
+        index = positions % self.capacity
         steps: Experience = map_structure(lambda leaf: leaf[index], self._steps)
         return steps._replace(valid=wanted & ~steps.time_step.is_last())
 
@@ -191,13 +193,13 @@ class ReplayBuffer:
         if self._copy is not None:
             self._copy.invalidate()
 
-    def _rings(self) -> dict[str, _Ring]:
+    def _rings(self) -> dict[str, Ring]:
         """What a checkpoint saves in chunks."""
-        rows = range(max(0, self.oldest - self._lead), self.count)
-        return {"steps": _Ring(self._table.bytes, rows)}
+        rows = range(max(0, self.oldest - self.lead), self.count)
+        return {"steps": Ring(self._table.bytes, rows)}
 
     def _forget(self) -> None:
         """Start again from nothing, after the saved rows turned out to be unusable."""
-        self._table.bytes[: self._lead + 1] = 0
-        self._table.bytes[self._capacity - self._lead :] = 0
+        self._table.bytes[: self.lead + 1] = 0
+        self._table.bytes[self._capacity - self.lead :] = 0
         self._move_cursor(0, 0)

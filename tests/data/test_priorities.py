@@ -71,7 +71,8 @@ def test_a_compiled_tree_has_the_bits_of_an_eager_one():
 
 def draw(priorities, count, beta=0.0, is_used=EVERY):
     priorities.prepare()
-    return priorities.draw((torch.arange(count) + 0.5).double() / count, beta, is_used)
+    slots = priorities.draw((torch.arange(count) + 0.5).double() / count)
+    return slots, priorities.importance(slots, beta, is_used)
 
 
 def chances(priorities):

@@ -21,7 +21,7 @@ from torch import nn
 import alf_like
 from alf_like import AlgStep, ConfigError, LossInfo, TrainingError
 from alf_like._runtime.losses import WindowReduction
-from alf_like._runtime.prioritized import _window_priority
+from alf_like._runtime.prioritized import window_priority
 from alf_like.data import Episode, save_demonstrations
 from alf_like.optimizers import SGD
 
@@ -92,7 +92,7 @@ def test_a_window_mixes_the_highest_and_the_mean_priority_of_its_valid_steps():
     valid = torch.tensor([[0, 0], [1, 1], [1, 0], [1, 1], [0, 0]]).bool()
     priority = torch.tensor([[1.0, 2.0], [2.0, torch.nan], [6.0, 4.0]])
     reduction = WindowReduction(LossInfo(priority, priority=priority), valid, 1, 3)
-    assert _window_priority(reduction, 0.9).tolist() == pytest.approx([5.7, 3.9])
+    assert window_priority(reduction, 0.9).tolist() == pytest.approx([5.7, 3.9])
 
 
 @both_paths

@@ -12,7 +12,9 @@ from alf_like.core._table import Table, row_bytes
 from alf_like.core.errors import ConfigError, TrainingError, _suggest
 from alf_like.core.nest import flatten, flatten_with_names
 from alf_like.core.time_step import EpisodeLayout, Experience, StepType, Window
-from alf_like.data.replay_buffer import ReplayBuffer, _Ring
+from alf_like.data._replay import checks
+from alf_like.data._replay.rings import Ring, place_among
+from alf_like.data.replay_buffer import ReplayBuffer
 
 
 def _constant_leaves(spec: Experience, layout: EpisodeLayout) -> dict[int, str]:
@@ -65,7 +67,7 @@ class EpisodeBuffer(ReplayBuffer):
         self._running = np.full(num_environments, -1)
         # The positions of each episode's first and last step, and each position's slot.
         self._spans = np.zeros((self._num_slots, 2), np.int64)
-        self._slots = np.zeros(self._capacity * num_environments, np.int64)
+        self._slots = np.zeros(self.capacity, np.int64)
         self._drawable = np.zeros(2, np.int64)  # The first episode to draw, and how many.
         self._span_tensor, self._slot_tensor, self._drawable_tensor = map(
             torch.from_numpy, (self._spans, self._slots, self._drawable)
@@ -77,7 +79,7 @@ class EpisodeBuffer(ReplayBuffer):
 
     def add(self, rows: Any) -> None:
         """Append an unroll `[T + 1, B]`, as a nest of tensors."""
-        leaves, size = flatten(rows), self._batch_size
+        leaves, size = flatten(rows), self.num_environments
         constants = [leaves[number].numpy() for number in self._constant]
         step_types = rows.time_step.step_type.numpy()[:-1]  # The last step is not complete yet.
         before = self._table.arrays.time_step.step_type[(self.count - 1) % self._capacity]
@@ -111,12 +113,12 @@ class EpisodeBuffer(ReplayBuffer):
         for array, value in zip(self._episodes.arrays, values):
             array[slot] = value
         self._spans[slot] = position
-        self._running[position % self._batch_size] = self._num_episodes
+        self._running[position % self.num_environments] = self._num_episodes
         self._num_episodes += 1
 
     def _drop_first(self, last_position: int) -> None:
         self._first_episode += 1
-        self.oldest = max(self.oldest, int(last_position) // self._batch_size + 1 + self._lead)
+        self.oldest = max(self.oldest, int(last_position) // self.num_environments + 1 + self.lead)
 
     def _check_unchanged(self, slot: int, values: list[Any]) -> None:
         for name, array, value in zip(self._constant.values(), self._episodes.arrays, values):
@@ -130,8 +132,8 @@ class EpisodeBuffer(ReplayBuffer):
                 )
 
     def _note_newest(self) -> None:
-        start = self.count % self._capacity * self._batch_size
-        self._slots[start : start + self._batch_size] = self._running % self._num_slots
+        start = self.count % self._capacity * self.num_environments
+        self._slots[start : start + self.num_environments] = self._running % self._num_slots
 
     def _move_cursor(self, oldest: int, count: int) -> None:
         super()._move_cursor(oldest, count)
@@ -143,21 +145,27 @@ class EpisodeBuffer(ReplayBuffer):
         )
         self._drawable[:] = self._first_episode + low, max(0, high - low)
 
-    def sample(self, batch_size: int) -> Experience:
+    def starts_at(self, shares: Tensor) -> Tensor:
         if not self._layout.whole:
-            return super().sample(batch_size)
+            return super().starts_at(shares)
         first, count = self._drawable_tensor
-        slots = (torch.rand(batch_size, dtype=torch.float64) * count).long() + first
-        starts, ends = self._span_tensor[slots % self._num_slots].unbind(1)
+        return self._span_tensor[(first + place_among(count, shares)) % self._num_slots, 0]
+
+    def windows(self, starts: Tensor) -> Experience:
+        if not self._layout.whole:
+            return super().windows(starts)
+        begins, ends = self._span_tensor[self._slot_tensor[starts % self.capacity]].unbind(1)
+        problem = (
+            "the algorithm trains on whole episodes, and the sampler drew a position{} that begins "
+            "none. buffer.starts_at(shares) gives those that do."
+        )
+        checks.require(starts == begins, starts, problem)
         positions = starts + self._offsets
         return self._read(positions, self._is_trained & (positions <= ends))
 
-    def _windows(self, starts: Tensor) -> Experience:
-        return self._read(starts + self._offsets, self._is_trained)
-
     def _read(self, positions: Tensor, wanted: Tensor) -> Experience:
         steps = super()._read(positions, wanted)
-        slots = self._slot_tensor[positions % len(self._slot_tensor)]
+        slots = self._slot_tensor[positions % self.capacity]
         leaves = flatten(steps._replace(valid=()))  # type: ignore[arg-type]
         for number, constant in zip(self._constant, self._constants):
             leaves.insert(number, constant[slots])
@@ -173,7 +181,7 @@ class EpisodeBuffer(ReplayBuffer):
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        spans, size = state["spans"].tolist(), self._batch_size
+        spans, size = state["spans"].tolist(), self.num_environments
         self.oldest, self._first_episode = state["oldest"], state["first_episode"]
         self._num_episodes = self._first_episode + len(spans)
         self._running[:] = state["running"]
@@ -188,8 +196,8 @@ class EpisodeBuffer(ReplayBuffer):
         super().load_state_dict(state | {"oldest": self.oldest})
         self._note_newest()
 
-    def _rings(self) -> dict[str, _Ring]:
-        episodes = _Ring(self._episodes.bytes, range(self._first_episode, self._num_episodes))
+    def _rings(self) -> dict[str, Ring]:
+        episodes = Ring(self._episodes.bytes, range(self._first_episode, self._num_episodes))
         return super()._rings() | ({"episodes": episodes} if self._constant else {})
 
     def _forget(self) -> None:

@@ -1,12 +1,10 @@
 """The chances of a replay buffer's windows (Schaul et al., 2016)."""
 
-import math
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from alf_like.core.errors import TrainingError
 from alf_like.data._replay.sum_tree import SumTree
 
 
@@ -15,7 +13,7 @@ class Priorities:
 
     Positions count steps from the start of the run, and a slot is a position modulo `capacity`,
     as in the buffer. A new window gets the highest weight so far, so that it is soon drawn. `draw`
-    and `update` compile along with an update, between `prepare` and `check`.
+    and `update` compile along with an update, after `prepare`.
     """
 
     def __init__(self, capacity: int, batch_size: int) -> None:
@@ -47,20 +45,20 @@ class Priorities:
             self._tree.fill(start, self._capacity, weights[:room])
             self._tree.fill(0, count - room, weights[room:])
 
-    def draw(self, shares: Tensor, beta: Tensor, is_used: Tensor) -> tuple[Tensor, Tensor]:
-        """The slots at `shares` of the total, and importance weights that reach 1 where used."""
-        slots = self._tree.draw(shares)
+    def draw(self, shares: Tensor) -> Tensor:
+        """The slots at these shares, from 0 to 1, of the total weight."""
+        return self._tree.draw(shares)
+
+    def importance(self, slots: Tensor, beta: Tensor, is_used: Tensor) -> Tensor:
+        """Factors that undo the chances of the slots that are used. The largest is 1."""
         weights = self._tree.weights[slots].float()
-        return slots, (torch.where(is_used, weights, torch.inf).amin() / weights) ** beta
+        factors = (torch.where(is_used, weights, torch.inf).amin() / weights) ** beta
+        return torch.where(is_used, factors, 1)
 
     def update(self, slots: Tensor, weights: Tensor, is_used: Tensor) -> None:
         weights = torch.where(is_used, weights, 0)
         self._tree.set(torch.where(is_used, slots, self._capacity), weights)
         self._highest.copy_(torch.maximum(self._highest, weights.amax()))
-
-    def check(self) -> None:
-        if not math.isfinite(self._highest.item()):
-            raise TrainingError("LossInfo.priority has a negative number, a NaN or an infinity.")
 
     def state_dict(self) -> dict[str, Any]:
         slots = torch.arange(self._first, self._end) % self._capacity

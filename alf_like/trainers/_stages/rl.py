@@ -19,7 +19,7 @@ from alf_like._runtime.collector import Collector, Source, episode_tags
 from alf_like._runtime.demonstration_steps import demonstration_steps
 from alf_like._runtime.learner import BatchSource
 from alf_like._runtime.prioritized import PrioritySettings
-from alf_like._runtime.replay import Replay
+from alf_like._runtime.replay import Replay, build_sampler
 from alf_like._runtime.replay_batches import ReplayBatches
 from alf_like._runtime.replay_settings import ReplaySettings, replay_length, replay_window
 from alf_like._runtime.rollout import Rollout, RolloutSettings
@@ -149,8 +149,22 @@ class RLStage(Stage):
                 shown = demonstration_steps(sources, self.agent.interface, folders)
         settings, priority = part_of(config, ReplaySettings), part_of(config, PrioritySettings)
         unroll, size, mode = self.collector.latest, config.mini_batch_size, self.mode
+        with isolated_streams(derive_seed(self._session.start.seed, "sampler")):
+            sampler = build_sampler(config.sampler_ctor)
+        if sampler is not None:  # There its hyperparameters follow their schedules.
+            self.agent.add_module("sampler", sampler)
         return Replay(
-            self.agent, unroll, settings, priority, window, length, size, stream, mode, shown
+            self.agent,
+            unroll,
+            settings,
+            priority,
+            window,
+            length,
+            size,
+            stream,
+            mode,
+            shown,
+            sampler,
         )
 
     def _attach_learner(self, stream: Stream, hooks: Hooks) -> None:
@@ -203,8 +217,8 @@ class RLStage(Stage):
         return f"at {self._progress.env_steps:,} steps"
 
     def trace(self) -> None:
-        is_prepared = self.replay is not None and self.algorithm._overrides("prepare_batch")
-        if type(self.algorithm).train_iter in _USUAL_ITERATIONS and not is_prepared:
+        is_given = isinstance(self.batches, ReplayBatches) and self.batches.draws_ahead
+        if type(self.algorithm).train_iter in _USUAL_ITERATIONS and not is_given:
             self.learner.trace(self.batches)
         for step in self.captured[:-1]:
             step.trace()
@@ -257,6 +271,7 @@ class RLStage(Stage):
 
     def after_restore(self, saver: Saver) -> list[str]:
         replay, reasons = self.replay, [*self.collector.source.inexact]
+        reasons += replay.samplers.inexact if replay else ()
         if replay is not None and replay.demonstrations is not None:
             reasons += replay.demonstrations.inexact
         if saver.lost_replay is not None or saver.saved_ranks < self._ranks.size:

@@ -1,6 +1,6 @@
-"""A copy of a replay buffer's rows on a GPU."""
+"""A replay buffer's rows: places among them, their memory to save, and their copy on a GPU."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -8,6 +8,26 @@ from torch import Tensor
 
 from alf_like.core._table import Table
 from alf_like.core.nest import Nest, map_structure
+
+
+def place_among(count: Tensor, shares: Tensor) -> Tensor:
+    """Which of `count` equal parts each share lies in. Rounding can give 1, which is the last."""
+    shares = shares.double()
+    return (shares * count).floor().long() - (shares == 1).long()
+
+
+class Ring(NamedTuple):
+    """Rows that never change once they are `in_use`. Row r lies at r modulo their number."""
+
+    rows: np.ndarray[Any, Any]
+    in_use: range
+
+    def memory(self, start: int, stop: int) -> list[memoryview]:
+        """The storage of rows `start` to `stop - 1`: two pieces if they wrap around."""
+        first = start % len(self.rows)
+        last = first + stop - start
+        pieces = [self.rows[first:last], self.rows[: max(0, last - len(self.rows))]]
+        return [piece.reshape(-1).data for piece in pieces if len(piece)]
 
 
 class RingCopy:
