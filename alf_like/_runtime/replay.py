@@ -131,6 +131,8 @@ class Replay:
     def _preprocessed(self, unroll: Unroll) -> Experience:
         algorithm, given = self._agent.algorithm, self._agent.with_state(unroll.experience())
         with torch.no_grad():
+            if (intrinsic := algorithm._intrinsic_reward) is not None:
+                given = intrinsic.add_to(given)
             result = algorithm.preprocess_experience(given)
         name = f"{type(algorithm).__name__}.preprocess_experience"
         kept = (flatten(e._replace(rollout_info=())) for e in (given, result))

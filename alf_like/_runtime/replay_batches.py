@@ -27,6 +27,8 @@ class ReplayBatches(BatchSource):
         self._all_can_sample = False
         self._starts = torch.zeros(self._size, dtype=torch.int64)
         self._weights = torch.ones(self._size) if self._samplers.weighs else None
+        self._intrinsic = agent.algorithm._intrinsic_reward
+        self._logs_bonus = replay.preprocessing is None  # Which logs it otherwise.
         self._prepares = agent.algorithm._overrides("prepare_batch")
         self.draws_ahead = self._prepares or not self._samplers.compiles  # Of the compiled part.
 
@@ -85,10 +87,17 @@ class ReplayBatches(BatchSource):
         raw = self._raw_windows(again) if given is None else given
         if (device := self._agent.device).type != "cpu":
             raw = map_structure(lambda leaf: leaf.to(device), raw)
-        return self._agent.with_state(self._agent.transformers.transform_experience(raw))
+        batch = self._agent.with_state(self._agent.transformers.transform_experience(raw))
+        if self._intrinsic is None:
+            return batch
+        with _ranks.pooling():
+            return self._intrinsic.add_to(batch, self._logs_bonus)
 
     def reduction(self, info: LossInfo, batch: Experience) -> WindowReduction:
         window = self._buffer.window
+        if self._intrinsic is not None:
+            with _ranks.pooling():
+                info = self._intrinsic.add_loss(info, batch, window.burn_in, window.num_trained)
         weights = None if self._weights is None else self._weights.to(self._agent.device)
         return WindowReduction(info, batch.valid, window.burn_in, window.num_trained, weights)
 

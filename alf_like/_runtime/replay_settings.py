@@ -65,9 +65,10 @@ def replay_window(settings: ReplaySettings, algorithm: Algorithm) -> Window:
             "have it draw transitions.",
             chosen,
         )
-    if is_whole and settings.clear_replay_buffer and window.look_ahead:
+    ahead = window.bootstraps + window.look_ahead  # An unroll has one step after its last action.
+    if is_whole and settings.clear_replay_buffer and ahead > 1:
         raise ConfigError(
-            f"each step needs the {window.look_ahead + 1} after it, so clearing the replay buffer "
+            f"each step needs the {ahead} after it, so clearing the replay buffer "
             "would drop the last ones untrained. Set TrainerConfig.clear_replay_buffer = False, or "
             "use one-step returns.",
             "TrainerConfig.clear_replay_buffer",

@@ -8,6 +8,7 @@ from alf_like.algorithms.dqn import DqnAlgorithm
 from alf_like.algorithms.feature_extractor import FeatureExtractor
 from alf_like.algorithms.graph_sac import GraphSacAlgorithm
 from alf_like.algorithms.hypernetwork import HyperNetwork
+from alf_like.algorithms.intrinsic_reward import IntrinsicReward
 from alf_like.algorithms.mcts import MCTS, GumbelMCTS, Search
 from alf_like.algorithms.muzero import MuzeroAlgorithm
 from alf_like.algorithms.ppo import PPOAlgorithm, PPOLoss
@@ -15,6 +16,7 @@ from alf_like.algorithms.regressor import Regressor
 from alf_like.algorithms.regularizers import ConditionalDecoder, CutMix, VirtualAdversarialLoss
 from alf_like.algorithms.sac import SacAlgorithm
 from alf_like.algorithms.supervised import SupervisedAlgorithm
+from alf_like.algorithms.target_entropy import calc_default_target_entropy
 from alf_like.algorithms.td_loss import NStepTDLoss, OneStepTDLoss
 from alf_like.algorithms.transitions import Transitions
 
@@ -33,6 +35,7 @@ __all__ = [
     "GraphSacAlgorithm",
     "GumbelMCTS",
     "HyperNetwork",
+    "IntrinsicReward",
     "MuzeroAlgorithm",
     "NStepTDLoss",
     "OffPolicyAlgorithm",
@@ -47,4 +50,5 @@ __all__ = [
     "Td3Algorithm",
     "Transitions",
     "VirtualAdversarialLoss",
+    "calc_default_target_entropy",
 ]

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from alf_like import configurable, ops
 from alf_like.algorithms.base import Algorithm, OnPolicyAlgorithm
+from alf_like.algorithms.intrinsic_reward import IntrinsicRewardCtor
 from alf_like.core.hyperparameter import Hyperparameter, ScheduledFraction, ScheduledWeight
 from alf_like.core.nest import Nest
 from alf_like.core.specs import TensorSpec
@@ -113,6 +114,7 @@ class ActorCriticBase(Algorithm):
         value_network_ctor: Callable[..., Network] = ValueNetwork,
         optimizer: Optimizer | None = None,
         loss_class: Callable[..., ActorCriticLoss] | None = None,
+        intrinsic_reward_ctor: IntrinsicRewardCtor | None = None,
     ) -> None:
         super().__init__(observation_spec, action_spec)
         self.actor = actor_network_ctor(observation_spec, action_spec)
@@ -120,6 +122,9 @@ class ActorCriticBase(Algorithm):
         self.loss = (loss_class or self.default_loss_class)()
         self.use_window(self.window)
         self.add_optimizer(optimizer or Adam())
+        window = self.window
+        self.use_intrinsic_reward(intrinsic_reward_ctor)
+        self._has_extra_step = self.window != window
 
     def initial_state(self, batch_size: int) -> Nest:
         return self.actor.initial_state(batch_size), self.critic.initial_state(batch_size)
@@ -157,6 +162,8 @@ class ActorCriticBase(Algorithm):
         return experience._replace(rollout_info=info)
 
     def train_step(self, batch: Experience) -> LossInfo:
+        if self._has_extra_step:  # Only the intrinsic reward's loss needs it.
+            batch = batch.steps(stop=-1)
         return self.loss(batch, *self._evaluate(batch))
 
 

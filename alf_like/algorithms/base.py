@@ -8,6 +8,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from alf_like.algorithms._protocols import Attachments
+from alf_like.algorithms.intrinsic_reward import IntrinsicReward, IntrinsicRewardCtor, attach
 from alf_like.core._configurable import using_defaults
 from alf_like.core.errors import ConfigError
 from alf_like.core.nest import Nest, flatten
@@ -116,6 +117,11 @@ class Algorithm(nn.Module):
             self.window = dataclasses.replace(window, length=length)
             self.defaults = self.defaults | {key: max(16, self.defaults.get(key, 0) // 8)}
 
+    def use_intrinsic_reward(self, ctor: IntrinsicRewardCtor | None) -> None:
+        """Train on rewards with the bonus of the module that `ctor` builds. Set `window` first."""
+        if ctor is not None:
+            attach(ctor(self.observation_spec, self.action_spec), self)
+
     def initial_state(self, batch_size: int) -> Nest:
         """The recurrent state at the start of an episode: a nest of `[batch_size, ...]`."""
         return ()
@@ -188,6 +194,11 @@ class Algorithm(nn.Module):
         if self._attachments is None:
             raise RuntimeError("an algorithm trains under a trainer: see alf_like.train")
         return self._attachments
+
+    @property
+    def _intrinsic_reward(self) -> IntrinsicReward | None:
+        module = self._modules.get("intrinsic_reward")
+        return module if isinstance(module, IntrinsicReward) else None
 
     def _overrides(self, method: str) -> bool:
         return getattr(type(self), method) is not getattr(Algorithm, method)

@@ -7,8 +7,9 @@ from typing import Annotated
 import torch
 from torch import Tensor
 
-from alf_like import configurable
-from alf_like.algorithms.base import OffPolicyAlgorithm
+from alf_like import configurable, ops
+from alf_like.algorithms.base import Algorithm, OffPolicyAlgorithm
+from alf_like.algorithms.intrinsic_reward import IntrinsicRewardCtor
 from alf_like.algorithms.td_loss import NStepTDLoss, OneStepTDLoss
 from alf_like.core.checks import PositiveCount, Range
 from alf_like.core.errors import ConfigError
@@ -20,6 +21,7 @@ from alf_like.networks import ActorNetwork, CriticNetwork, Ensemble, Network, Ta
 from alf_like.optimizers import Adam, Optimizer
 
 _NumCritics = Annotated[int, Range(1, 100)]
+_OU_DAMPING = 0.15
 
 
 @configurable(denylist=["observation_spec", "action_spec"])
@@ -33,6 +35,10 @@ class DdpgAlgorithm(OffPolicyAlgorithm):
         actor_update_period: The number of updates between steps of the actor.
         exploration_std: The deviation of the normal noise on actions, which run from -1 to 1.
         num_critics: The target is the smallest of this many. The actor follows the first.
+        ou_stddev: With this or `ou_damping`, the noise is an Ornstein-Uhlenbeck process that starts
+            each episode at 0: `noise = (1 - ou_damping) * noise + ou_stddev * normal`. Unset, it is
+            `exploration_std`.
+        ou_damping: Unset, 0.15.
     """
 
     random_initial_actions = True
@@ -57,6 +63,9 @@ class DdpgAlgorithm(OffPolicyAlgorithm):
         exploration_std: ScheduledWeight = 0.1,
         num_critics: _NumCritics = 1,
         critic_loss_ctor: Callable[..., NStepTDLoss] = OneStepTDLoss,
+        ou_stddev: ScheduledWeight | None = None,
+        ou_damping: ScheduledFraction | None = None,
+        intrinsic_reward_ctor: IntrinsicRewardCtor | None = None,
     ) -> None:
         super().__init__(observation_spec, action_spec)
         if action_spec.is_discrete or not action_spec.is_bounded:
@@ -72,7 +81,13 @@ class DdpgAlgorithm(OffPolicyAlgorithm):
         )
         self.target_actor = TargetNetwork(self.actor, target_update_tau, target_update_period)
         self.target_critics = TargetNetwork(self.critics, target_update_tau, target_update_period)
-        self.exploration_std = Hyperparameter(exploration_std)
+        self.exploration_std = Hyperparameter(exploration_std if ou_stddev is None else ou_stddev)
+        self.has_ou_stddev = ou_stddev is not None
+        self.ou_damping: Hyperparameter | None = None
+        if ou_stddev is not None or ou_damping is not None:
+            self.ou_damping = Hyperparameter(_OU_DAMPING if ou_damping is None else ou_damping)
+            self._noise = torch.zeros(0)  # Acting gives it a row for each environment.
+            self.declare_state("_noise")
         self.td_loss = critic_loss_ctor()
         self.use_window(self.td_loss.window)
         self._critics_remember = bool(flatten(self.critics.initial_state(1)))
@@ -80,6 +95,13 @@ class DdpgAlgorithm(OffPolicyAlgorithm):
         self.add_optimizer(
             actor_optimizer or Adam(), [self.actor], losses=["actor"], period=actor_update_period
         )
+        self.use_intrinsic_reward(intrinsic_reward_ctor)
+
+    @staticmethod
+    def why_unused(parameter: str, algorithm: Algorithm) -> str | None:
+        if parameter == "exploration_std" and getattr(algorithm, "has_ou_stddev", False):
+            return "ou_stddev takes its place"
+        return None
 
     def initial_state(self, batch_size: int) -> Nest:
         return self.actor.initial_state(batch_size), self.critics.initial_state(batch_size)
@@ -96,6 +118,11 @@ class DdpgAlgorithm(OffPolicyAlgorithm):
     def rollout_step(self, time_step: TimeStep, state: Nest) -> AlgStep:
         action, state = self._act(time_step.observation, state)
         noise = self.exploration_std.value * torch.randn_like(action)
+        if self.ou_damping is not None:
+            if self._noise.shape != noise.shape:
+                self._noise = torch.zeros_like(noise)
+            earlier = torch.where(ops.align(time_step.is_first(), noise), 0, self._noise)
+            noise = self._noise.copy_((1 - self.ou_damping.value) * earlier + noise)
         return AlgStep((action + noise).clamp(-1, 1), state)
 
     def predict_step(self, time_step: TimeStep, state: Nest) -> AlgStep:
@@ -166,6 +193,9 @@ class Td3Algorithm(DdpgAlgorithm):
         critic_loss_ctor: Callable[..., NStepTDLoss] = OneStepTDLoss,
         target_noise_std: ScheduledWeight = 0.2,
         target_noise_clip: ScheduledWeight = 0.5,
+        ou_stddev: ScheduledWeight | None = None,
+        ou_damping: ScheduledFraction | None = None,
+        intrinsic_reward_ctor: IntrinsicRewardCtor | None = None,
     ) -> None:
         super().__init__(
             observation_spec,
@@ -180,6 +210,9 @@ class Td3Algorithm(DdpgAlgorithm):
             exploration_std,
             num_critics,
             critic_loss_ctor,
+            ou_stddev,
+            ou_damping,
+            intrinsic_reward_ctor,
         )
         self.target_noise_std = Hyperparameter(target_noise_std)
         self.target_noise_clip = Hyperparameter(target_noise_clip)

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from alf_like import configurable, ops
 from alf_like.algorithms.base import Algorithm, OffPolicyAlgorithm
+from alf_like.algorithms.intrinsic_reward import IntrinsicRewardCtor
 from alf_like.algorithms.td_loss import NStepTDLoss, OneStepTDLoss, Value
 from alf_like.core.checks import NonNegative, PositiveCount
 from alf_like.core.errors import ConfigError
@@ -65,6 +66,7 @@ class DqnAlgorithm(OffPolicyAlgorithm):
         target_update_period: PositiveCount = 100,
         critic_loss_ctor: Callable[..., NStepTDLoss] = OneStepTDLoss,
         epsilon_spread: NonNegative = 0.0,
+        intrinsic_reward_ctor: IntrinsicRewardCtor | None = None,
     ) -> None:
         super().__init__(observation_spec, action_spec)
         if not action_spec.is_discrete or action_spec.shape:
@@ -84,6 +86,7 @@ class DqnAlgorithm(OffPolicyAlgorithm):
         self._double_q = double_q
         self._epsilon_spread = epsilon_spread
         self.add_optimizer(q_optimizer or Adam(), name="q")
+        self.use_intrinsic_reward(intrinsic_reward_ctor)
 
     @staticmethod
     def why_unused(parameter: str, algorithm: Algorithm) -> str | None:

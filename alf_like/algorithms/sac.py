@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from alf_like import configurable, ops
 from alf_like.algorithms.base import OffPolicyAlgorithm
+from alf_like.algorithms.intrinsic_reward import IntrinsicRewardCtor
 from alf_like.algorithms.td_loss import NStepTDLoss, OneStepTDLoss
 from alf_like.core.checks import PositiveCount
 from alf_like.core.errors import ConfigError
@@ -43,7 +44,8 @@ class SacAlgorithm(OffPolicyAlgorithm):
         q_network_cls: The critics for a discrete action.
         target_entropy: What the temperature is tuned to reach, for actions scaled to [-1, 1].
             Unset, it is minus the number of action dimensions, or for a discrete action the
-            entropy of taking the best one 9 times in 10 and otherwise any other legal one.
+            entropy of taking the best one 9 times in 10 and otherwise any other legal one. A
+            function, such as `calc_default_target_entropy`, gets the action's spec.
         initial_log_alpha: The logarithm of the first temperature.
         temperature: A temperature to use in place of the tuned one, which then rests.
         target_update_tau: How far the target critics move; 1 is a copy.
@@ -72,7 +74,7 @@ class SacAlgorithm(OffPolicyAlgorithm):
         actor_optimizer: Optimizer | None = None,
         critic_optimizer: Optimizer | None = None,
         alpha_optimizer: Optimizer | None = None,
-        target_entropy: float | Scheduler | None = None,
+        target_entropy: float | Scheduler | Callable[[TensorSpec], float] | None = None,
         initial_log_alpha: float = 0.0,
         temperature: ScheduledWeight | None = None,
         target_update_tau: ScheduledFraction = 0.005,
@@ -80,6 +82,7 @@ class SacAlgorithm(OffPolicyAlgorithm):
         actor_update_period: PositiveCount = 1,
         critic_loss_ctor: Callable[..., NStepTDLoss] = OneStepTDLoss,
         q_network_cls: Callable[..., Network] = QNetwork,
+        intrinsic_reward_ctor: IntrinsicRewardCtor | None = None,
     ) -> None:
         super().__init__(observation_spec, action_spec)
         self._is_discrete = action_spec.is_discrete
@@ -102,6 +105,8 @@ class SacAlgorithm(OffPolicyAlgorithm):
         self.fixed_temperature = Hyperparameter(temperature)
         if target_entropy is None and not self._is_discrete:
             target_entropy = -action_spec.numel
+        elif callable(target_entropy) and not isinstance(target_entropy, Scheduler):
+            target_entropy = float(target_entropy(action_spec))
         self.target_entropy = Hyperparameter(target_entropy)
         self.td_loss = critic_loss_ctor()
         self.use_window(self.td_loss.window)
@@ -112,6 +117,7 @@ class SacAlgorithm(OffPolicyAlgorithm):
         self.add_optimizer(
             alpha_optimizer or Adam(), [self.log_alpha], losses=["alpha"], period=period
         )
+        self.use_intrinsic_reward(intrinsic_reward_ctor)
 
     def initial_state(self, batch_size: int) -> Nest:
         return self.actor.initial_state(batch_size), self.critics.initial_state(batch_size)

@@ -23,7 +23,7 @@ from alf_like._runtime.replay import Replay, build_sampler
 from alf_like._runtime.replay_batches import ReplayBatches
 from alf_like._runtime.replay_settings import ReplaySettings, replay_length, replay_window
 from alf_like._runtime.rollout import Rollout, RolloutSettings
-from alf_like._runtime.unroll_batches import UnrollBatches
+from alf_like._runtime.unroll_batches import UnrollBatches, observing_step
 from alf_like._storage.saver import Saver
 from alf_like.algorithms._protocols import Attachments
 from alf_like.algorithms.base import OffPolicyAlgorithm, OnPolicyAlgorithm
@@ -32,6 +32,7 @@ from alf_like.core import summary
 from alf_like.core._streams import Stream, derive_seed, isolated_streams
 from alf_like.core.errors import ConfigError
 from alf_like.core.time_step import Window
+from alf_like.data.unroll import Unroll
 from alf_like.environments import BatchedEnvironment
 from alf_like.trainers._evaluation.episodes import (
     Evaluator,
@@ -85,6 +86,7 @@ class RLStage(Stage):
         )
         stream = Stream(derive_seed(seed, "learning"))
         self.replay = None if window is None else self._replay(window, length, stream)
+        self._observing = observing_step(agent, self.collector.latest, stream, self.mode)
         self._attach_learner(stream, hooks)
         if config.evaluate:
             self.evaluator = self._evaluator(ctor)
@@ -176,7 +178,7 @@ class RLStage(Stage):
         unrolls = UnrollBatches(agent, collector.latest, learner)
         self.batches: BatchSource = unrolls
         self.algorithm._attachments = attached = Attachments(
-            unroll=collector.unroll,
+            unroll=collector.unroll if self._observing is None else self._observed_unroll,
             train_from_unroll=functools.partial(learner.train, unrolls),
             finish_iteration=unrolls.finish_iteration,
             is_in_initial_collection=collector.is_in_initial_collection,
@@ -205,12 +207,20 @@ class RLStage(Stage):
 
     # Running.
 
+    def _observed_unroll(self) -> Unroll:
+        unroll = self.collector.unroll()
+        assert self._observing is not None
+        self._observing()
+        return unroll
+
+    def _optional_parts(self) -> dict[str, Any]:
+        parts = self.replay.optional_parts() if self.replay else {}
+        return parts | ({"observing": self._observing} if self._observing else {})
+
     @property
     def captured(self) -> list[Captured]:
-        preprocessing = (
-            [self.replay.preprocessing] if self.replay and self.replay.preprocessing else []
-        )
-        return [*self.collector.source.captured, *preprocessing, self.learner.update]
+        between = [part for part in self._optional_parts().values() if isinstance(part, Captured)]
+        return [*self.collector.source.captured, *between, self.learner.update]
 
     @property
     def moment(self) -> str:
@@ -283,11 +293,11 @@ class RLStage(Stage):
         return reasons
 
     def state_dict(self) -> dict[str, Any]:
-        parts = self.replay.optional_parts() if self.replay else {}
+        parts = self._optional_parts()
         return super().state_dict() | {name: part.state_dict() for name, part in parts.items()}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         super().load_state_dict(state)
-        for name, part in self.replay.optional_parts().items() if self.replay else ():
+        for name, part in self._optional_parts().items():
             if name in state:
                 part.load_state_dict(state[name])

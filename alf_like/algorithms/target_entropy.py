@@ -1,0 +1,26 @@
+"""A target for a policy's entropy, from the chance that is left to explore with."""
+
+import math
+from typing import Annotated
+
+import numpy as np
+
+from alf_like import configurable
+from alf_like.core.checks import Range
+from alf_like.core.specs import TensorSpec
+
+
+@configurable(denylist=["spec"])
+def calc_default_target_entropy(
+    spec: TensorSpec, min_prob: Annotated[float, Range(0, 1, include_low=False)] = 0.1
+) -> float:
+    """ALF's target entropy, for `SacAlgorithm.target_entropy`. It is summed over the elements.
+
+    A continuous element is taken to be uniform over the share `min_prob` of its range. A discrete
+    one has a best choice, and leaves the chance `min_prob` to the others in equal parts.
+    """
+    if not spec.is_discrete:
+        widths = np.broadcast_to(np.subtract(spec.maximum, spec.minimum), spec.shape)
+        return sum(math.log(min_prob * float(width)) for width in widths.flat)
+    best = (min_prob - 1) * math.log(1 - min_prob) if min_prob < 1 else 0.0
+    return sum(best + min_prob * math.log((n - 1) / min_prob) for n in spec.num_categories if n > 1)
