@@ -105,6 +105,9 @@ class SacAlgorithm(OffPolicyAlgorithm):
         self.fixed_temperature = Hyperparameter(temperature)
         if target_entropy is None and not self._is_discrete:
             target_entropy = -action_spec.numel
+        elif isinstance(target_entropy, type):
+            key = f"{type(self).__name__}.target_entropy"
+            raise ConfigError(f"{key} is a class. Build it: @{target_entropy.__name__}().", key)
         elif callable(target_entropy) and not isinstance(target_entropy, Scheduler):
             target_entropy = float(target_entropy(action_spec))
         self.target_entropy = Hyperparameter(target_entropy)

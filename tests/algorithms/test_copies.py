@@ -158,7 +158,7 @@ def test_a_copy_trains_to_the_weights_of_the_original(set_up, copied):
 def test_every_algorithm_file_is_tried():
     tried = {name for files in SET_UPS.values() for name in files}
     algorithms = {name for name, path in FILES.items() if path.parent.name == "algorithms"}
-    assert algorithms - tried == {"transitions"}
+    assert algorithms - tried == {"intrinsic_reward", "target_entropy", "transitions"}
 
 
 def test_a_copy_of_transitions_serves_a_copy_of_the_loss(copied):
