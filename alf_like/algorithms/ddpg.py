@@ -86,8 +86,8 @@ class DdpgAlgorithm(OffPolicyAlgorithm):
         self.ou_damping: Hyperparameter | None = None
         if ou_stddev is not None or ou_damping is not None:
             self.ou_damping = Hyperparameter(_OU_DAMPING if ou_damping is None else ou_damping)
-            self._noise = torch.zeros(0)  # Acting gives it a row for each environment.
-            self.declare_state("_noise")
+            self.declare_state("_noise")  # No buffer, since its size is not the policy's.
+        self.num_environments = 1
         self.td_loss = critic_loss_ctor()
         self.use_window(self.td_loss.window)
         self._critics_remember = bool(flatten(self.critics.initial_state(1)))
@@ -96,6 +96,15 @@ class DdpgAlgorithm(OffPolicyAlgorithm):
             actor_optimizer or Adam(), [self.actor], losses=["actor"], period=actor_update_period
         )
         self.use_intrinsic_reward(intrinsic_reward_ctor)
+
+    @property
+    def num_environments(self) -> int:
+        return self._num_environments
+
+    @num_environments.setter
+    def num_environments(self, count: int) -> None:
+        self._num_environments = count
+        self._noise = self.exploration_std.value.new_zeros(count, *self.action_spec.shape)
 
     @staticmethod
     def why_unused(parameter: str, algorithm: Algorithm) -> str | None:
@@ -119,10 +128,11 @@ class DdpgAlgorithm(OffPolicyAlgorithm):
         action, state = self._act(time_step.observation, state)
         noise = self.exploration_std.value * torch.randn_like(action)
         if self.ou_damping is not None:
-            if self._noise.shape != noise.shape:
+            if len(self._noise) < len(noise):  # Evaluation may explore, in more environments.
                 self._noise = torch.zeros_like(noise)
-            earlier = torch.where(ops.align(time_step.is_first(), noise), 0, self._noise)
-            noise = self._noise.copy_((1 - self.ou_damping.value) * earlier + noise)
+            kept = self._noise[: len(noise)]
+            earlier = torch.where(ops.align(time_step.is_first(), kept), 0, kept)
+            noise = kept.copy_((1 - self.ou_damping.value) * earlier + noise)
         return AlgStep((action + noise).clamp(-1, 1), state)
 
     def predict_step(self, time_step: TimeStep, state: Nest) -> AlgStep:

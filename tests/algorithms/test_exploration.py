@@ -5,7 +5,13 @@ import math
 import pytest
 import runs
 import torch
-from suite import assert_paths_agree, assert_resumes_exactly, on_classic_control, on_toy
+from suite import (
+    assert_equal_trees,
+    assert_paths_agree,
+    assert_resumes_exactly,
+    on_classic_control,
+    on_toy,
+)
 
 from alf_like import ConfigError, StepType, TensorSpec, TimeStep
 from alf_like.algorithms import DdpgAlgorithm, Td3Algorithm, calc_default_target_entropy
@@ -43,15 +49,27 @@ def test_noise_follows_the_process_and_starts_afresh_with_each_episode(
 
 @pytest.mark.parametrize("compiles", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_noise_resumes_exactly(compiles):
-    assert_resumes_exactly(
-        OU, compile=compiles, evaluate=True, num_eval_episodes=3, eval_interval=9
-    )
+    assert_resumes_exactly(OU, compile=compiles)
     assert "exploration_std has no effect: ou_stddev" in runs.log("unbroken")
+
+
+@pytest.mark.parametrize("num_episodes", [1, pytest.param(5, marks=pytest.mark.slow)])
+def test_an_evaluation_that_explores_leaves_the_noise_alone(num_episodes):
+    runs.train("plain", OU, num_iterations=4)
+    settings = {"evaluate": True, "eval_interval": 2, "num_eval_episodes": num_episodes}
+    runs.train("run", OU, num_iterations=4, epsilon_greedy=0.5, **settings)
+    assert_equal_trees(runs.saved("run"), runs.saved("plain"))
 
 
 @pytest.mark.slow
 def test_compiled_noise_matches_eager():
     assert_paths_agree(OU)
+
+
+@pytest.mark.slow
+def test_actors_in_other_processes_keep_noise_of_their_own():
+    assert runs.train("run", OU, num_iterations=30, num_actors=2, compile=True).updates
+    assert "eagerly" not in runs.log("run")
 
 
 def test_target_entropy_is_that_of_the_distribution_that_min_prob_describes():

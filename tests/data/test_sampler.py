@@ -375,6 +375,5 @@ def test_relabelling_reaches_goals_that_chance_does_not(final_goal):
     settings |= {"num_eval_episodes": 50, "eval_interval": 10**6}
     plain = runs.train("plain", text, **settings)
     relabelled = runs.train("relabelled", text, sampler_ctor="@FinalGoal", **settings)
-    print(plain.eval, relabelled.eval)
     assert plain.eval["Metrics/SuccessRate"] < 0.1
     assert relabelled.eval["Metrics/SuccessRate"] > 0.7
