@@ -13,12 +13,12 @@ from torch import Tensor, nn
 from alf_like import configurable, ops
 from alf_like.algorithms.base import OffPolicyAlgorithm
 from alf_like.algorithms.intrinsic_reward import IntrinsicRewardCtor
+from alf_like.algorithms.target_entropy import TargetEntropy, entropy_for
 from alf_like.algorithms.td_loss import NStepTDLoss, OneStepTDLoss
 from alf_like.core.checks import PositiveCount
 from alf_like.core.errors import ConfigError
 from alf_like.core.hyperparameter import Hyperparameter, ScheduledFraction, ScheduledWeight
 from alf_like.core.nest import Nest, flatten
-from alf_like.core.schedulers import Scheduler
 from alf_like.core.specs import TensorSpec, action_mask
 from alf_like.core.time_step import AlgStep, Experience, LossInfo, TimeStep
 from alf_like.networks import (
@@ -74,7 +74,7 @@ class SacAlgorithm(OffPolicyAlgorithm):
         actor_optimizer: Optimizer | None = None,
         critic_optimizer: Optimizer | None = None,
         alpha_optimizer: Optimizer | None = None,
-        target_entropy: float | Scheduler | Callable[[TensorSpec], float] | None = None,
+        target_entropy: TargetEntropy | None = None,
         initial_log_alpha: float = 0.0,
         temperature: ScheduledWeight | None = None,
         target_update_tau: ScheduledFraction = 0.005,
@@ -105,12 +105,7 @@ class SacAlgorithm(OffPolicyAlgorithm):
         self.fixed_temperature = Hyperparameter(temperature)
         if target_entropy is None and not self._is_discrete:
             target_entropy = -action_spec.numel
-        elif isinstance(target_entropy, type):
-            key = f"{type(self).__name__}.target_entropy"
-            raise ConfigError(f"{key} is a class. Build it: @{target_entropy.__name__}().", key)
-        elif callable(target_entropy) and not isinstance(target_entropy, Scheduler):
-            target_entropy = float(target_entropy(action_spec))
-        self.target_entropy = Hyperparameter(target_entropy)
+        self.target_entropy = Hyperparameter(entropy_for(target_entropy, action_spec))
         self.td_loss = critic_loss_ctor()
         self.use_window(self.td_loss.window)
         self._critics_remember = bool(flatten(self.critics.initial_state(1)))

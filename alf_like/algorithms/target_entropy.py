@@ -1,13 +1,18 @@
 """A target for a policy's entropy, from the chance that is left to explore with."""
 
 import math
+from collections.abc import Callable
 from typing import Annotated
 
 import numpy as np
 
 from alf_like import configurable
 from alf_like.core.checks import Range
+from alf_like.core.errors import ConfigError
+from alf_like.core.schedulers import Scheduler
 from alf_like.core.specs import TensorSpec
+
+TargetEntropy = float | Scheduler | Callable[[TensorSpec], float]
 
 
 @configurable(denylist=["spec"])
@@ -24,3 +29,10 @@ def calc_default_target_entropy(
         return sum(math.log(min_prob * float(width)) for width in widths.flat)
     best = (min_prob - 1) * math.log(1 - min_prob) if min_prob < 1 else 0.0
     return sum(best + min_prob * math.log((n - 1) / min_prob) for n in spec.num_categories if n > 1)
+
+
+def entropy_for(target: TargetEntropy | None, spec: TensorSpec) -> float | Scheduler | None:
+    """`target`, or if that is a function, what it gives for actions of `spec`."""
+    if isinstance(target, type):
+        raise ConfigError(f"target_entropy is a class. Build it: @{target.__name__}().")
+    return float(target(spec)) if callable(target) and not isinstance(target, Scheduler) else target

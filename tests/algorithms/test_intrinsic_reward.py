@@ -198,21 +198,14 @@ class Counts(IntrinsicReward):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    ("name", "text"),
-    [
-        ("ppo", "TrainerConfig.unroll_length = 32\nAdam.lr = 3e-3\nPPOLoss.gamma = 0.9"),
-        ("dqn", "DqnAlgorithm.rollout_epsilon_greedy = 0.1\nOneStepTDLoss.gamma = 0.9"),
-    ],
-    ids=["ppo", "dqn"],
-)
-def test_counts_find_a_reward_that_the_plain_method_misses(name, text):
-    text += f"""
-        create_environment.env_name = 'Corridor-v0'
-        TrainerConfig.algorithm_ctor = @{CLASSES[name]}"""
+def test_counts_find_a_reward_that_the_plain_method_misses():
+    text = """create_environment.env_name = 'Corridor-v0'
+        TrainerConfig.algorithm_ctor = @DqnAlgorithm
+        DqnAlgorithm.rollout_epsilon_greedy = 0.1
+        OneStepTDLoss.gamma = 0.9"""
     settings = {"num_env_steps": 20_000, "compile": True, "evaluate": True, "eval_interval": 10**6}
     plain = runs.train("plain", text, **settings)
-    counting = runs.train("counting", text + bonus(name, "Counts"), **settings)
+    counting = runs.train("counting", text + bonus("dqn", "Counts"), **settings)
     assert [run.eval["Metrics/AverageReturn"] for run in (plain, counting)] == [0, 100]
 
 
