@@ -2,10 +2,12 @@
 
 import ctypes
 import functools
+import itertools
 import math
 
 import pytest
 import torch
+from graphs import assert_matches_torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -73,3 +75,16 @@ def test_skipping_zeros_changes_no_number_and_hides_no_nan():
     strips = torch.cat([multiply(8, part, b, None, torch.empty(16, 128)) for part in a.split(16)])
     torch.testing.assert_close(whole, strips, rtol=0, atol=0, equal_nan=True)
     assert torch.equal(whole.isnan(), (a @ b).isnan()) and whole[:, 70].isnan().all()
+
+
+@pytest.mark.slow
+def test_graph_multiplies_whole_numbers_exactly_in_each_layout():
+    generator = torch.Generator().manual_seed(0)
+    make = lambda *size: torch.randint(-4, 5, size, generator=generator).float()  # noqa: E731
+    shapes = [(1, 3, 5), (7, 2, 300), (3, 40, 9), (13, 17, 33), (64, 128, 64), (259, 24, 260)]
+    cases = [
+        (make(n), left(make, m, k), right(make, k, n))
+        for (m, n, k), left, right in itertools.product(shapes, LAYOUTS[:4], LAYOUTS[:4])
+    ]
+    products = lambda: [x for c, a, b in cases for x in (a @ b, c.addmm(a, b))]  # noqa: E731
+    assert not assert_matches_torch(products, rtol=0, atol=0).left_to_torch

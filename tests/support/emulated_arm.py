@@ -1,0 +1,108 @@
+"""A pytest plugin that builds each graph's C++ for ARM, and runs it under qemu.
+
+The tests, and torch with their expected numbers, stay on this processor. Each call of a graph
+copies its memory to the emulator and back. `ARM_CXX` is the cross-compiler with its `-mcpu`.
+"""
+
+import functools
+import mmap
+import os
+import subprocess
+import tempfile
+from pathlib import Path
+from unittest import mock
+
+import pytest
+import torch
+
+from alf_like._capture.cpu import library, program
+
+GCC = "aarch64-linux-gnu-g++"
+MEMORY_BYTES = 2**31
+# It reads a library, a function and the offsets of its memory, and prints what the function gives.
+SERVER = r"""
+#include <dlfcn.h>
+#include <fcntl.h>
+#include <stdio.h>
+#include <sys/mman.h>
+
+int main(int, char **arguments) {
+  int file = open(arguments[1], O_RDWR), count;
+  char *shared = (char *)mmap(0, %dL, PROT_READ | PROT_WRITE, MAP_SHARED, file, 0);
+  static char path[4096], name[64], *memory[65536];
+  memory[0] = (char *)dlsym(dlopen(arguments[2], RTLD_NOW), "matmul");
+  while (scanf(" %%4095[^\n] %%63s %%d", path, name, &count) == 3) {
+    for (long n = 1, offset; n <= count && scanf("%%ld", &offset); n++) memory[n] = shared + offset;
+    printf("%%d\n", ((int (*)(char **))dlsym(dlopen(path, RTLD_NOW), name))(memory));
+    fflush(stdout);
+  }
+}
+"""
+
+
+class Emulator:
+    def __init__(self, folder):
+        self.folder, self.num_calls = folder, 0
+        server, memory = folder / "server", folder / "memory"
+        source = SERVER % MEMORY_BYTES
+        subprocess.run([GCC, "-xc++", "-o", server, "-"], input=source, text=True, check=True)
+        with memory.open("w+b") as file:
+            file.truncate(MEMORY_BYTES)
+            self.memory = torch.frombuffer(mmap.mmap(file.fileno(), 0), dtype=torch.uint8)
+        libc = subprocess.check_output([GCC, "-print-file-name=libc.so.6"], text=True).strip()
+        matmul = self.build(program._bundled("matmul.cpp"), fuses_multiply_add=True)
+        command = ["qemu-aarch64", "-cpu", "max", "-L", Path(libc).resolve().parents[1]]
+        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+        self.process = subprocess.Popen([*command, server, memory, matmul], **pipes)
+
+    def build(self, source, **options):
+        """With the flags of a real run, except for the one that asks for this processor."""
+        compiler = tuple(os.environ.get("ARM_CXX", GCC).split())
+        flags = tuple(flag for flag in library._FLAGS if not flag.endswith("=native"))
+        with mock.patch.multiple(library, _FLAGS=flags, _compiler=lambda: compiler, _opened=bytes):
+            content = library.load(source, **options)
+        if not (path := self.folder / f"{library._digest(content)}.so").exists():
+            path.write_bytes(content)
+        return path
+
+    def call(self, path, name, storages):
+        ours = [torch.empty(0, dtype=torch.uint8).set_(storage) for storage in storages]
+        offsets, end = [], 0
+        for tensor in ours:
+            offsets.append(end)
+            self.memory[end : end + len(tensor)] = tensor
+            end += -(-len(tensor) // 64) * 64
+        print(f"{path}\n{name}", len(offsets), *offsets, file=self.process.stdin, flush=True)
+        result = int(self.process.stdout.readline())
+        for tensor, offset in zip(ours, offsets):
+            tensor.copy_(self.memory[offset : offset + len(tensor)])
+        self.num_calls += 1
+        return result
+
+
+class Library:
+    def __init__(self, emulator, source):
+        self.call = functools.partial(emulator.call, emulator.build(source))
+
+    def __getitem__(self, name):
+        return lambda storages: self.call(name, storages)
+
+
+@pytest.fixture(autouse=True, scope="session")
+def on_arm(with_an_empty_cache):
+    def link(self, trace, original=program.Program.__init__):
+        original(self, trace)
+        storages = [self._arena, *(buffer.storage for buffer in self._lasting)]
+        self._steps = [
+            functools.partial(step.func, storages) if isinstance(step, functools.partial) else step
+            for step in self._steps
+        ]
+
+    with tempfile.TemporaryDirectory() as folder, pytest.MonkeyPatch.context() as patch:
+        emulator = Emulator(Path(folder))
+        patch.setattr(program, "load", functools.partial(Library, emulator))
+        patch.setattr(program, "matmul", lambda: None)  # The emulator has its own.
+        patch.setattr(program.Program, "__init__", link)
+        with emulator.process:
+            yield
+    assert emulator.num_calls, "no test has run compiled code"
