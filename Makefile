@@ -11,8 +11,22 @@ INSTALL := $(BIN)/python -m pip install --quiet --no-compile --constraint constr
 # What `make benchmark` runs, for hours. `make benchmark SUITES=speed` runs one.
 SUITES := speed off_policy_speed search_speed replay_size collection learning muzero atari epoch_speed \
 	supervised scaling probes sweeps examples hypernetwork segmentation graph_scaling
+# What `make portability` tries. The first also gets the oldest versions of the other packages.
+OLDEST := py3.12-torch2.10
+VERSIONS := $(OLDEST) py3.14-torch2.10 py3.11-torch2.12 py3.13-torch2.14
+CONDA ?= micromamba
+ENVS ?= .venv-versions
+GRAPH_TESTS := tests/capture/cpu/test_operations.py tests/capture/cpu/test_fusion.py \
+	tests/capture/cpu/test_matmul.py tests/ops/test_search.py \
+	tests/algorithms/test_eager_equals_compiled.py
+VERSION_TESTS := tests/capture tests/config tests/test_stored_runs.py \
+	$(patsubst %,tests/algorithms/test_%.py,eager_equals_compiled exact_resume known_answers supervised_suite)
+DEPENDENCY_TESTS := tests/storage tests/data/sources tests/segmentation tests/workflow tests/bin \
+	$(patsubst %,tests/environments/test_%.py,creating spaces time_steps workers)
 
 .PHONY: train test test-all conformance gpu-check lint reference benchmark sbx
+.PHONY: portability test-oldest-packages test-clang test-arm wheel
+.PRECIOUS: $(ENVS)/py%/bin/python
 
 train: $(VENV)/.installed-render,report
 	$(BIN)/python -m alf_like.bin.train --gin_file ppo_cart_pole
@@ -26,6 +40,32 @@ test-all: $(VENV)/.installed-dev
 
 conformance: $(VENV)/.installed-dev
 	PYTHONPATH=tests/support $(BIN)/python -m conformance
+
+portability: $(VERSIONS:%=test-%) test-oldest-packages test-clang test-arm
+
+test-py%: install-py%
+	$(ENVS)/py$*/bin/python -m pytest -q -m "not slow" $(VERSION_TESTS)
+
+test-oldest-packages: install-$(OLDEST)
+	$(ENVS)/$(OLDEST)/bin/python -m pytest -q -m "not slow" $(DEPENDENCY_TESTS)
+
+install-py%: $(ENVS)/py%/bin/python wheel
+	$< tests/support/beside_torch.py dist/alf_like-*.whl $(if $(filter py$*,$(OLDEST)),--oldest)
+
+test-clang: $(VENV)/.installed-dev
+	CXX=clang++ $(BIN)/python -m pytest -q $(GRAPH_TESTS) tests/capture/cpu/test_cache.py
+
+# As on a Graviton 3, and on an Apple M1.
+test-arm: $(VENV)/.installed-dev
+	for compiler in "aarch64-linux-gnu-g++ -mcpu=neoverse-v1" \
+			"clang++ --target=aarch64-linux-gnu -mcpu=apple-m1"; do \
+		ARM_CXX="$$compiler" $(BIN)/python -m pytest -q -p emulated_arm $(GRAPH_TESTS) \
+			-k "not test_search or compiled" || exit; \
+	done
+
+wheel: $(VENV)/.installed-dev
+	rm -rf build dist/alf_like-*.whl
+	$(BIN)/python -m build --wheel --no-isolation --quiet
 
 gpu-check: $(VENV)/.installed-test,digits,segmentation
 	$(BIN)/python -m benchmarks gpu_check
@@ -50,6 +90,11 @@ $(SBX_VENV)/.installed: benchmarks/peers/requirements-sbx.txt constraints.txt
 	$(PYTHON) -m venv $(SBX_VENV)
 	$(SBX_VENV)/bin/python -m pip install --quiet --constraint constraints.txt --requirement $<
 	@touch $@
+
+# conda-forge has CPU builds of torch, which are small.
+$(ENVS)/py%/bin/python:
+	$(CONDA) create --quiet --yes --prefix $(abspath $(ENVS))/py$* --channel conda-forge \
+		python=$(subst -torch, pytorch-cpu=,$*) pip
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
