@@ -5,7 +5,7 @@ A file is translated into ordinary bindings before gin sees it, and a run stores
 
 import dataclasses
 import inspect
-import re
+import sys
 from collections.abc import Iterator, Sequence
 from pathlib import PurePath
 from typing import Any
@@ -36,11 +36,49 @@ _KEYS = {
     "ReplayBuffer.max_length": "TrainerConfig.replay_buffer_length",
     "TrainerConfig.num_updates_per_train_step": "TrainerConfig.num_updates_per_train_iter",
     "Adam.learning_rate": "Adam.lr",
+    "suite_gym.load.max_episode_steps": "create_environment.max_episode_steps",
+    "suite_gym.load.gym_env_wrappers": "create_environment.gym_env_wrappers",
 }
-_OLD_ENVIRONMENT, _NEW_ENVIRONMENT = "Pendulum-v0", "Pendulum-v1"
+_MUJOCO = (
+    "Ant HalfCheetah Hopper Humanoid HumanoidStandup InvertedDoublePendulum InvertedPendulum "
+    "Reacher Swimmer Walker2d"
+)
+# Ids that Gymnasium has removed, with the nearest that it has.
+_OLD_IDS = {
+    f"{name}-v{old}": f"{name}-v{new}"
+    for names, olds, new in (
+        ("Pendulum Acrobot FrozenLake FrozenLake8x8 Blackjack CliffWalking", [0], 1),
+        ("LunarLander LunarLanderContinuous BipedalWalker BipedalWalkerHardcore", [2], 3),
+        ("CarRacing", [0, 1, 2], 3),
+        (_MUJOCO, [2, 3], 4),
+        ("Pusher", [2], 5),
+    )
+    for name in names.split()
+    for old in olds
+}
+# These change neither what is learned nor what is measured, so a notice is enough.
+_WITHOUT_EFFECT = {
+    *(
+        f"TrainerConfig.{name}"
+        for name in (
+            *("summaries_flush_secs", "summary_max_queue", "summarize_first_interval"),
+            *("summarize_action_distributions", "summarize_output", "metric_min_buffer_size"),
+            *("async_eval", "confirm_checkpoint_upon_crash", "use_tf_functions", "code_snapshots"),
+        )
+    ),
+    "create_environment.nonparallel",
+    "create_environment.start_serially",
+}
+_USUAL = {  # What these settings ask for is how it always is.
+    "create_environment.env_load_fn": [
+        Reference(f"suite_{n}.load", False) for n in ("gym", "mujoco")
+    ],
+    "TrainerConfig.temporally_independent_train_step": [True, False, None],
+    "TrainerConfig.replayer": ["uniform"],
+}
+_LABELS = ("debug_summaries", "name")  # In ALF, nearly every class takes these.
 _TAU = 0.05  # ALF's default for SAC and DDPG.
 _MOST_PROBLEMS = 20
-_CALL = re.compile(r"[ \t]*([\w./]+)\s*=\s*@((?:\w+/)*)([\w.]+)\(\s*(\w+\s*=.*)", re.DOTALL)
 
 
 def is_module(name: str) -> bool:
@@ -54,33 +92,6 @@ def included(name: str) -> str | None:
     return _BASE_FILES.get(path.name) if is_alfs else None
 
 
-def standard_spelling(lines: Sequence[str], faulty: int) -> str | None:
-    """How to write `key = @Name(parameter=value)`, if that is what has the syntax error."""
-    start = faulty - (faulty > 0 and lines[faulty - 1].rstrip().endswith("("))
-    if (match := _CALL.match("\n".join(lines[start : start + 20])[:2000])) is None:
-        return None
-    key, scope, name, rest = match.groups()
-    arguments, depth = [""], 0
-    for character in re.sub("#.*", "", rest):
-        depth += (character in "([{") - (character in ")]}")
-        if depth < 0:
-            break
-        if character == "," and not depth:
-            arguments.append("")
-        else:
-            arguments[-1] += character
-    scope = scope or f"{key.rpartition('.')[2].removesuffix('_optimizer')}/"
-    pairs = (" ".join(argument.split()).partition("=") for argument in arguments)
-    bindings = [f"{scope}{name}.{a.strip()} = {b.strip()}" for a, _, b in pairs if b]
-    return "\n    ".join(
-        [
-            "arguments after a name are ALF's own syntax. In gin, write:",
-            f"{key} = @{scope}{name}()",
-            *bindings,
-        ]
-    )
-
-
 def translated(configuration: Configuration) -> Configuration:
     """Call it once the user's modules are imported, since their names win over ALF's."""
     translation = _Translation(configuration)
@@ -90,8 +101,8 @@ def translated(configuration: Configuration) -> Configuration:
     if not translation.notices:
         return configuration
     imports = {name: where for name, where in configuration.imports.items() if not is_module(name)}
-    folders = configuration.module_folders
-    return Configuration(imports, translation.bindings, folders, translation.notices)
+    bindings, notices = translation.bindings, translation.notices
+    return dataclasses.replace(configuration, imports=imports, bindings=bindings, notices=notices)
 
 
 def _record(name: str) -> Any:
@@ -99,6 +110,13 @@ def _record(name: str) -> Any:
         return gin_names.lookup(name)
     except ConfigError:
         return None
+
+
+def _is_removed(env_name: str) -> bool:
+    """A package that has been imported may register an old id again."""
+    registry = getattr(sys.modules.get("gymnasium"), "registry", {})
+    entry_point = getattr(registry.get(env_name), "entry_point", None)
+    return env_name in _OLD_IDS and not isinstance(entry_point, str)
 
 
 def _bare(name: str) -> str:
@@ -135,13 +153,14 @@ class _Translation:
     def replace_old_environment(self) -> None:
         for position, binding in enumerate(self.bindings):
             is_name = binding.parameter in ("env_name", "")
-            if is_name and isinstance(binding.value, str) and binding.value == _OLD_ENVIRONMENT:
-                self.bindings[position] = dataclasses.replace(binding, value=_NEW_ENVIRONMENT)
-                self._note(binding, f"Gymnasium has {_NEW_ENVIRONMENT} for {_OLD_ENVIRONMENT}.")
+            if is_name and isinstance(old := binding.value, str) and _is_removed(old):
+                self.bindings[position] = dataclasses.replace(
+                    binding, value=_OLD_IDS[old], given=None
+                )
+                self._note(binding, f"Gymnasium has {_OLD_IDS[old]} for {old}. Scores may differ.")
 
     def has_names_of_alf(self) -> bool:
-        names = [each.name for each in references([binding.value for binding in self.bindings])]
-        names += [binding.name for binding in self.bindings if binding.parameter]
+        names = [name for binding in self.bindings for name in binding.names]
         if any(_is_alfs(name, ("Agent", *_SPEC_GETTERS, *_NAMES)) for name in names):
             return True
         has_loss = self._last("ActorCriticAlgorithm.loss_class") is not None
@@ -156,7 +175,7 @@ class _Translation:
         self._check_namesakes()
         self.bindings = list(map(self._renamed, self.bindings))
         self._unwrap_agent()
-        self.bindings = list(map(self._fitted, self.bindings))
+        self.bindings = list(map(self._fitted, filter(self._has_effect, self.bindings)))
         self._keep_pace_of_targets()
         if self._problems:
             shown = list(dict.fromkeys(self._problems))[:_MOST_PROBLEMS]
@@ -172,7 +191,26 @@ class _Translation:
                 return _is_alfs(leaf.name, _SPEC_GETTERS)
             return isinstance(leaf, Macro) and leaf.name in macros
 
-        while found := [b for b in self.bindings if any(map(is_spec, leaves(b.value)))]:
+        def is_all_specs(value: Any) -> bool:
+            return bool(found := list(leaves(value))) and all(map(is_spec, found))
+
+        def without_specs(leaf: Any) -> Any:
+            if not isinstance(leaf, Reference):
+                return leaf
+            kept = tuple(pair for pair in leaf.arguments if not is_all_specs(pair[1]))
+            return dataclasses.replace(leaf, arguments=kept)
+
+        def with_specs() -> list[Binding]:
+            """A macro's first, since an argument may be one."""
+            if found := [b for b in self.bindings if not b.parameter and is_all_specs(b.value)]:
+                return found
+            self.bindings = [
+                dataclasses.replace(b, value=map_leaves(without_specs, b.value))
+                for b in self.bindings
+            ]
+            return [b for b in self.bindings if any(map(is_spec, leaves(b.value)))]
+
+        while found := with_specs():
             for binding in found:
                 is_plain = all(map(is_spec, leaves(binding.value)))
                 if not binding.parameter and is_plain:
@@ -267,6 +305,18 @@ class _Translation:
                 self._note(period, f"{key} is ALF's {_TAU}, to suit the period.")
                 self.bindings.append(Binding("", name, "target_update_tau", _TAU, period.where))
 
+    def _has_effect(self, binding: Binding) -> bool:
+        record = _record(binding.name) if binding.parameter in _LABELS else None
+        is_label = record is not None and binding.parameter not in gin_names.parameters(record)
+        if (
+            is_label
+            or binding.key in _WITHOUT_EFFECT
+            or binding.value in _USUAL.get(binding.key, ())
+        ):
+            self._note(binding, f"{binding.key} has no effect here.")
+            return False
+        return True
+
     def _fitted(self, binding: Binding) -> Binding:
         """In the form that the parameter takes here. What has no place is noted as a problem."""
         for each in references(binding.value):
@@ -286,8 +336,7 @@ class _Translation:
         stem = "q_network" if stem == "critic_network" and is_q else stem
         ctors = known.keys() & {f"{stem}_ctor", f"{stem}_cls"}
         if ctors and isinstance(value, Reference):  # Older files pass networks that are built.
-            unbuilt = Reference(value.scoped_name, False)
-            return dataclasses.replace(binding, parameter=ctors.pop(), value=unbuilt)
+            return dataclasses.replace(binding, parameter=ctors.pop(), value=value.deferred())
         if all(p.kind is not inspect.Parameter.VAR_KEYWORD for p in known.values()):
             self._refuse(binding, f"{binding.name}.{name}", _suggest(name, known))
         return binding

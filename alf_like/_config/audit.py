@@ -7,6 +7,8 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from alf_like._config import gin_names, gin_session
+from alf_like._config.binding import expand_macros
+from alf_like._config.descriptions import names_in_code
 from alf_like._config.statements import Binding, Macro, Reference, leaves, references
 from alf_like.core.errors import ConfigError, _suggest
 
@@ -78,7 +80,7 @@ class _Audit:
 
     def _references(self, value: Any) -> list[Reference]:
         try:
-            return references(gin_session.expand_macros(value, gin_session.session().macros))
+            return references(expand_macros(value, gin_session.session().macros))
         except ConfigError:  # A binding that was replaced may name a macro that is not defined.
             return references(value)
 
@@ -155,7 +157,8 @@ class _Audit:
         is_function = not inspect.isclass(entry.record.wrapped)
         known_scopes = {scope for scope, called in self._calls if scope and called != "gin.macro"}
         is_known = any(_reaches(binding.scope, scope) for scope in known_scopes)
-        may_come = entry in self._passed or (is_users and is_function and not scopes)
+        is_called_later = (is_users and is_function) or self._is_in_users_code(entry.record)
+        may_come = entry in self._passed or (is_called_later and not scopes)
         if binding.scope and not is_known and not may_come:
             advice = (
                 _suggest(binding.scope, filter(None, scopes))
@@ -165,7 +168,7 @@ class _Audit:
             reason = f"nothing uses the scope '{binding.scope}' in {binding.key}.{advice}"
             return Verdict.MISTAKE, reason
         never = f"{no_effect}: {binding.name} is never "
-        if (entry in self._passed and (is_users or is_function)) or (is_users and is_function):
+        if (entry in self._passed and (is_users or is_function)) or is_called_later:
             return Verdict.NOT_YET, f"{never}called."
         if scopes:
             places = " and ".join(f"'{scope}/'" if scope else "without a scope" for scope in scopes)
@@ -184,6 +187,21 @@ class _Audit:
         if built:
             advice = _suggest(binding.name, built) or f" Did you mean '{min(built)}'?"
         return Verdict.MISTAKE, f"{never}built.{advice}"
+
+    def _is_in_users_code(self, record: Any) -> bool:
+        """Whether the user's code names the class where it may build it after the start."""
+        is_users = not record.selector.startswith("alf_like.")
+        used = [gin_names.lookup(selector).wrapped for _, selector in self._calls]
+        used += [entry.record.wrapped for entry in self._final.values()]
+        modules = {*gin_session.session().imports, *(getattr(u, "__module__", "") for u in used)}
+        own = (m for m in modules if m and m.partition(".")[0] not in ("alf_like", "gin", "torch"))
+        return any(
+            record.name in names
+            and owner is not record.wrapped
+            and (is_users or name != "__init__")
+            for module in own
+            for owner, name, names in names_in_code(module)
+        )
 
     def _later_choice_of_class(self, entry: _Entry) -> Binding | None:
         """A later binding that swaps one class for another, and so leaves its parts behind."""
@@ -207,6 +225,9 @@ class _Audit:
             and (winner := self._winner(scope, selector, parameter))
         ]
         start = f"{entry.binding.key} has no effect: "
+        if not winners and (inline := self._giving_argument(selector, parameter)):
+            verdict = Verdict.IDLE if inline.position > entry.position else Verdict.MISTAKE
+            return verdict, f"{start}`{inline.binding}` wins over it. Set {parameter} there."
         if not winners:
             reason = f"the code that calls {entry.binding.name} passes `{parameter}` itself."
             return Verdict.MISTAKE, f"{start}{reason} {self._advice_for_passed(entry)}"
@@ -214,6 +235,15 @@ class _Audit:
         is_fallback = any(winner.position > entry.position for winner in winners)
         verdict = Verdict.IDLE if is_fallback else Verdict.MISTAKE
         return verdict, f"{start}scoped bindings win over it. Set those instead: {keys}."
+
+    def _giving_argument(self, selector: str, parameter: str) -> _Entry | None:
+        """A binding with `@Name(parameter=...)` in it."""
+        for entry in self._final.values():
+            for call in map(Reference.called, self._references(entry.binding.value)):
+                is_given = parameter in dict(call.arguments) and gin_names.is_loaded(call.name)
+                if is_given and gin_names.lookup(call.name).selector == selector:
+                    return entry
+        return None
 
     def _advice_for_passed(self, entry: _Entry) -> str:
         """A subclass passes all that it takes to its base class."""

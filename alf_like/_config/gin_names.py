@@ -1,12 +1,17 @@
 """Which module defines each built-in gin name. A module is imported when a name is first used."""
 
+import collections
+import contextlib
 import importlib
 import inspect
 import sys
+from collections.abc import Iterator
 from typing import Any
 
 import gin
 
+from alf_like._config import imported
+from alf_like._config.statements import UNNAMED
 from alf_like.core.errors import ConfigError, _suggest
 
 _NAMES_BY_MODULE = {
@@ -75,13 +80,52 @@ _NAMES_BY_MODULE = {
 BUILT_IN = {name: module for module, names in _NAMES_BY_MODULE.items() for name in names.split()}
 
 
+_objects: collections.ChainMap[str, Any] = collections.ChainMap()
+
+
+@contextlib.contextmanager
+def knowing(objects: dict[str, Any]) -> Iterator[None]:
+    """Within the block, these names, and descriptions after an `@`, stand for these objects."""
+    _objects.maps.insert(0, objects)
+    try:
+        yield
+    finally:
+        del _objects.maps[0]
+
+
+def has_object(description: str) -> bool:
+    return f"@{description}" in _objects
+
+
+def _from_python(description: str) -> Any:
+    if not has_object(description):
+        raise ConfigError(
+            f"the run was given `{description}` in Python, which has no name to import it by. "
+            "Use the script that started it, or move that part into a module."
+        )
+    return _objects[f"@{description}"]
+
+
 def is_loaded(name: str) -> bool:
-    """Whether `name` is registered already, so that using it imports nothing."""
-    return bool(gin.config._REGISTRY.matching_selectors(name))
+    """Whether `name` is known already, so that using it imports nothing."""
+    if name in _objects or name == UNNAMED or gin.config._REGISTRY.matching_selectors(name):
+        return True
+    return hasattr(sys.modules.get(name.rpartition(".")[0]), "__dict__") and exists(name)
+
+
+def exists(name: str) -> bool:
+    try:
+        return bool(lookup(name))
+    except ConfigError:
+        return False
 
 
 def lookup(name: str) -> Any:
     """Gin's record of a configurable. Raises `ConfigError` for an unknown or ambiguous name."""
+    if name in _objects:
+        return imported.record_of(_objects[name], name)
+    if name == UNNAMED:
+        return imported.record_of(_from_python, name)
     module = BUILT_IN.get(name.rpartition(".")[2])
     if module is not None and module not in sys.modules:
         importlib.import_module(module)
@@ -93,20 +137,33 @@ def lookup(name: str) -> Any:
         return registry[selectors[0]]
     if selectors:
         raise ConfigError(f"'{name}' is ambiguous. Write {' or '.join(sorted(selectors))}.")
+    if not name.startswith("alf.") and (found := imported.find(name)) is not None:
+        return imported.record_of(found, name)
     prefix, dot, last = name.rpartition(".")
-    known = {*BUILT_IN, *(record.name for _, record in registry.items())}
+    known = {*BUILT_IN, *(r.name for s, r in registry.items() if not imported.written_path(s))}
     if last in known:
         advice = f" Did you mean '{last}'?"
     else:
         advice = _suggest(last, known).replace("mean '", f"mean '{prefix}{dot}")
-    raise ConfigError(
-        f"unknown name '{name}'."
-        + (advice or " If it is yours, decorate it with @alf_like.configurable and `import` it.")
-    )
+    if dot and not advice:
+        advice = f" There is no module '{name.partition('.')[0]}' to import it from."
+    advice = advice or f" If it is yours, write it with its module, as in my_module.{name}."
+    raise ConfigError(f"unknown name '{name}'.{advice}")
+
+
+def is_of_script(name: str) -> bool:
+    """Whether another process could not import what the name stands for."""
+    record = lookup(name)
+    is_built_in = record.selector.startswith(("alf_like.", "torch."))
+    return not is_built_in and imported.is_of_script(record.wrapped)
 
 
 def short_name(record: Any) -> str:
     """The name to write in a file."""
+    if record.wrapped is _from_python:
+        return UNNAMED
+    if path := imported.written_path(record.selector):
+        return path
     if record.selector.startswith("torch."):
         return record.selector
     return gin.config._REGISTRY.minimal_selector(record.selector)

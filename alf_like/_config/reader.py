@@ -1,13 +1,14 @@
 """Reads gin text into plain statements, within limits of size and depth."""
 
 import ast
+import contextlib
 import functools
 import glob
 import os
 import re
 import sys
 import tokenize
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any, NoReturn
@@ -25,8 +26,8 @@ MAX_NESTING = 30
 MAX_VALUES = 1_000_000
 
 _SYNTAX_HELP = (
-    "A line is `Name.parameter = value`, where the value is a Python literal, @name, @name() "
-    "or %MACRO."
+    "A line is `Name.parameter = value`, where the value is a Python literal, @name, "
+    "@name(), @name(parameter=value) or %MACRO."
 )
 
 
@@ -36,11 +37,14 @@ def examples_folder() -> Path:
     return installed if installed.is_dir() else package.parent / "examples"
 
 
-def read_configuration(gin_files: Sequence[str], gin_params: Sequence[str] = ()) -> Configuration:
-    """Read files, each a path or the name of a bundled example, and then single bindings."""
+def read_configuration(
+    gin_files: Sequence[str], gin_params: Sequence[str] = (), given: Configuration | None = None
+) -> Configuration:
+    """Read files, each a path or the name of an example, then `given`, and then single bindings."""
     reader = _Reader()
     for name in gin_files:
         reader.read_file(_find(os.fspath(name), [Path()], "--gin_file"), ())
+    reader.result += given or Configuration()
     for text in gin_params:
         reader.read_text(text, f"--gin_param {text!r}", Path(), (), numbered=False)
     return reader.finish([os.getcwd()])
@@ -138,7 +142,7 @@ class _Parser(config_parser.ConfigParser):  # type: ignore[misc]
 
     def __init__(self, text: str) -> None:
         self._bracket_lines: list[int] = []
-        super().__init__(text, SimpleNamespace(configurable_reference=Reference, macro=Macro))
+        super().__init__(text, SimpleNamespace(macro=Macro))
 
     def _fail(self, problem: str) -> NoReturn:
         raise _Unreadable(self._current_token.start[0], problem)
@@ -172,20 +176,60 @@ class _Parser(config_parser.ConfigParser):  # type: ignore[misc]
                 self._fail(f"syntax error. Retype or remove the character {character!r}.")
             self._raise_syntax_error()
 
+    @contextlib.contextmanager
+    def _bracket(self) -> Iterator[int]:
+        if len(self._bracket_lines) == MAX_NESTING:
+            self._fail("brackets are nested too deeply.")
+        self._bracket_lines.append(self._current_token.start[0])
+        yield self._bracket_lines[-1]
+        self._bracket_lines.pop()
+
     def _maybe_parse_container(self) -> tuple[bool, Any]:
         if self._current_token.string not in ("(", "[", "{"):
             return False, None
-        if len(self._bracket_lines) == MAX_NESTING:
-            self._fail("brackets are nested too deeply.")
-        self._bracket_lines.append(line := self._current_token.start[0])
-        try:
-            return super()._maybe_parse_container()
-        except TypeError:
-            raise _Unreadable(
-                line, "a dictionary's key cannot be a list or a dictionary."
-            ) from None
-        finally:
-            self._bracket_lines.pop()
+        with self._bracket() as line:
+            try:
+                return super()._maybe_parse_container()
+            except TypeError:
+                problem = "a dictionary's key cannot be a list or a dictionary."
+                raise _Unreadable(line, problem) from None
+
+    def _maybe_parse_configurable_reference(self) -> tuple[bool, Any]:
+        """With ALF's extension, which is arguments between the parentheses."""
+        if self._current_token.string != "@":
+            return False, None
+        self._advance_one_token()
+        name = self._parse_selector(allow_periods_in_scope=True)
+        if self._current_token.string != "(":
+            return True, Reference(name, False)
+        arguments: list[tuple[str, Any]] = []
+        names: set[str] = set()
+        with self._bracket():
+            self._advance()
+            while self._current_token.string != ")":
+                arguments.append(self._argument(names))
+                if self._current_token.string == ",":
+                    self._advance()
+                elif self._current_token.string != ")":
+                    self._raise_syntax_error()
+        self._advance()
+        return True, Reference(name, True, tuple(arguments))
+
+    def _argument(self, earlier_names: set[str]) -> tuple[str, Any]:
+        name = self._current_token.string
+        if self._current_token.type != tokenize.NAME or name in ("True", "False", "None"):
+            value = self.parse_value()
+            if earlier_names:
+                self._fail("syntax error. An argument without a name follows one with a name.")
+            return "", value
+        self._advance()
+        if self._current_token.string != "=":
+            self._raise_syntax_error()
+        if name in earlier_names:
+            self._fail(f"the argument `{name}` is given twice.")
+        earlier_names.add(name)
+        self._advance()
+        return name, self.parse_value()
 
     def _maybe_parse_basic_type(self) -> tuple[bool, Any]:
         if self._current_token.string == "-":
@@ -225,12 +269,8 @@ def _statements(text: str, source: str, numbered: bool) -> Sequence[Any]:
         line, problem = error.args
     lines = text.removesuffix("\n").split("\n")
     line = min(line, len(lines))
-    spelling = alf.standard_spelling(lines, line - 1)
     if not numbered:
-        advice = f"{problem} Text needs quotes that the shell leaves alone."
-        raise ConfigError(f"{source}: {spelling or advice}")
-    if spelling:
-        raise ConfigError(f"{source}:{line}: {spelling}")
+        raise ConfigError(f"{source}: {problem} Text needs quotes that the shell leaves alone.")
     shown = lines[line - 1].strip(" \t")[:200]
     if not shown.isprintable():
         shown = repr(shown)
@@ -253,6 +293,8 @@ def _limit_macros(configuration: Configuration) -> None:
             # A macro inside itself is reported when it is bound.
             if isinstance(value, Macro) and value.name in macros and value.name not in inside:
                 pending.append((macros[value.name], depth + 1, inside | {value.name}))
+            elif isinstance(value, Reference):
+                pending += [(item, depth + 1, inside) for _, item in value.arguments]
             elif isinstance(value, list | tuple | dict):
                 items = [*value, *value.values()] if isinstance(value, dict) else value
                 pending += [(item, depth + 1, inside) for item in items]

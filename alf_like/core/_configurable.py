@@ -10,14 +10,17 @@ from typing import Any, TypeVar, overload
 
 import gin
 
+from alf_like.core import _built
 from alf_like.core._moved import PUBLIC_PATHS
-from alf_like.core._tracing import setting
+from alf_like.core._tracing import is_traced, setting
 from alf_like.core.checks import BadValue, checked
 from alf_like.core.errors import ConfigError
 
 _T = TypeVar("_T", bound=Callable[..., Any])
 
 _defaults: contextvars.ContextVar[Mapping[str, Any]] = contextvars.ContextVar("defaults")
+# For each configurable, its denylist, and its function or own `__init__` as the user wrote it.
+declarations: dict[Any, tuple[Sequence[str], Any]] = {}
 
 
 @overload
@@ -34,18 +37,25 @@ def configurable(target: Any = None, /, *, denylist: Sequence[str] = ()) -> Any:
         return functools.partial(configurable, denylist=denylist)
     if target.__module__ in PUBLIC_PATHS:  # A gin selector begins with it.
         target.__module__ = PUBLIC_PATHS[target.__module__]
+    plain = vars(target).get("__init__") if inspect.isclass(target) else target
     if inspect.isclass(target):
         target.__init__ = _checking(target.__init__, target, denylist)  # type: ignore[method-assign]
     else:
         target = _checking(target, target, denylist)
     # A notebook cell that runs again defines the same name again.
     with gin.config.interactive_mode():
-        return gin.configurable(target, denylist=list(denylist) or None)
+        target = gin.configurable(target, denylist=list(denylist) or None)
+    declarations[target] = denylist, plain
+    return target
 
 
 def using_defaults(defaults: Mapping[str, Any]) -> contextlib.AbstractContextManager[None]:
     """Fill the parameters, named `Configurable.parameter`, that no caller and no binding sets."""
     return setting(_defaults, {**_defaults.get({}), **defaults})
+
+
+def without_defaults() -> contextlib.AbstractContextManager[None]:
+    return setting(_defaults, {})
 
 
 _signature_of = functools.cache(inspect.signature)
@@ -75,6 +85,7 @@ def _checking(
 ) -> Callable[..., Any]:
     signature = inspect.signature(function)
     owner, selector = target.__name__, f"{target.__module__}.{target.__name__}"
+    is_class = inspect.isclass(target)
 
     @functools.wraps(function)
     def call(*args: Any, **kwargs: Any) -> Any:
@@ -102,7 +113,10 @@ def _checking(
                 )
             elif parameter.default is parameter.empty:
                 raise ConfigError(f"{key} is not set. Add a line `{key} = ...`.", key)
-        return function(*bound.args, **bound.kwargs)
+        result = function(*bound.args, **bound.kwargs)
+        if is_class and not defaults and not is_traced():
+            _built.remember(function, args, kwargs)
+        return result
 
     call.__signature__ = signature  # type: ignore[attr-defined]  # gin does not unwrap
     return call

@@ -3,11 +3,13 @@
 import re
 from pathlib import Path
 
+import gymnasium
 import pytest
 import runs
 
 import alf_like
 from alf_like import ConfigError
+from alf_like._config import alf
 
 SAC = """include 'sac.gin'
 import alf.utils.math_ops
@@ -128,7 +130,7 @@ def test_a_users_own_base_file_wins():
 def test_all_that_is_unsupported_is_named_at_once():
     lines = [
         "Agent.intrinsic_reward_module = @ICMAlgorithm()",
-        "suite_gym.load.max_episode_steps = 5",
+        "suite_gym.load.discount = 0.5",
         "PPOLoss.check_numerics = True",
         "TrainerConfig.data_transformer_ctor = @ImageScaleTransformer",
         "PPOLoss.gamma = %action_spec",
@@ -161,16 +163,22 @@ def test_what_would_be_misread_is_refused(lines, message):
         train(PPO + lines)
 
 
-@pytest.mark.parametrize("layout", ["", "\n    "])
-def test_arguments_after_a_name_get_a_spelling_that_works(layout):
-    call = f"Agent.optimizer = @Adam({layout}lr=0.5,{layout} betas=(0.5, 0.75))  # ALF's way\n"
-    with pytest.raises(ConfigError, match=r"old.gin:\d+: arguments after a name") as refusal:
-        train(PPO + call)
-    spelling = [line.strip() for line in str(refusal.value).splitlines()[1:]]
-    assert spelling == [
-        "Agent.optimizer = @optimizer/Adam()",
-        "optimizer/Adam.lr = 0.5",
-        "optimizer/Adam.betas = (0.5, 0.75)",
-    ]
-    train(PPO.replace("Adam.lr = 0.125", "\n".join(spelling)))
-    assert last_values()["lr/main"] == 0.5
+def test_arguments_after_a_name_and_settings_without_a_place_here():
+    lines = """Agent.optimizer = @AdamTF(lr=0.5, betas=(0.5, 0.75), name='both')
+ActorCriticAlgorithm.value_network = @ValueNetwork(%observation_spec, fc_layer_params=(9,))
+create_environment.env_load_fn = @suite_gym.load
+create_environment.nonparallel = True
+suite_gym.load.max_episode_steps = 2
+PPOLoss.debug_summaries = True
+TrainerConfig.summaries_flush_secs = 10
+"""
+    text = re.sub(r"(?m)^(Adam|Agent|value/|.*value_network).*\n", "", PPO) + lines
+    assert train(text).episodes >= 16
+    assert last_values()["lr/both"] == 0.5
+    assert runs.saved("run")["weights"]["critic.head.weight"].shape == (1, 9)
+    assert runs.log("run").count("has no effect here") == 4
+
+
+def test_every_old_id_is_gone_from_gymnasium_and_its_stand_in_is_there():
+    for old, new in alf._OLD_IDS.items():
+        assert alf._is_removed(old) and isinstance(gymnasium.spec(new).entry_point, str)

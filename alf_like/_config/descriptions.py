@@ -1,0 +1,245 @@
+"""Words for an object that gin cannot name, which are the same whenever its script runs again.
+
+They tell one experiment from another. So they show the settings that the object holds or reads,
+and leave out what differs between two starts, such as addresses and weights.
+"""
+
+import dataclasses
+import dis
+import functools
+import hashlib
+import inspect
+import re
+import sys
+import types
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+
+from alf_like._config import imported
+from alf_like.core._streams import isolated_streams
+
+_LONGEST = 100
+_DEEPEST = 8
+_NUM_SAMPLES = 8
+_MOST_NUMBERS = 100_000  # Of one array, or items of one container, that are looked at.
+_CONSTANTS = ("LOAD_CONST", "LOAD_SMALL_INT", "RETURN_CONST")
+_VARIABLES = ("LOAD_GLOBAL", "LOAD_DEREF", "LOAD_NAME")
+_ATTRIBUTES = ("LOAD_ATTR", "LOAD_METHOD")
+_COLLECTING = ("append", "add", "extend", "update", "setdefault")
+_MUTABLE = (list, dict, set)
+
+
+def _digest(content: str | bytes) -> str:
+    data = content.encode(errors="replace") if isinstance(content, str) else content
+    return hashlib.sha256(data).hexdigest()[:8]
+
+
+def _instructions(code: types.CodeType) -> Iterator[dis.Instruction]:
+    """With those of the functions and comprehensions inside it."""
+    for instruction in dis.get_instructions(code):
+        if isinstance(instruction.argval, types.CodeType):
+            yield from _instructions(instruction.argval)
+        else:
+            yield instruction
+
+
+def _functions_of(kind: type) -> Iterator[types.FunctionType]:
+    """Those that the class itself defines, without decorators."""
+    for member in vars(kind).values():
+        member = getattr(member, "fget", None) or getattr(member, "__func__", member)
+        member = inspect.unwrap(member) if inspect.isfunction(member) else None
+        if inspect.isfunction(member) and member.__module__ == kind.__module__:
+            yield member
+
+
+def names_in_code(module: str) -> Iterator[tuple[Any, str, set[str]]]:
+    """For each function of a loaded module: its class or itself, its name, and what it names."""
+    for owner in list(vars(sys.modules[module]).values()) if module in sys.modules else ():
+        if inspect.isclass(owner) and owner.__module__ == module:
+            functions = list(_functions_of(owner))
+        else:
+            is_own = inspect.isfunction(owner) and owner.__module__ == module
+            functions = [inspect.unwrap(owner)] if is_own else []
+        for function in filter(inspect.isfunction, functions):
+            steps = _instructions(function.__code__)
+            yield owner, function.__name__, {s.argval for s in steps if s.opcode in dis.hasname}
+
+
+class _Word(str):
+    """Stands in a description as it is."""
+
+
+class Describer:
+    """`code` is a digest of the script's classes and functions that it has met."""
+
+    def __init__(self) -> None:
+        self._code: dict[Any, str] = {}
+        self._path: list[Any] = []
+
+    @property
+    def code(self) -> str:
+        return _digest(" ".join(sorted(self._code.values()))) if self._code else ""
+
+    def __call__(self, value: Any) -> str:
+        text = self._text(value)
+        return text if len(text) <= _LONGEST else f"{text[: _LONGEST - 12]}... {_digest(text)}"
+
+    def _text(self, value: Any) -> str:
+        if isinstance(value, _Word):
+            return value
+        if len(self._path) > _DEEPEST or any(value is outer for outer in self._path):
+            return "..."
+        self._path.append(value)
+        try:
+            return self._by_kind(value)
+        finally:
+            self._path.pop()
+
+    def _by_kind(self, value: Any) -> str:
+        if value is None or isinstance(value, int | float | str | bytes):
+            return repr(value)
+        if isinstance(value, types.ModuleType):
+            return value.__name__
+        if inspect.isclass(value):
+            self._note_class(value)
+            return value.__name__
+        if isinstance(value, functools.partial):
+            return self._call(self._text(value.func), value.args, value.keywords)
+        if inspect.ismethod(value):
+            return f"{self._text(value.__self__)}.{value.__name__}"
+        if inspect.isroutine(value):
+            is_own = inspect.isfunction(value) and imported.is_of_script(value)
+            return self._function(inspect.unwrap(value)) if is_own else value.__name__
+        if isinstance(value, np.ndarray | torch.Tensor):
+            return _array(value)
+        if isinstance(value, Mapping):
+            return f"{{{self._items(f'{self._text(k)}: {self._text(value[k])}' for k in value)}}}"
+        if isinstance(value, list | tuple):
+            return f"[{self._items(map(self._text, value))}]"
+        if isinstance(value, set | frozenset):
+            return f"{{{self._items(iter(sorted(map(self._text, value))))}}}"
+        return self._instance(value)
+
+    def _items(self, texts: Iterator[str]) -> str:
+        return ", ".join(text for _, text in zip(range(_MOST_NUMBERS), texts))
+
+    def _call(self, name: str, args: Any, kwargs: Mapping[str, Any]) -> str:
+        named = (f"{key}={self._text(kwargs[key])}" for key in sorted(kwargs))
+        return f"{name}({', '.join([*map(self._text, args), *named])})"
+
+    def _instance(self, value: Any) -> str:
+        kind: Any = type(value)
+        name = self._text(kind)
+        if isinstance(value, torch.nn.Module):
+            if value.extra_repr() or kind.__repr__ is not torch.nn.Module.__repr__:
+                return " ".join(_without_addresses(repr(value)).split())
+            numbers = {n: v for n, v in _public(value).items() if isinstance(v, int | float | str)}
+            del numbers["training"]
+            return self._call(name, value.children(), numbers)
+        if is_dataset(value):
+            places = np.linspace(0, len(value) - 1, min(len(value), _NUM_SAMPLES), dtype=int)
+            with isolated_streams(seed=0):
+                samples = self._text([value[place] for place in places.tolist()])
+            return f"{name} of {len(value)} samples, {_digest(samples)}"
+        if dataclasses.is_dataclass(value):
+            return self._call(
+                name, (), {f.name: getattr(value, f.name) for f in dataclasses.fields(value)}
+            )
+        if kind.__repr__ is object.__repr__:
+            return self._call(name, (), _public(value))
+        return _without_addresses(repr(value))
+
+    def _note_class(self, kind: type) -> None:
+        for own in (base for base in kind.__mro__ if imported.is_of_script(base)):
+            if own in self._code or own.__module__ == "builtins":
+                continue
+            self._code[own] = ""
+            functions = list(_functions_of(own))
+            steps = [step for function in functions for step in _instructions(function.__code__)]
+            assigned = {step.argval for step in steps if step.opname == "STORE_ATTR"}
+            settings = {
+                name: value
+                for name, value in _public(own).items()
+                if not (
+                    name in assigned or isinstance(value, _MUTABLE) or hasattr(value, "__get__")
+                )
+            }
+            outer, self._path = self._path, []
+            texts = [self._function(function, is_method=True) for function in functions]
+            self._code[own] = self._call(f"{own.__name__} {texts}", (), settings)
+            self._path = outer
+
+    def _function(self, function: Any, is_method: bool = False) -> str:
+        """The names and the constants in its code, with each variable replaced by its value."""
+        if not inspect.isfunction(function):
+            return self._text(function)
+        steps = list(_instructions(function.__code__))
+        self._code[function.__code__] = " ".join(f"{s.opname}{s.arg}" for s in steps)
+        assigned = {step.argval for step in steps if step.opname in ("STORE_GLOBAL", "STORE_DEREF")}
+        variables = function.__globals__ | _closure(function)
+        read: list[Any] = [
+            *(function.__defaults__ or ()),
+            *(function.__kwdefaults__ or {}).values(),
+        ]
+        has_just_read = False
+        for step in steps:
+            value, owner = step.argval, read[-1] if has_just_read else None
+            if step.opname in _VARIABLES:
+                is_known = value in variables and value not in assigned
+                read.append(variables[value] if is_known else _Word(value))
+            elif step.opname in _ATTRIBUTES:
+                fields = {} if callable(owner) or inspect.ismodule(owner) else _public(owner)
+                if value in fields:  # Of `args.size`, only the size counts.
+                    read[-1] = fields[value]
+                elif isinstance(owner, _MUTABLE) and value in _COLLECTING:
+                    read[-1] = _Word(f".{value}")
+                else:
+                    read.append(_Word(f".{value}"))
+            elif step.opname in _CONSTANTS and not _is_bookkeeping(value):
+                if isinstance(owner, dict) and isinstance(value, str) and value in owner:
+                    read[-1] = owner[value]
+                else:
+                    read.append(value)
+            has_just_read = step.opname in (*_VARIABLES, *_ATTRIBUTES, *_CONSTANTS) and bool(read)
+        # The lists that a class reads are mostly those that it fills as it runs.
+        words = (
+            self._text(each) for each in read if not (is_method and isinstance(each, _MUTABLE))
+        )
+        return f"{function.__name__.strip('<>')}: {' '.join(words).replace(' .', '.')}"
+
+
+def is_dataset(value: Any) -> bool:
+    is_indexed = hasattr(type(value), "__getitem__") and hasattr(type(value), "__len__")
+    is_other = isinstance(value, str | bytes) or hasattr(value, "keys") or hasattr(value, "dtype")
+    return is_indexed and not is_other
+
+
+def _public(owner: Any) -> dict[str, Any]:
+    return {name: v for name, v in getattr(owner, "__dict__", {}).items() if name[:1] != "_"}
+
+
+def _closure(function: types.FunctionType) -> dict[str, Any]:
+    cells = zip(function.__code__.co_freevars, function.__closure__ or ())
+    return {name: cell.cell_contents for name, cell in cells if cell != types.CellType()}
+
+
+def _is_bookkeeping(constant: Any) -> bool:
+    """None, or the names of a call's keywords, which only some versions of Python load."""
+    are_names = type(constant) is tuple and all(str(name).isidentifier() for name in constant)
+    return constant is None or are_names
+
+
+def _without_addresses(text: str) -> str:
+    return re.sub(r" at 0x[0-9a-fA-F]+", "", text)
+
+
+def _array(value: Any) -> str:
+    flat = value.reshape(-1)
+    some = flat[:: max(1, len(flat) // _MOST_NUMBERS)]
+    if isinstance(some, torch.Tensor):
+        some = some.detach().cpu().contiguous().view(torch.uint8).numpy()
+    content = repr(some.tolist()) if some.dtype.hasobject else some.tobytes()
+    return f"array{list(value.shape)} {_digest(content)}"
