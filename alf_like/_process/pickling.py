@@ -1,34 +1,74 @@
-"""Takes an object to another process, together with the gin bindings that it may call on."""
+"""Takes an object to another process, together with the gin bindings that it may call on.
+
+What a script or a notebook defines cannot be imported there, so cloudpickle sends its code.
+"""
 
 from __future__ import annotations
 
 import contextlib
 import dataclasses
+import functools
 import importlib
+import inspect
 import io
 import pickle
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import cloudpickle
 
 from alf_like._config import gin_names, gin_session
-from alf_like._config.statements import Configuration, references
+from alf_like._config.statements import Binding, Configuration, references
 from alf_like.core import _rules
+from alf_like.core._configurable import configurable, declarations
 
 
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
-    """Sends what gin passed as `@name` by that name, which keeps its scope and bindings."""
+    """Sends a script's configurable bare, for the receiver to decorate.
+
+    Attributes:
+        names: What gin has passed as `@name` goes by that name, which keeps scope and bindings.
+        used: Those of them that it has sent, without their scopes.
+        met: The `id` of each class and function that it has sent.
+    """
 
     def __init__(self, file: io.BytesIO) -> None:
         super().__init__(file)
-        self._names = gin_session.scoped_references()
-        self.used: list[str] = []
+        self.names: dict[int, str] = {}
+        self.used: set[str] = set()
+        self.met: set[int] = set()
 
     def persistent_id(self, value: Any) -> str | None:
-        if (name := self._names.get(id(value))) is not None:
-            self.used.append(name)
+        if (name := self.names.get(id(value))) is not None:
+            self.used.add(bare := name.rpartition("/")[2])
+            self.met.add(id(_target(bare)))
         return name
+
+    def reducer_override(self, value: Any) -> Any:
+        reduced = super().reducer_override(value)
+        if reduced is NotImplemented:
+            return reduced
+        self.met.add(id(value))
+        if value not in declarations:
+            return reduced
+        denylist, plain = declarations[value]
+        if not inspect.isclass(value):
+            return functools.partial(configurable, denylist=denylist), (plain,)
+        make, arguments, (members, slots), *rest, set_state = reduced
+        members = {name: member for name, member in members.items() if name != "__init__"}
+        members |= {"__init__": plain} if plain else {}
+        return (
+            make,
+            arguments,
+            (members, slots),
+            *rest,
+            functools.partial(_set, set_state, denylist),
+        )
+
+
+def _set(set_state: Callable[..., Any], denylist: Sequence[str], kind: type, state: Any) -> None:
+    set_state(kind, state)
+    configurable(denylist=denylist)(kind)
 
 
 class _Unpickler(pickle.Unpickler):
@@ -36,11 +76,18 @@ class _Unpickler(pickle.Unpickler):
         return gin_session.resolve_reference(name)
 
 
-def _bound_modules(configuration: Configuration) -> list[str]:
+def _target(name: str) -> Any:
+    return gin_names.lookup(name).wrapped
+
+
+def _names_in(bindings: Sequence[Binding]) -> set[str]:
+    names = {binding.name for binding in bindings if binding.parameter}
+    return names | {each.name for each in references([b.value for b in bindings if not b.given])}
+
+
+def _modules_of(names: set[str]) -> list[str]:
     """Where our wrappers and the user's configurables are defined. Neither needs a gin import."""
-    names = {binding.name for binding in configuration.bindings if binding.parameter}
-    names |= {name.rpartition("/")[2] for name in gin_session.scoped_references().values()}
-    modules = {getattr(gin_names.lookup(name).wrapped, "__module__", None) for name in names}
+    modules = {getattr(_target(name), "__module__", None) for name in names}
     ours = ("alf_like", "torch", "__main__")
     return sorted(
         module
@@ -49,46 +96,65 @@ def _bound_modules(configuration: Configuration) -> list[str]:
     )
 
 
-def _is_of_script(name: str) -> bool:
-    return gin_names.lookup(name.rpartition("/")[2]).wrapped.__module__ == "__main__"
+def is_for_environments(binding: Binding) -> bool:
+    """Whether a worker may need it. It gets the environment's own arguments with the factory."""
+    is_ours = binding.parameter and gin_names.lookup(binding.name).selector.startswith("alf_like.")
+    return not binding.given and not (
+        is_ours and any(map(gin_names.is_of_script, _names_in([binding])))
+    )
 
 
-@dataclasses.dataclass(frozen=True)
+def is_for_acting(binding: Binding) -> bool:
+    """Not the trainer's own, so that its callbacks are no obstacle."""
+    return binding.name != "TrainerConfig"
+
+
+def _part_for(value: Any, wanted: Callable[[Binding], bool]) -> Configuration:
+    """It leaves out the script's classes and functions to which nothing leads."""
+    whole, scout = gin_session.current_configuration(), _Pickler(io.BytesIO())
+    scout.names = gin_session.scoped_references()
+    scout.dump(value)
+    kept: list[Binding] = []
+
+    def is_next(binding: Binding) -> bool:
+        is_own = binding.parameter and gin_names.is_of_script(binding.name)
+        is_reached = not is_own or id(_target(binding.name)) in scout.met
+        return is_reached and binding not in kept and wanted(binding)
+
+    while new := list(filter(is_next, whole.bindings)):
+        kept += new
+        scout.dump((new, list(map(_target, filter(gin_names.is_of_script, _names_in(new))))))
+    objects = {name: _target(name) for name in scout.used if gin_names.is_of_script(name)}
+    return dataclasses.replace(whole, bindings=kept, objects=objects)
+
+
+@dataclasses.dataclass
 class Pickled:
-    """An object as `data`, which refers to the configurables in `names` by those names."""
+    """`data` is two pickles: the configuration, and then the object."""
 
-    configuration: Configuration
     scope: Sequence[str]
+    folders: Sequence[str]
     modules: Sequence[str]
     data: bytes
-    names: Sequence[str]
     rules: int = dataclasses.field(default_factory=_rules.version)
 
     @classmethod
-    def of(cls, value: Any, modules: Sequence[str] = ()) -> Pickled:
+    def of(
+        cls,
+        value: Any,
+        modules: Sequence[str] = (),
+        wanted: Callable[[Binding], bool] | None = None,
+    ) -> Pickled:
         """Raises `TypeError` or `pickle.PicklingError` for what cannot be sent."""
+        configuration = _part_for(value, wanted) if wanted else gin_session.current_configuration()
+        names = _names_in(configuration.bindings)
+        own = {name: _target(name) for name in names if gin_names.is_of_script(name)}
         pickler = _Pickler(file := io.BytesIO())
+        pickler.dump(dataclasses.replace(configuration, objects=configuration.objects | own))
+        pickler.names = gin_session.scoped_references()
         pickler.dump(value)
-        configuration = gin_session.current_configuration()
-        modules = [*modules, *_bound_modules(configuration)]
-        return cls(configuration, gin_session.scope(), modules, file.getvalue(), pickler.used)
-
-    def for_acting(self) -> Pickled:
-        """Without the trainer's own bindings, so that a script's callbacks are no obstacle.
-
-        Raises `pickle.PicklingError` if something else of the script's is still needed.
-        """
-        kept = [
-            binding
-            for binding in self.configuration.bindings
-            if binding.name != "TrainerConfig"
-            and not (binding.parameter and _is_of_script(binding.name))
-        ]
-        names = [each.scoped_name for each in references([binding.value for binding in kept])]
-        for name in filter(_is_of_script, (*names, *self.names)):
-            raise pickle.PicklingError(f"@{name} is defined in the script or notebook itself")
-        configuration = dataclasses.replace(self.configuration, bindings=kept)
-        return dataclasses.replace(self, configuration=configuration)
+        modules = [*modules, *_modules_of({*names, *pickler.used} - own.keys())]
+        return cls(gin_session.scope(), configuration.module_folders, modules, file.getvalue())
 
     @contextlib.contextmanager
     def activated(self, loaded_names_only: bool = False) -> Iterator[None]:
@@ -96,14 +162,15 @@ class Pickled:
         for module in self.modules:
             with contextlib.suppress(ImportError):  # If it is needed, that is reported.
                 importlib.import_module(module)
+        self._unpickler = _Unpickler(io.BytesIO(self.data))
         with (
             _rules.following(self.rules),
             gin_session.activated(
-                self.configuration, loaded_names_only=loaded_names_only, scope=self.scope
+                self._unpickler.load(), loaded_names_only=loaded_names_only, scope=self.scope
             ),
         ):
             yield
 
     def content(self) -> Any:
-        """Call it within `activated`."""
-        return _Unpickler(io.BytesIO(self.data)).load()
+        """Call it once, within `activated`."""
+        return self._unpickler.load()

@@ -16,7 +16,9 @@ from alf_like._storage.files import replace_text, to_json
 from alf_like.core.errors import ConfigError
 
 _PER_COMMAND = {"TrainerConfig.max_wall_time", "TrainerConfig.unused_bindings"}
+_CALLBACKS, _TRACKERS = "TrainerConfig.callbacks", ("WandbLogger", "MlflowLogger")
 _UNSET = "unset"
+_CODE = "the code in your script"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -54,6 +56,8 @@ class RunRecord:
         idle: The keys of the bindings that have no effect.
         start_sha256: A digest of the algorithm's buffers and scalar parameters, as they are built.
         rules: The version of the platform's rules that the run began under, and keeps.
+        from_python: The keys of the bindings that Python gave. Earlier releases recorded few.
+        code: A digest of the classes and functions that the user's script itself defines.
     """
 
     bindings: str
@@ -64,6 +68,8 @@ class RunRecord:
     idle: list[str]
     start_sha256: str
     rules: int = 1
+    from_python: list[str] | None = None
+    code: str = ""
 
     @classmethod
     def read(cls, root: Path) -> RunRecord | None:
@@ -94,16 +100,21 @@ class RunRecord:
         return f"# Set for this run.\n{bindings}\n# Left at their defaults.\n{self.defaults}"
 
     def configuration(self, source: str = "the run's stored configuration") -> Configuration:
-        return parse_configuration(self.bindings, source, self.module_folders)
+        configuration = parse_configuration(self.bindings, source, self.module_folders)
+        return dataclasses.replace(configuration, code=self.code)
 
     def default_bindings(self) -> Configuration:
         return parse_configuration(self.defaults, "the run's stored defaults", ())
 
     def changes_in(self, other: RunRecord) -> list[Change]:
         """How `other` differs. Setting a value that was the default anyway is no change."""
-        (old, old_defaults), (new, new_defaults) = self._values(), other._values()
-        changes = []
-        for key in sorted((old.keys() - self.idle | new.keys()) - {*other.idle} - _PER_COMMAND):
+        (old, old_defaults), (new, new_defaults) = self.values(), other.values()
+        keys = (old.keys() - self.idle | new.keys()) - {*other.idle} - _PER_COMMAND
+        if self.from_python is None:
+            keys -= set(other.from_python or ()) - old.keys()
+        is_edited = self.code and other.code and self.code != other.code
+        changes = [Change(_CODE, self.code, other.code)] if is_edited else []
+        for key in sorted(keys):
             before, after = (
                 old.get(key, old_defaults.get(key, ...)),
                 new.get(key, new_defaults.get(key, ...)),
@@ -114,6 +125,12 @@ class RunRecord:
                 )
         return changes
 
-    def _values(self) -> tuple[dict[str, Any], dict[str, Any]]:
-        bound = gin_session.plain_values(self.configuration())
-        return bound, gin_session.plain_values(self.default_bindings())
+    def values(self) -> tuple[dict[str, Any], dict[str, Any]]:
+        """Those that were set, and the defaults, by key. A tracker makes no run another."""
+        stored = self.configuration()
+        stored.bindings = [b for b in stored.bindings if b.name not in _TRACKERS]
+        bound = gin_session.plain_values(stored)
+        callbacks = bound.pop(_CALLBACKS, [])
+        if kept := [each for each in callbacks if getattr(each, "name", "") not in _TRACKERS]:
+            bound[_CALLBACKS] = kept
+        return bound, gin_session.plain_values(self.default_bindings()) | {_CALLBACKS: []}

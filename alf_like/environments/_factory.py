@@ -1,9 +1,10 @@
-"""From an id and its arguments to a Gymnasium environment, or to an error that says why not."""
+"""From an id or a class, and its arguments, to an environment or an error that says why not."""
 
 import contextlib
 import importlib
 import importlib.util
 import re
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -28,6 +29,7 @@ _ABOUT_ARGUMENTS = re.compile(
 _ABOUT_API = re.compile(  # As `gymnasium.make` words it.
     r"Gym is incompatible|The environment must (inherit|specify)|\w+ space does not inherit"
 )
+_made: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 
 
 class CannotRender(ConfigError):
@@ -91,15 +93,27 @@ def registered(env_name: str) -> registration.EnvSpec:
     raise ConfigError(f"unknown environment '{name}'.{advice}", _ENV_NAME)
 
 
+def name_of(env: str | Callable[..., Any]) -> str:
+    function = getattr(env, "func", env)
+    return env if isinstance(env, str) else getattr(function, "__name__", type(function).__name__)
+
+
 class EnvironmentFactory:
     """Makes one environment, here or in a worker. `modules` is what that is known to import."""
 
     def __init__(
-        self, env_name: str, limit: int | None, arguments: dict[str, Any], wrappers: Sequence[Any]
+        self,
+        env_name: str | Callable[..., Any],
+        limit: int | None,
+        arguments: dict[str, Any],
+        wrappers: Sequence[Any],
     ) -> None:
         self.env_name, self.arguments, self.wrappers = env_name, arguments, tuple(wrappers)
         self.max_episode_steps = -1 if limit == 0 else limit
-        self.spec = registered(env_name)
+        if callable(env_name):
+            self.spec = registration.EnvSpec(re.sub(r"\W", "", name_of(env_name)), env_name)
+        else:
+            self.spec = registered(env_name)
         if self.spec.entry_point is None:
             raise ConfigError(
                 f"{self.spec.id} has only a `vector_entry_point`. Use create_environment.backend = "
@@ -109,10 +123,41 @@ class EnvironmentFactory:
         paths = (name for name in (env_name, self.spec.entry_point) if isinstance(name, str))
         self.modules = [path.partition(":")[0] for path in paths if ":" in path]
 
+    def _from_function(self, function: Callable[..., Any]) -> Any:
+        """Not through `gymnasium.make`, which would hide the `spec` of one that it has made."""
+        env, name = function(**self.arguments), name_of(function)
+        if not isinstance(env, gymnasium.Env):
+            raise ConfigError(
+                f"{name} returned a {type(env).__name__}. It must return one gymnasium.Env. Set "
+                "num_parallel_environments to train on several.",
+                _ENV_NAME,
+            )
+        if _made.get(id(env.unwrapped)) is env.unwrapped:
+            raise ConfigError(
+                f"{name} returns the same environment each time, but a run needs several. Make it "
+                "inside the function, as in `lambda: MyEnv(size=5)`.",
+                _ENV_NAME,
+            )
+        _made[id(env.unwrapped)] = env.unwrapped
+        limit = self.max_episode_steps
+        own = env.spec and env.spec.max_episode_steps
+        if limit and own and not 0 < limit <= own:
+            raise ConfigError(
+                f"the environment from {name} ends after {own} steps by itself. Set its time limit "
+                "where you make it.",
+                "create_environment.max_episode_steps",
+            )
+        if env.unwrapped.spec is None:  # `TimeLimit` shows its limit there.
+            env.unwrapped.spec = registration.EnvSpec(self.spec.id)
+        return gymnasium.wrappers.TimeLimit(env, limit) if limit and limit > 0 else env
+
     def __call__(self) -> Any:
-        _import_registrar(self.env_name)
         with explaining_refusal(self.spec.id, self.spec.entry_point, self.arguments):
-            env = gymnasium.make(self.spec, self.max_episode_steps, **self.arguments)
+            if callable(self.env_name):
+                env = self._from_function(self.env_name)
+            else:
+                _import_registrar(self.env_name)
+                env = gymnasium.make(self.spec, self.max_episode_steps, **self.arguments)
         for wrapper in self.wrappers:
             env = _wrapped(env, wrapper)
         return env
@@ -123,6 +168,8 @@ def explaining_refusal(name: str, entry_point: Any, arguments: dict[str, Any]) -
     """Turns what a constructor raises about its packages or its arguments into a `ConfigError`."""
     try:
         yield
+    except ConfigError:
+        raise
     except (ImportError, gymnasium.error.DependencyNotInstalled) as missing:
         raise missing_package(missing) from None
     except Exception as raised:

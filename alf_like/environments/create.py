@@ -12,7 +12,7 @@ from alf_like.environments._batches.backends import VECTOR_BACKENDS
 from alf_like.environments._batches.local import LocalEnvironment
 from alf_like.environments._batches.vector import VectorEnvironment
 from alf_like.environments._batches.workers import WorkerEnvironment
-from alf_like.environments._factory import CannotRender, EnvironmentFactory
+from alf_like.environments._factory import CannotRender, EnvironmentFactory, name_of
 from alf_like.environments.batched import BatchedEnvironment
 
 _BACKENDS = ("gymnasium", *VECTOR_BACKENDS)
@@ -20,7 +20,7 @@ _BACKENDS = ("gymnasium", *VECTOR_BACKENDS)
 
 @configurable(denylist=["seed", "max_batch_size", "render_mode"])
 def create_environment(
-    env_name: str,
+    env_name: str | Callable[..., Any],
     num_parallel_environments: Annotated[int, Range(1, 100_000)] = 1,
     env_kwargs: Mapping[str, Any] | None = None,
     gym_env_wrappers: Sequence[Callable[..., Any]] = (),
@@ -37,7 +37,8 @@ def create_environment(
     """A batch of Gymnasium environments, already reset.
 
     Args:
-        env_name: A registered id, or `module:id` to import the module that registers it.
+        env_name: A registered id, or `module:id` to import the module that registers it. Or a
+            class or function that makes a new environment each time it is called.
         num_parallel_environments: The size of the batch.
         env_kwargs: Arguments for the environment's constructor.
         gym_env_wrappers: Applied in order, each called with the environment.
@@ -56,12 +57,18 @@ def create_environment(
     batch: BatchedEnvironment
     with _blaming_this_scope():
         backend = _checked_backend(backend, gym_env_wrappers, num_workers)
+        if backend in VECTOR_BACKENDS and callable(env_name):
+            raise ConfigError(
+                f"the backend '{backend}' needs a registered id. Give one, or use the backend "
+                "'gymnasium'.",
+                "create_environment.backend",
+            )
         # A vector environment only draws frames, so the window is ours.
         has_window = render_mode == "human" and backend in VECTOR_BACKENDS
         mode = "rgb_array" if has_window else render_mode
         arguments = dict(env_kwargs or {}) | ({"render_mode": mode} if mode else {})
         if backend in VECTOR_BACKENDS:
-            env, limit = VECTOR_BACKENDS[backend](env_name, size, arguments, max_episode_steps)
+            env, limit = VECTOR_BACKENDS[backend](str(env_name), size, arguments, max_episode_steps)
             batch = VectorEnvironment(env, seed, keys, limit, has_window)
         else:
             make = EnvironmentFactory(env_name, max_episode_steps, arguments, gym_env_wrappers)
@@ -70,7 +77,7 @@ def create_environment(
             else:
                 batch = LocalEnvironment(make, range(size), seed, keys)
             batch._modules = make.modules
-    batch._name, batch._whole_size = env_name, num_parallel_environments
+    batch._name, batch._whole_size = name_of(env_name), num_parallel_environments
     return batch
 
 

@@ -19,7 +19,7 @@ from typing import Any
 
 from alf_like._config import gin_names, gin_session
 from alf_like._config.reader import MAX_FILE_BYTES, read_configuration
-from alf_like._config.statements import Binding, Configuration, Reference, leaves, to_text
+from alf_like._config.statements import Binding, Configuration, references, to_text
 from alf_like._runtime.schedules import Schedules
 from alf_like._storage.record import Change
 from alf_like.core import _ranks
@@ -79,7 +79,7 @@ class LiveChanges:
     ) -> None:
         self._session, self._journal = session, session.journal
         self._path = session.root / "live.gin"
-        self._config, self._given_config = session.config, copy.copy(session.config)
+        self._config = session.config
         self._record, self._base = session.record, session.record.configuration()
         self._agent, self._schedules, self._progress = parts.agent, schedules, session.progress
         self._metric_tags = parts.metric_tags
@@ -216,12 +216,12 @@ class LiveChanges:
         ]
 
     def _checked_outcome(self, bindings: list[Binding], changes: list[Change]) -> _Outcome:
-        overlay = self._journal.overlay()
+        overlay, old = self._journal.overlay(), gin_session.plain_values(self._base)
         for binding, change in zip(bindings, changes):
             is_fixed = (
                 is_structural(change) or is_another_experiment(change) or is_phase_length(change)
             )
-            if is_fixed or _builds_more(binding.value):
+            if is_fixed or _parts(binding.value) not in ([], _parts(old.get(binding.key))):
                 raise ConfigError(f"{binding.where}: {binding.key} cannot change while running.")
         outcome = self._outcome(overlay + Configuration(bindings=bindings))
         Threshold.of(outcome.settings).check(self._metric_tags)
@@ -246,16 +246,8 @@ class LiveChanges:
     def _outcome(self, overlay: Configuration, base: Configuration | None = None) -> _Outcome:
         callbacks = Binding("", "TrainerConfig", "callbacks", ())
         whole = (base or self._base) + overlay + Configuration(bindings=[callbacks])
-        given = self._given_config
         with gin_session.activated(whole), isolated_streams(seed=0):
-            # Without gin, the algorithm and its transformers may have no names to bind.
-            bound = {binding.key for binding in whole.bindings}
-            unnamed = {
-                name: getattr(given, name)
-                for name in ("algorithm_ctor", "data_transformer_ctor", "demonstrations", "phases")
-                if f"TrainerConfig.{name}" not in bound
-            }
-            config = TrainerConfig(**unnamed)
+            config = TrainerConfig()  # type: ignore[call-arg]
             twin = config._agent(self._agent.interface, self._agent.device)
             schedules = Schedules(twin, budget_of(config), config._bounded_optimizers)
             schedules.check_followers(self._metric_tags)
@@ -286,11 +278,7 @@ class LiveChanges:
         self._schedules.refresh()
 
 
-def _builds_more(value: Any) -> bool:
-    """Whether `value` refers to anything but a scheduler."""
-    for leaf in leaves(value):
-        if isinstance(leaf, Reference):
-            target = gin_names.lookup(leaf.scoped_name.rpartition("/")[2]).wrapped
-            if not (inspect.isclass(target) and issubclass(target, Scheduler)):
-                return True
-    return False
+def _parts(value: Any) -> list[str]:
+    """The names of all that `value` refers to, but for schedulers."""
+    targets = ((r.scoped_name, gin_names.lookup(r.name).wrapped) for r in references(value))
+    return [name for name, t in targets if not (inspect.isclass(t) and issubclass(t, Scheduler))]

@@ -25,7 +25,7 @@ from alf_like.core import _ranks, _rules
 from alf_like.core._configurable import using_defaults
 from alf_like.core._streams import isolated_streams
 from alf_like.core.errors import ConfigError, TrainingError, _cause
-from alf_like.trainers._bindings import check_bindings
+from alf_like.trainers._bindings import check_bindings, warn_if_unloadable
 from alf_like.trainers._devices import started_device
 from alf_like.trainers._interrupts import Interrupts
 from alf_like.trainers._reporting.console import Console
@@ -149,6 +149,7 @@ class Session(contextlib.ExitStack):
                 self.root, stored, self.record, parts.environment_selectors
             )
         self.journal = Journal(self.root)
+        warn_if_unloadable(self.config._is_supervised)
 
     @contextlib.contextmanager
     def opening(self) -> Iterator[None]:

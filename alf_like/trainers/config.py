@@ -3,11 +3,12 @@
 The parts of the platform declare their own settings, and it derives from those declarations.
 """
 
+import copy
 import dataclasses
 import inspect
 import os
 from collections.abc import Callable, Mapping, Sequence
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
 import torch
 
@@ -36,8 +37,17 @@ from alf_like.trainers.phase import Phase
 _TransformerCtor = Callable[..., DataTransformer]
 
 
+class _KnowingItsArguments:
+    _passed: dict[str, Any]
+
+    def __new__(cls, *args: Any, **passed: Any) -> Self:
+        self = super().__new__(cls)
+        self._passed = passed  # Here, gin has not added its own yet.
+        return self
+
+
 @dataclasses.dataclass(kw_only=True)
-class _RunSettings:
+class _RunSettings(_KnowingItsArguments):
     algorithm_ctor: Callable[..., Algorithm]
     root_dir: str | os.PathLike[str] = "runs/run"
     ml_type: Literal["rl", "sl"] | None = None
@@ -106,11 +116,6 @@ class TrainerConfig(LearnerSettings, DataSettings, _RLSettings, _RunSettings):
     callbacks: Sequence[Callback | Callable[..., Any]] = ()
 
     def __post_init__(self) -> None:
-        self._given = {
-            field.name: getattr(self, field.name)
-            for field in dataclasses.fields(self)
-            if field.name != "root_dir" and getattr(self, field.name) != field.default
-        }
         self._unset = [name for name in fallbacks_of(self) if getattr(self, name) is None]
         ctor = getattr(self.algorithm_ctor, "func", self.algorithm_ctor)
         self._take_defaults(getattr(ctor, "defaults", {}))
@@ -121,12 +126,25 @@ class TrainerConfig(LearnerSettings, DataSettings, _RLSettings, _RunSettings):
             self._is_supervised = bool(self.data_ctor) and not any(p.algorithm for p in self.phases)
         base = SupervisedAlgorithm if self._is_supervised else Algorithm
         self._algorithm_class: type[Algorithm] = ctor if isinstance(ctor, type) else base
+        self.phases = type(self.phases)(map(copy.copy, self.phases))  # type: ignore[call-arg]
         for number, phase in enumerate(self.phases, 1):
             is_taken = phase.name in ("", *(other.name for other in self.phases[: number - 1]))
             phase.name = f"{phase.name or 'phase'}_{number}" if is_taken else phase.name
         lengths = [phase.num_epochs or 0 for phase in self.phases]
         if self._is_supervised and self.num_iterations is None and lengths and all(lengths):
             self.num_iterations = sum(lengths)
+        self._as_built = dict(vars(self))
+
+    def _from_python(self) -> dict[str, Any]:
+        """The settings that were passed or have been assigned since, by their gin keys."""
+        found = {}
+        for field in dataclasses.fields(TrainerConfig):
+            name, value = field.name, getattr(self, field.name)
+            if value is not self._as_built[name]:
+                found[name] = value
+            elif self._passed.get(name, field.default) is not field.default:
+                found[name] = self._passed[name] if name == "phases" else value
+        return {f"TrainerConfig.{name}": v for name, v in found.items() if name != "root_dir"}
 
     @property
     def _bounded_optimizers(self) -> list[Optimizer]:

@@ -1,8 +1,9 @@
 """`RLTrainer`: the loop with environments, a collector and a replay buffer."""
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
-from alf_like._config import gin_names
+from alf_like._config import gin_names, gin_session
 from alf_like._config.settings import names_of
 from alf_like._distributed.actors.rollouts import QueueSettings, is_remote
 from alf_like._runtime.prioritized import PrioritySettings
@@ -14,6 +15,7 @@ from alf_like.core.nest import flatten
 from alf_like.data._loading.settings import DataSettings
 from alf_like.data.samples import DataFormat
 from alf_like.environments import BatchedEnvironment, create_environment
+from alf_like.trainers._bindings import environment_values
 from alf_like.trainers._parts import Parts
 from alf_like.trainers._session import Session
 from alf_like.trainers._stages.dataset import Dataset
@@ -39,6 +41,13 @@ class RLTrainer(Trainer):
     ) -> None:
         super().__init__(config)
         self._environment_ctor = environment_ctor
+
+    def _from_python(self) -> dict[str, Any]:
+        ctor, key = self._environment_ctor, "create_environment.env_name"
+        if getattr(ctor, "func", ctor) is create_environment:
+            return environment_values(ctor)
+        is_bound = any(b.key == key for b in gin_session.current_configuration().bindings)
+        return {} if is_bound else {key: ctor}
 
     def _build(self, session: Session, hooks: Hooks) -> Parts:
         return _RLParts(session, self._environment_ctor, hooks)

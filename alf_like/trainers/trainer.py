@@ -1,12 +1,14 @@
 """The one training loop: `algorithm.train_iter()` again and again, and all that goes between."""
 
-import dataclasses
+import contextlib
 import functools
 import logging
 import time
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from alf_like._config import gin_session
 from alf_like._config.audit import Finding, audit
 from alf_like._process.signals import Requests, handling_signals
 from alf_like._runtime.schedules import Schedules
@@ -14,7 +16,7 @@ from alf_like.algorithms.base import Algorithm
 from alf_like.core._streams import isolated_streams
 from alf_like.core.schedulers import Progress
 from alf_like.core.timing import record_time
-from alf_like.trainers._bindings import warn_of_bindings_never_used
+from alf_like.trainers._bindings import bound_from_python, warn_of_bindings_never_used
 from alf_like.trainers._ending import Ending
 from alf_like.trainers._interrupts import LowMemory, Stop
 from alf_like.trainers._live import LiveChanges
@@ -22,6 +24,7 @@ from alf_like.trainers._parts import Parts
 from alf_like.trainers._reporting.reporter import Reporter
 from alf_like.trainers._resume.checkpointer import Checkpointer
 from alf_like.trainers._resume.plan import Start, budget_of, plan_start
+from alf_like.trainers._run import Run
 from alf_like.trainers._session import Session, joined_ranks
 from alf_like.trainers._stages.stage import Hooks
 from alf_like.trainers._timetable import Timetable
@@ -30,25 +33,6 @@ from alf_like.trainers.config import TrainerConfig
 from alf_like.trainers.trackers import _catch_up
 
 _log = logging.getLogger(__name__)
-
-
-@dataclasses.dataclass(frozen=True)
-class Run:
-    """How a call to `train` ended: `finished`, or `interrupted` by `max_wall_time`.
-
-    The other fields are as in `status.json`.
-    """
-
-    root_dir: Path
-    state: str
-    iteration: int
-    env_steps: int
-    updates: int
-    compiled: bool
-    weights_sha256: str | None
-    eval: dict[str, float]
-    episodes: int
-    stop_reason: str | None
 
 
 class Trainer:
@@ -81,7 +65,12 @@ class Trainer:
         A signal to stop saves the run and then has its usual effect: SIGINT raises
         `KeyboardInterrupt`, and SIGTERM raises `SystemExit`.
         """
-        with handling_signals() as self._requests, joined_ranks(self.config), self._new_session():
+        with (
+            handling_signals() as self._requests,
+            self._configured() as objects,
+            joined_ranks(self.config),
+            self._new_session(),
+        ):
             if (start := self._session.plan()) is not None:
                 with self._session.noting_failure():
                     hooks = Hooks(self._safe_point, self._after_update, self._collected)
@@ -91,10 +80,14 @@ class Trainer:
             else:
                 _catch_up(self)
         status = self._session.final_status()
-        return Run(self.root_dir, *(status[field.name] for field in dataclasses.fields(Run)[1:]))
+        return Run._of(self.root_dir, status, objects)
 
     def check(self) -> str:
         """Build everything, run one tiny iteration and describe the run. Nothing is written."""
+        with self._configured():
+            return self._check()
+
+    def _check(self) -> str:
         with self._new_session():
             self._set_up(start := plan_start(self.config, self.root_dir), Hooks())
             self._metric_tags = self._parts.metric_tags
@@ -116,7 +109,21 @@ class Trainer:
         """All that differs between the kinds of trainer."""
         raise NotImplementedError
 
+    def _from_python(self) -> dict[str, Any]:
+        """What it was given besides its `TrainerConfig`, by gin's keys."""
+        return {}
+
     # Starting. Nothing is written before `opening`, so bad input harms no folder.
+
+    @contextlib.contextmanager
+    def _configured(self) -> Iterator[dict[str, Any]]:
+        """Adds what Python has given to gin's bindings. Yields what cannot be imported."""
+        given = self._given_config
+        with bound_from_python(given, self._from_python()) as self._given_config:
+            try:
+                yield gin_session.session().objects
+            finally:
+                self._given_config = given
 
     def _new_session(self) -> Session:
         self._session = session = Session(

@@ -2,15 +2,24 @@
 
 import contextlib
 import dataclasses
+import logging
 import os
+import re
 from collections.abc import Iterator
 from pathlib import Path
 
 import torch
 
-from alf_like._config import gin_session
+from alf_like._config import gin_names, gin_session
 from alf_like._config.reader import parse_configuration
-from alf_like._config.statements import Configuration
+from alf_like._config.statements import (
+    UNNAMED,
+    Binding,
+    Configuration,
+    Reference,
+    references,
+    to_text,
+)
 from alf_like._runtime.agent import Agent, saved_interface
 from alf_like._runtime.schedules import Schedules
 from alf_like._storage.checkpoints import CheckpointStore
@@ -24,7 +33,11 @@ from alf_like.core.specs import is_superpixel_graph
 from alf_like.data.samples import DataFormat
 from alf_like.environments._spaces import Interface
 from alf_like.trainers import TrainerConfig
+from alf_like.trainers._bindings import is_of_agent
 
+_log = logging.getLogger(__name__)
+
+_ALGORITHM, _TRANSFORMERS = "TrainerConfig.algorithm_ctor", "TrainerConfig.data_transformer_ctor"
 _FOR_TRAINING_ONLY = ("TrainerConfig.callbacks", "TrainerConfig.data_ctor")
 
 
@@ -46,12 +59,16 @@ def _input_spec(interface: Interface | DataFormat) -> Nest:
 
 @contextlib.contextmanager
 def loaded_run(
-    root_dir: str | os.PathLike[str], which: str | int | None, supervised: bool | None = False
+    root_dir: str | os.PathLike[str],
+    which: str | int | None,
+    supervised: bool | None = False,
+    given: Configuration | None = None,
 ) -> Iterator[Loaded]:
     """A checkpoint's agent, on the CPU, with the run's bindings in force inside the block.
 
     With `which` None, the best checkpoint if there is one, and otherwise the latest. With
     `supervised` None the run may be of either kind, and a policy is by default the latest.
+    `given` has what the caller knows better than the record.
     """
     root = Path(root_dir).expanduser()
     store = CheckpointStore(root)
@@ -71,8 +88,9 @@ def loaded_run(
             "predict command, or alf_like.load_model."
         )
     record = RunRecord(**checkpoint.manifest["run"])
-    configuration = _configuration(root, record, checkpoint.manifest["overlay"])
-    # The user's modules may draw or seed as they are imported.
+    with isolated_streams():  # The user's modules may draw or seed as they are imported.
+        overlay = checkpoint.manifest["overlay"]
+        configuration = _configuration(root, record, overlay, given or Configuration())
     with isolated_streams(), _rules.following(record.rules), gin_session.activated(configuration):
         config = TrainerConfig()  # type: ignore[call-arg]
         with isolated_streams(seed=0):
@@ -89,13 +107,55 @@ def loaded_run(
         yield Loaded(agent, config, checkpoint.iteration, record)
 
 
-def _configuration(root: Path, record: RunRecord, overlay: str) -> Configuration:
-    configuration = record.configuration() + parse_configuration(overlay, "the run's journal", ())
-    configuration.module_folders += [os.getcwd(), str(root.resolve())]
-    configuration.bindings = [b for b in configuration.bindings if b.key not in _FOR_TRAINING_ONLY]
-    if not any(binding.parameter == "algorithm_ctor" for binding in configuration.bindings):
+def _configuration(
+    root: Path, record: RunRecord, overlay: str, given: Configuration
+) -> Configuration:
+    """Without what only the run's script has, unless the agent cannot do without it."""
+    stored = record.configuration()
+    stored.module_folders += [os.getcwd(), str(root.resolve())]
+    stored.bindings = [b for b in stored.bindings if b.key not in _FOR_TRAINING_ONLY]
+    own = [b for b in stored.bindings if b.key in (record.from_python or ())]
+    needed = [binding for binding in own if is_of_agent(binding, stored.bindings)]
+    keys = {binding.key for binding in given.bindings}
+    replaced = [
+        b for b in needed if b.key in keys or (_ALGORITHM in keys and b.key != _TRANSFORMERS)
+    ]
+    with gin_session.activated(dataclasses.replace(stored, bindings=[])):
+        missing = [b for b in own if b not in replaced and not _is_at_hand(b)]
+    if lacking := [binding for binding in missing if binding in needed]:
+        argument = "data_transformer_ctor" if lacking[0].key == _TRANSFORMERS else "algorithm"
         raise ConfigError(
-            f"the run in {root} was given an algorithm that gin cannot name, so it cannot be "
-            "rebuilt. Train with a class that is decorated with @alf_like.configurable."
+            f"the run in {root} has a part that cannot be imported: {lacking[0]}. In Python, pass "
+            f"load_policy or load_model the `{argument}` that trained it."
+        )
+    _warn_of_differences(replaced, given.bindings)
+    stored.bindings = [b for b in stored.bindings if b not in replaced and b not in missing] + [
+        dataclasses.replace(b, value=Reference(UNNAMED, True, (("", to_text(b.value)),)))
+        for b in missing
+        if b.name == "create_environment"  # `play` then says what it lacks.
+    ]
+    changed = parse_configuration(overlay, "the run's journal", ())
+    configuration = stored + given + changed
+    if not any(binding.key == _ALGORITHM for binding in configuration.bindings):
+        raise ConfigError(
+            f"the run in {root} has not recorded its algorithm. In Python, pass load_policy or "
+            "load_model the `algorithm` that trained it."
         )
     return configuration
+
+
+def _is_at_hand(binding: Binding) -> bool:
+    unnamed = [each.arguments[0][1] for each in references(binding.value) if each.name == UNNAMED]
+    return all(map(gin_names.exists, binding.names)) and all(map(gin_names.has_object, unnamed))
+
+
+def _warn_of_differences(stored: list[Binding], given: list[Binding]) -> None:
+    """Other settings may well fit the weights, and then act differently. Modules do not count."""
+    old, new = (
+        {re.sub(r"\b[A-Za-z_][\w.]*\.", "", str(b)) for b in each} for each in (stored, given)
+    )
+    if stored and old != new:
+        _log.warning(
+            "The run was trained with %s, but is loaded with %s.",
+            *("; ".join(sorted(a - b)) or "the defaults" for a, b in ((old, new), (new, old))),
+        )

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import pickle
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
@@ -21,13 +22,20 @@ def _cause_of_exit(child: Child) -> str | None:
     try:
         child.receive(0, 0)
     except ConfigError as error:
-        raise ConfigError(
-            f"{child.name} cannot start: {error.message} Each rank imports your code anew, so it "
-            "has to be in a module."
-        ) from None
+        raise ConfigError(f"{child.name} cannot start: {error.message}") from None
     except TrainingError as error:
         return str(error).removeprefix(f"{child.name} ").removesuffix(".")
     return None
+
+
+def _pickled(root: Path) -> Pickled:
+    try:
+        return Pickled.of(root)
+    except (TypeError, pickle.PicklingError) as error:
+        raise ConfigError(
+            f"the run cannot be sent to the other ranks ({error}). Make that object inside a "
+            "constructor, or in a callback's on_start."
+        ) from None
 
 
 @contextlib.contextmanager
@@ -40,7 +48,7 @@ def further_ranks(count: int, root: Path) -> Iterator[None]:
     with contextlib.ExitStack() as cleanup:
         if count > 1:
             folder = cleanup.enter_context(tempfile.TemporaryDirectory(prefix="alf_like-"))
-            file, pickled = os.path.join(folder, "store"), Pickled.of(root)
+            file, pickled = os.path.join(folder, "store"), _pickled(root)
             children: dict[int, Child] = {}
             cleanup.callback(lambda: shut_down(children.values(), _CLOSE_SECONDS))
             for rank in range(1, count):

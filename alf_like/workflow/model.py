@@ -1,7 +1,7 @@
 """`alf_like.load_model`."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, cast
 
 import numpy as np
@@ -19,6 +19,7 @@ from alf_like.core.nest import map_structure
 from alf_like.core.specs import is_superpixel_graph
 from alf_like.data.samples import DataFormat
 from alf_like.data.sources._punctuation import made_plain
+from alf_like.workflow._arguments import from_arguments
 from alf_like.workflow._loading import Loaded, loaded_run
 from alf_like.workflow._model_inputs import Inputs, model_inputs
 
@@ -92,13 +93,20 @@ class Model:
             yield answer
 
 
-def load_model(root_dir: str | os.PathLike[str], checkpoint: str | int | None = None) -> Any:
+def load_model(
+    root_dir: str | os.PathLike[str],
+    checkpoint: str | int | None = None,
+    *,
+    algorithm: Callable[..., Any] | None = None,
+) -> Any:
     """The `Model` of a supervised run, or the `Segmenter` of a segmentation run.
 
     `checkpoint` is `"latest"`, `"best"` or an iteration. Unset, it is the best if the run has one,
-    and otherwise the latest.
+    and otherwise the latest. If the `algorithm` has parts that cannot be imported, pass it as you
+    did to `train`.
     """
-    with loaded_run(root_dir, checkpoint, supervised=True) as loaded:
+    given = from_arguments(algorithm, None, None, {})
+    with loaded_run(root_dir, checkpoint, supervised=True, given=given) as loaded:
         if not is_superpixel_graph(loaded.input_spec):
             return Model(loaded)
         from alf_like._segmentation.segmenter import Segmenter  # It needs an extra.

@@ -1,6 +1,7 @@
 """`alf_like.load_policy`."""
 
 import os
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -12,6 +13,7 @@ from alf_like.core._table import Table
 from alf_like.core.errors import TrainingError
 from alf_like.core.time_step import StepType
 from alf_like.environments._observations import Observations
+from alf_like.workflow._arguments import from_arguments
 from alf_like.workflow._loading import Loaded, loaded_run
 
 
@@ -78,7 +80,18 @@ class Policy:
         return number
 
 
-def load_policy(root_dir: str | os.PathLike[str], checkpoint: str | int = "latest") -> Policy:
-    """The policy of a run, at its `"latest"` or `"best"` checkpoint, or at an iteration."""
-    with loaded_run(root_dir, checkpoint) as loaded:
+def load_policy(
+    root_dir: str | os.PathLike[str],
+    checkpoint: str | int = "latest",
+    *,
+    algorithm: Callable[..., Any] | None = None,
+    **settings: Any,
+) -> Policy:
+    """The policy of a run, at its `"latest"` or `"best"` checkpoint, or at an iteration.
+
+    If the run has parts that cannot be imported, pass them as you did to `train`: the `algorithm`,
+    or the `data_transformer_ctor` among the `settings`.
+    """
+    given = from_arguments(algorithm, None, None, settings)
+    with loaded_run(root_dir, checkpoint, given=given) as loaded:
         return Policy(loaded)

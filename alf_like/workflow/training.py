@@ -2,15 +2,18 @@
 
 import contextlib
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
 from alf_like._config import gin_session
 from alf_like._config.reader import read_configuration
+from alf_like._config.statements import Configuration
 from alf_like._process.signals import handling_signals
 from alf_like._storage.record import RunRecord
 from alf_like.core.errors import ConfigError
 from alf_like.trainers import RLTrainer, Run, SLTrainer, Trainer, TrainerConfig
+from alf_like.workflow._arguments import folder_name, from_arguments
 from alf_like.workflow._nproc import further_ranks
 
 _Path = str | os.PathLike[str]
@@ -21,23 +24,35 @@ def train(
     gin_params: str | Sequence[str] = (),
     root_dir: _Path | None = None,
     nproc: int = 1,
+    *,
+    algorithm: Callable[..., Any] | None = None,
+    env: str | Callable[..., Any] | None = None,
+    data: Any = None,
+    **settings: Any,
 ) -> Run:
     """Train, or resume the run in `root_dir`, as the `train` command does.
 
+    Without a gin file or an `algorithm`, the configuration is the one stored in `root_dir`.
+
     Args:
-        gin_file: A path or the name of a bundled example, or a list of them. Without one, the
-            configuration is the one stored in `root_dir`.
-        gin_params: Bindings, such as `"TrainerConfig.random_seed=1"`, that win over the files'.
-        root_dir: The run's folder. By default `runs/<name of the last gin file>`.
+        gin_file: A path or the name of a bundled example, or a list of them.
+        gin_params: Bindings, such as `"PPOLoss.gamma = 0.9"`, that win over all others.
+        root_dir: The run's folder. By default it is in `runs/`, and named after the last gin file
+            or after the algorithm and the environment.
         nproc: How many data-parallel ranks train on this machine. This process is the first.
+        algorithm: The algorithm's class, or a `functools.partial` of it.
+        env: A Gymnasium id, or a class or function that makes an environment.
+        data: For supervised learning, a `Dataset`, or a function that gives data.
+        settings: Fields of `TrainerConfig` and arguments of `create_environment`.
 
     Raises:
         ConfigError: The configuration or the folder cannot be used.
         TrainingError: The run failed.
     """
+    given = from_arguments(algorithm, env, data, settings)
     with (
         handling_signals(),
-        _configured(gin_file, gin_params, root_dir) as trainer,
+        _configured(gin_file, gin_params, root_dir, given) as trainer,
         further_ranks(nproc, trainer.root_dir),
     ):
         return trainer.train()
@@ -48,17 +63,20 @@ def _configured(
     gin_file: _Path | Sequence[_Path] | None,
     gin_params: str | Sequence[str],
     root_dir: _Path | None,
+    given: Configuration | None = None,
 ) -> Iterator[Trainer]:
     """The trainer for a command's arguments. Their bindings are active in the block."""
     files, params = _as_lists(gin_file, gin_params)
-    if not files and not root_dir:
+    given = given or Configuration()
+    name = Path(files[-1]).name.removesuffix(".gin") if files else folder_name(given)
+    if not name and not root_dir:
         raise ConfigError(
             "give a --gin_file to train, such as the example ppo_cart_pole, or the --root_dir of a "
-            "run to resume."
+            "run to resume. In Python, give an `algorithm` with its `env` or `data`."
         )
-    configuration = read_configuration(files, params)
-    root = Path(root_dir or Path("runs", Path(files[-1]).name.removesuffix(".gin"))).expanduser()
-    if not files:
+    configuration = read_configuration(files, params, given)
+    root = Path(root_dir or Path("runs", name)).expanduser()
+    if not name:
         stored = RunRecord.read(root)
         if stored is not None:
             configuration = stored.configuration() + configuration
@@ -76,6 +94,8 @@ def _trainer(root: Path) -> Trainer:
 def _as_lists(
     gin_file: _Path | Sequence[_Path] | None, gin_params: str | Sequence[str]
 ) -> tuple[list[str], list[str]]:
+    if callable(gin_file):
+        raise ConfigError("name the algorithm, as in train(algorithm=PPOAlgorithm, env=...).")
     given = [gin_file] if isinstance(gin_file, str | os.PathLike) else gin_file or []
     files = [os.fspath(file) for file in given]
     params = [gin_params] if isinstance(gin_params, str) else list(gin_params)

@@ -3,12 +3,12 @@
 import contextlib
 import importlib.util
 import os
-import pickle
 import re
 import signal
 import socket
 import subprocess
 import sys
+import threading
 from pathlib import Path
 
 import numpy as np
@@ -21,10 +21,10 @@ from suite import ALGORITHMS, on_classic_control, on_toy, terminate, train_with_
 import alf_like
 from alf_like import ConfigError, StepType, TrainingError, nest
 from alf_like._config import gin_session
-from alf_like._config.reader import parse_configuration
+from alf_like._config.python import configuration_of
 from alf_like._distributed.actors.messages import Weights, WeightStore
 from alf_like._distributed.actors.sources import user_sources
-from alf_like._process.pickling import Pickled
+from alf_like._process.pickling import Pickled, is_for_acting
 
 needs_ray = pytest.mark.skipif(not importlib.util.find_spec("ray"), reason="Ray is an extra")
 COUNTING = f"""{ALGORITHMS["dqn"].small}
@@ -126,17 +126,12 @@ def test_what_cannot_work_is_refused_with_the_reason(name, settings, message):
     assert not Path("run").exists()
 
 
-def test_a_scripts_own_callback_stays_behind_and_its_network_is_refused_at_once():
-    script = {"__name__": "__main__", "alf_like": alf_like}
-    exec("@alf_like.configurable\ndef scripted(*arguments): pass", script)
-
-    def sent(text):
-        with gin_session.activated(parse_configuration(text, "", ())):
-            return Pickled.of(None).for_acting().configuration.bindings
-
-    assert sent("TrainerConfig.callbacks = [@scripted]") == []
-    with pytest.raises(pickle.PicklingError, match="@scripted is defined in the script"):
-        sent("DqnAlgorithm.q_network_cls = @scripted")
+def test_a_callback_that_cannot_be_pickled_stays_behind():
+    lock = threading.Lock()
+    with gin_session.activated(configuration_of({"TrainerConfig.callbacks": [lambda _: lock]})):
+        Pickled.of(None, wanted=is_for_acting)
+        with pytest.raises(TypeError, match="lock"):
+            Pickled.of(None)
 
 
 def test_the_store_keeps_five_versions_and_gives_the_newest():

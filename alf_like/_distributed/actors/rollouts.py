@@ -20,7 +20,7 @@ from alf_like._distributed.actors.sources import user_sources
 from alf_like._distributed.actors.worker import Recipe, packed
 from alf_like._process.child import Child, Lost, shut_down
 from alf_like._process.lifetime import START_SECONDS
-from alf_like._process.pickling import Pickled
+from alf_like._process.pickling import Pickled, is_for_acting
 from alf_like._runtime.agent import Agent
 from alf_like._runtime.rollout import Collected, attribute_values, rollout_actor
 from alf_like.algorithms.base import Algorithm, OffPolicyAlgorithm
@@ -98,16 +98,15 @@ class RemoteRollouts:
         self._newest, self.latest = rollout_actor(agent, sample, self._size, recipe.settings)
         self._has_rows = False
         try:
-            pickled = Pickled.of(recipe, sample._modules).for_acting()
+            pickled = Pickled.of(recipe, sample._modules, is_for_acting)
         except (TypeError, pickle.PicklingError) as error:
             raise ConfigError(
-                f"the algorithm or the environment cannot be sent to an actor ({error}). Define "
-                "them in a module that can be imported.",
+                f"the algorithm or the environment cannot be sent to an actor ({error}). Make "
+                "that object inside their constructors.",
                 "TrainerConfig.async_unroll",
             ) from None
         self._pickled = pickle.dumps(pickled)
-        folders = pickled.configuration.module_folders
-        self._sources = user_sources(folders) if settings.ray_address else {}
+        self._sources = user_sources(pickled.folders) if settings.ray_address else {}
         self._child: Child | None = None
         self._unrolls: collections.deque[tuple[Any, ...]] = collections.deque()
         self._num_open = self._version = self._num_starts = 0

@@ -13,7 +13,7 @@ from alf_like._config import gin_session
 from alf_like._process.channel import anonymous_file
 from alf_like._process.child import Child, shut_down
 from alf_like._process.lifetime import START_SECONDS
-from alf_like._process.pickling import Pickled
+from alf_like._process.pickling import Pickled, is_for_environments
 from alf_like.core._table import Table, row_bytes
 from alf_like.core.errors import ConfigError
 from alf_like.environments._factory import EnvironmentFactory
@@ -65,11 +65,11 @@ class WorkerEnvironment(BatchedEnvironment):
         self._timeout = step_timeout
         self._workers: list[_Worker] = []
         try:
-            setup = (Pickled.of(make, make.modules), seed, info_keys)
+            setup = (Pickled.of(make, make.modules, is_for_environments), seed, info_keys)
         except (TypeError, pickle.PicklingError) as error:
             raise ConfigError(
-                f"the environment cannot be sent to a worker ({error}). Define it and its "
-                "wrappers in a module that can be imported, or set num_workers to 0.",
+                f"the environment cannot be sent to a worker ({error}). Make that object "
+                "inside the environment's constructor, or set num_workers to 0.",
                 "create_environment.num_workers",
             ) from None
         try:

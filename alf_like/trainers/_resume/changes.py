@@ -9,7 +9,7 @@ from typing import Any
 import gymnasium
 
 from alf_like._config import gin_session
-from alf_like._config.statements import Binding, Configuration
+from alf_like._config.statements import IN_PYTHON, Binding, Configuration
 from alf_like._storage.checkpoints import CheckpointStore
 from alf_like._storage.record import Change, RunRecord, refuse
 from alf_like.core import _rules
@@ -97,18 +97,26 @@ def current_record(
     start_sha256: str = "",
     why_unused: Callable[[str], str | None] = lambda key: None,
 ) -> RunRecord:
-    """The record of gin's present bindings, and of what Python code gave `config`."""
+    """The record of gin's present bindings, among which are those that Python gave."""
     configuration = gin_session.current_configuration()
     configuration.bindings = [binding for binding in configuration.bindings if binding.key != _SEED]
-    given = config._given | {"random_seed": seed}
-    configuration.bindings += _config_bindings(given, {b.key for b in configuration.bindings})
+    configuration.bindings.append(Binding("", "TrainerConfig", "random_seed", seed))
     resolved = {f.name: getattr(config, f.name) for f in dataclasses.fields(config)}
     resolved = {k: v for k, v in resolved.items() if not why_unused(f"TrainerConfig.{k}")}
-    resolved["num_iterations"] = config._given.get("num_iterations")  # Not the sum of the phases.
+    resolved["num_iterations"] = None  # Unless it is bound, and never the sum of the phases.
     bound = {binding.key for binding in configuration.bindings} | {"TrainerConfig.root_dir"}
     defaults = _config_bindings(resolved, bound) + [
         binding for binding in gin_session.operative_defaults() if binding.name != "TrainerConfig"
     ]
-    texts = str(configuration), str(Configuration(bindings=defaults))
-    folders = configuration.module_folders
-    return RunRecord(*texts, folders, seed, compiles, list(idle), start_sha256, _rules.version())
+    return RunRecord(
+        str(configuration),
+        str(Configuration(bindings=defaults)),
+        configuration.module_folders,
+        seed,
+        compiles,
+        list(idle),
+        start_sha256,
+        _rules.version(),
+        [binding.key for binding in gin_session.session().bindings if binding.where == IN_PYTHON],
+        configuration.code,
+    )

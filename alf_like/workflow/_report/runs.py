@@ -8,7 +8,6 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from alf_like._config import gin_session
 from alf_like._config.statements import map_leaves, to_text
 from alf_like._storage.journal import Journal
 from alf_like._storage.record import RunRecord
@@ -70,7 +69,12 @@ class Run:
         """Scores are compared within one."""
         name = self.bound.get("create_environment.env_name") or self.status.get("env_name")
         name = name or self.bound.get("TrainerConfig.data_ctor", f"the task of {self.name}")
-        sources = ("image_folder.root", "segmentation_folder.root", "text_table.path")
+        sources = (
+            "image_folder.root",
+            "segmentation_folder.root",
+            "text_table.path",
+            "torch_dataset.train",
+        )
         return " ".join(t.strip("'@") for t in (name, *filter(None, map(self.bound.get, sources))))
 
     def score(self, metric: str) -> float:
@@ -112,8 +116,7 @@ def _read(folder: Path, name: str) -> Run:
     if record is None:
         raise ConfigError(status.get("error") or "its run.json is damaged.")
     bound, defaults = (
-        {key: _text(value) for key, value in gin_session.plain_values(configuration).items()}
-        for configuration in (record.configuration(), record.default_bindings())
+        {key: _text(value) for key, value in values.items()} for values in record.values()
     )
     bound = {k: text for k, text in bound.items() if k not in INCIDENTAL and k not in record.idle}
     changes = [
@@ -126,6 +129,7 @@ def _read(folder: Path, name: str) -> Run:
     ]
     bound |= {"changed": "; ".join(changes)} if changes else {}
     bound |= {"ranks": str(count)} if (count := status.get("num_ranks", 1)) > 1 else {}
+    bound |= {"code": record.code} if record.code else {}
     defaults |= {"changed": "nothing", "ranks": "1"}
     curves = {tag: thinned(c, _KEPT_POINTS) for tag, c in _score_curves(folder, status).items()}
     state = _status.state_of(status).partition(" ")[0]
