@@ -157,8 +157,8 @@ class Replay:
         self.buffer.add(self._rows)
 
 
-def build_sampler(ctor: Callable[..., Sampler] | None) -> Sampler | None:
-    """The user's own."""
+def attach_sampler(agent: Agent, ctor: Callable[..., Sampler] | None) -> Sampler | None:
+    """Build the user's own. As a part of `agent`, its hyperparameters follow their schedules."""
     if ctor is None:
         return None
     key, sampler = "TrainerConfig.sampler_ctor", ctor()
@@ -173,7 +173,8 @@ def build_sampler(ctor: Callable[..., Sampler] | None) -> Sampler | None:
                 "sampler's. Make it a buffer, and change that in place.",
                 key,
             )
-    return sampler.eval()
+    agent.add_module("sampler", sampler.eval())
+    return sampler
 
 
 class Samplers:

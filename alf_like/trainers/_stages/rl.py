@@ -19,7 +19,7 @@ from alf_like._runtime.collector import Collector, Source, episode_tags
 from alf_like._runtime.demonstration_steps import demonstration_steps
 from alf_like._runtime.learner import BatchSource
 from alf_like._runtime.prioritized import PrioritySettings
-from alf_like._runtime.replay import Replay, build_sampler
+from alf_like._runtime.replay import Replay, attach_sampler
 from alf_like._runtime.replay_batches import ReplayBatches
 from alf_like._runtime.replay_settings import ReplaySettings, replay_length, replay_window
 from alf_like._runtime.rollout import Rollout, RolloutSettings
@@ -152,21 +152,9 @@ class RLStage(Stage):
         settings, priority = part_of(config, ReplaySettings), part_of(config, PrioritySettings)
         unroll, size, mode = self.collector.latest, config.mini_batch_size, self.mode
         with isolated_streams(derive_seed(self._session.start.seed, "sampler")):
-            sampler = build_sampler(config.sampler_ctor)
-        if sampler is not None:  # There its hyperparameters follow their schedules.
-            self.agent.add_module("sampler", sampler)
+            own = attach_sampler(self.agent, config.sampler_ctor)
         return Replay(
-            self.agent,
-            unroll,
-            settings,
-            priority,
-            window,
-            length,
-            size,
-            stream,
-            mode,
-            shown,
-            sampler,
+            self.agent, unroll, settings, priority, window, length, size, stream, mode, shown, own
         )
 
     def _attach_learner(self, stream: Stream, hooks: Hooks) -> None:
