@@ -1,10 +1,15 @@
 """What an intrinsic reward adds to the rewards of each model-free algorithm."""
 
+import re
+from pathlib import Path
+
 import gymnasium
 import numpy as np
 import pytest
 import runs
 import torch
+from pretend_gpu import pretend_gpu
+from ranks import on_ranks
 from suite import (
     ALGORITHMS,
     assert_equal_trees,
@@ -164,6 +169,36 @@ def test_compiled_matches_eager_and_resumes_exactly(name):
 
 def test_it_resumes_exactly_when_eager():
     assert_resumes_exactly(on_toy("dqn", "Cue") + bonus("dqn", "Distillation"))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["ppo", "sac"])
+def test_ranks_agree_on_its_weights_and_on_statistics_from_masked_means(name):
+    text = on_toy(name, "Cue") + bonus(name, "Distillation")
+    on_ranks(2, lambda _: runs.train("run", text, num_iterations=6, compile=name == "sac"))
+    second = runs.saved("run", "training")["ranks"][1]["differences"]["policy"]["weights"]
+    scale = runs.saved("run")["weights"]["intrinsic_reward.scale"]
+    assert second["intrinsic_reward.scale"] == scale != 1
+    assert "WARNING" not in runs.log("run")
+
+
+@pytest.mark.slow
+def test_it_runs_on_the_device_of_the_algorithm():
+    text = f"{curious('td3')}Td3Algorithm.ou_damping = 0.2"
+    with pretend_gpu():
+        assert runs.train("run", text, num_iterations=3, device="'cuda'").updates == 3
+
+
+@pytest.mark.slow
+def test_the_script_of_the_docs_compiles_and_its_model_learns():
+    page = Path(__file__).parents[2] / "docs" / "extending" / "intrinsic_reward.md"
+    (script,) = re.findall(r"(?ms)^```python\n(.*?)^```", page.read_text())
+    settings = "compile=True, summary_interval=10, random_seed=0, root_dir"
+    Path("script.py").write_text(script.replace("root_dir", settings))
+    result = runs.python("script.py")
+    assert result.returncode == 0, result.stderr
+    losses = [loss for _, loss in runs.events("a/train")["loss/intrinsic_reward"]]
+    assert losses[-1] < losses[0]
 
 
 class Corridor(gymnasium.Env):

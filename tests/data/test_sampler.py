@@ -11,6 +11,7 @@ import runs
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from pretend_gpu import pretend_gpu
 from suite import assert_paths_agree, assert_resumes_exactly, on_toy, train_with_hook
 from torch import nn
 from toy_images import GRAPH_SAC
@@ -156,6 +157,13 @@ def test_a_sampler_learns_from_priorities(compiles):
 def test_its_state_resumes_exactly(compiles):
     text = f"{fitting('Greedy')}TrainerConfig.num_updates_per_train_iter = 1"
     assert_resumes_exactly(f"{text}\nTrainerConfig.mini_batch_size = 5", compile=compiles)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("sampler", ["Corrected", "Greedy"])
+def test_it_stays_on_the_cpu_beside_an_algorithm_on_a_gpu(sampler):
+    with pretend_gpu():
+        assert runs.train("run", fitting(sampler), num_iterations=1, device="'cuda'").updates == 20
 
 
 def test_a_state_that_no_longer_fits_starts_afresh():
@@ -377,3 +385,26 @@ def test_relabelling_reaches_goals_that_chance_does_not(final_goal):
     relabelled = runs.train("relabelled", text, sampler_ctor="@FinalGoal", **settings)
     assert plain.eval["Metrics/SuccessRate"] < 0.1
     assert relabelled.eval["Metrics/SuccessRate"] > 0.7
+
+
+@pytest.mark.slow
+def test_the_docs_script_is_short_and_resumes_exactly_in_a_new_process():
+    assert len(RECENT.splitlines()) <= 15
+    seeded = RECENT.replace("sampler_ctor=", "random_seed=0, compile=True, sampler_ctor=")
+    Path("unbroken.py").write_text(seeded.replace('"a"', '"unbroken"'))
+    Path("resumed.py").write_text(seeded)
+    Path("stopped.py").write_text(seeded.replace("2000", "1500"))
+    for script in ("unbroken.py", "stopped.py", "resumed.py"):
+        result = runs.python(script)
+        assert result.returncode == 0, result.stderr
+    assert runs.status("a")["exact_resume"] and "eagerly" not in runs.log("a")
+    assert runs.status("a")["weights_sha256"] == runs.status("unbroken")["weights_sha256"]
+
+
+def test_the_docs_sampler_draws_recent_steps_by_a_power_law():
+    namespace = {}
+    exec(RECENT.partition("alf_like.train(")[0], namespace)
+    torch.manual_seed(0)
+    counts = namespace["Recent"]().draw(numbered(1, 5, 15), 20_000).bincount()
+    expected = [0] * 10 + [((n + 1) / 4) ** 4 - (n / 4) ** 4 for n in range(4)]
+    assert (counts / 20_000).tolist() == pytest.approx(expected, abs=0.01)
