@@ -8,7 +8,6 @@ from suite import assert_resumes_exactly, on_classic_control
 from torch import nn
 from torch.testing import assert_close
 
-import alf_like
 from alf_like import ConfigError
 from alf_like.algorithms import DqnAlgorithm, PPOAlgorithm, SacAlgorithm
 from alf_like.core.specs import TensorSpec
@@ -140,11 +139,6 @@ def test_parts_step_as_in_a_plain_loop_that_clips_them_all_together(model, own_l
     assert_close(model.state_dict(), theirs.state_dict())
 
 
-@alf_like.configurable
-def muon():
-    return torch.optim.Muon
-
-
 PPO = f"""{on_classic_control("ppo")}
     ActorDistributionNetwork.fc_layer_params = (8, 8)
     ValueNetwork.fc_layer_params = (8, 8)
@@ -154,7 +148,7 @@ PPO = f"""{on_classic_control("ppo")}
 """
 MUON = f"""{PPO}Part.hidden_matrices = True
     Part.optimizer = @TorchOptimizer()
-    TorchOptimizer.cls = @muon()
+    TorchOptimizer.cls = @torch.optim.Muon
     TorchOptimizer.lr = 0.25
 """
 

@@ -18,7 +18,7 @@ from toy_supervised import NUMBERED, TwoLayers, assert_resumes_in_mid_epoch
 
 import alf_like
 from alf_like import ConfigError, LossInfo, Prediction, TrainingError
-from alf_like.algorithms import PPOAlgorithm
+from alf_like.algorithms import DqnAlgorithm, PPOAlgorithm
 from alf_like.core.schedulers import LinearScheduler, Progress, StepScheduler
 from alf_like.core.specs import TensorSpec
 from alf_like.data.sources.arrays import arrays
@@ -362,12 +362,7 @@ def test_on_a_gpu_it_steps_between_the_graphs_and_not_in_their_trial():
     assert_has(runs.saved("run")["weights"], full_batch_loop(torch.optim.SGD))
 
 
-@alf_like.configurable
-def rms_prop():
-    return torch.optim.RMSprop
-
-
-RMS_PROP = "TorchOptimizer.cls = @rms_prop()\nTorchOptimizer.alpha = 0.9\n"
+RMS_PROP = "TorchOptimizer.cls = @torch.optim.RMSprop\nTorchOptimizer.alpha = 0.9\n"
 
 
 @pytest.mark.slow
@@ -401,6 +396,25 @@ def test_a_setting_that_needs_other_state_cannot_change_on_a_resume():
     runs.train("run", text, num_iterations=1)
     with pytest.raises(ConfigError, match=r"(?s)RMSprop/grad_avg' was absent.*centered"):
         runs.train("run", f"{text}TorchOptimizer.centered = True", num_iterations=2)
+
+
+@pytest.mark.slow
+def test_a_rate_from_python_can_change_on_a_resume_of_a_run_with_actors():
+    def run(rate, budget):
+        optimizer = TorchOptimizer(torch.optim.RMSprop, lr=rate)
+        algorithm = functools.partial(DqnAlgorithm, q_optimizer=optimizer)
+        settings = {"num_actors": 1, "initial_collect_steps": 8, "evaluate": False}
+        alf_like.train(
+            algorithm=algorithm,
+            env="CartPole-v1",
+            num_iterations=budget,
+            root_dir="run",
+            **settings,
+        )
+        return runs.saved("run")["weights"]["q_network.head.weight"]
+
+    first, second, third = run(0.01, 4), run(0.0, 8), run(0.01, 12)
+    assert torch.equal(first, second) and not torch.equal(second, third)
 
 
 @pytest.mark.slow
