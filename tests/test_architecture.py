@@ -1,3 +1,4 @@
+import collections
 import re
 from pathlib import Path
 
@@ -32,6 +33,13 @@ def test_a_gradient_step_passes_through_the_listed_files():
     lines = runs.python("-c", WATCHED_RUN, "--gin_file=sac_pendulum", *flags).stdout.splitlines()
     ours = (Path(line) for line in dict.fromkeys(lines) if line.startswith(str(PACKAGE)))
     assert list(ours) == [PACKAGE / name for name in first_column("One gradient step")]
+
+
+def test_no_folder_but_that_of_the_algorithms_has_over_twenty_files():
+    folders = collections.Counter(
+        file.parent for file in Path(alf_like.__file__).parent.rglob("*.py")
+    )
+    assert {folder.name for folder, count in folders.items() if count > 20} <= {"algorithms"}
 
 
 def test_every_package_is_listed():

@@ -69,7 +69,7 @@ _WITHOUT_EFFECT = {
     "create_environment.nonparallel",
     "create_environment.start_serially",
 }
-_USUAL = {  # What these settings ask for is how it always is.
+_USUAL: dict[str, list[Any]] = {  # What these settings ask for is how it always is.
     "create_environment.env_load_fn": [
         Reference(f"suite_{n}.load", False) for n in ("gym", "mujoco")
     ],

@@ -1,6 +1,6 @@
 """Puts a configuration into gin for the length of a `with` block, and reads back what is there.
 
-Gin's private names are used only in this package and in `core/_configurable.py`, apart from the
+Gin's private names are used only in this package and in `core/_configurable/`, apart from the
 one table that the guard leaves unwatched.
 """
 

@@ -27,7 +27,7 @@ from alf_like._config.statements import (
     Given,
     Reference,
 )
-from alf_like.core import _built
+from alf_like.core._configurable import built
 from alf_like.core.errors import ConfigError
 
 _CALLBACKS = "TrainerConfig.callbacks"
@@ -71,7 +71,7 @@ class _Recorder:
         self.result.bindings.append(Binding("", name, parameter, statement, IN_PYTHON, given))
 
     def _spread(self, function: Any, partial: functools.partial[Any]) -> bool:
-        args, kwargs = _built.by_name(function, partial.args, partial.keywords)
+        args, kwargs = built.by_name(function, partial.args, partial.keywords)
         if args or (name := self._name(function)) is None:
             return False
         with gin_names.knowing(self.result.objects):
@@ -119,10 +119,10 @@ class _Recorder:
     def _call_of(self, value: Any) -> tuple[Any, tuple[Any, ...], dict[str, Any]] | None:
         """The class or function, and the arguments, from which `value` can be made again."""
         if type(value) is functools.partial:
-            return value.func, *_built.by_name(value.func, value.args, value.keywords)
+            return value.func, *built.by_name(value.func, value.args, value.keywords)
         if isinstance(value, torch.nn.Module) and next(value.parameters(), None) is not None:
             return None
-        if arguments := _built.arguments_of(value):
+        if arguments := built.arguments_of(value):
             return type(value), *arguments
         if dataclasses.is_dataclass(value) and not inspect.isclass(value) and not self._is_callback:
             fields = (field.name for field in dataclasses.fields(value) if field.init)

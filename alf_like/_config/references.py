@@ -19,8 +19,8 @@ from alf_like._config.statements import (
     map_leaves,
     to_text,
 )
-from alf_like.core import _built, _rules
-from alf_like.core._configurable import checked_argument, without_defaults
+from alf_like.core import _rules
+from alf_like.core._configurable import built, checked_argument, without_defaults
 from alf_like.core.errors import ConfigError, _suggest
 
 MACRO, CONSTANT = "gin.macro", "gin.constant"
@@ -66,7 +66,7 @@ class FromPython:
 
     def __deepcopy__(self, memo: Any) -> Any:
         while self._instances and _rules.version() >= 3:
-            _built.build_again(self._instances.pop(0))
+            built.build_again(self._instances.pop(0))
         return self._value
 
 

@@ -11,7 +11,7 @@ from alf_like._config.audit import Verdict, audit
 from alf_like._config.binding import SPREAD
 from alf_like._config.python import configuration_of
 from alf_like._config.statements import UNNAMED, Binding, references, to_text
-from alf_like.core._built import by_name
+from alf_like.core._configurable.built import by_name
 from alf_like.core.errors import ConfigError
 from alf_like.environments import create_environment
 from alf_like.trainers.config import TrainerConfig

@@ -138,8 +138,8 @@ def test_undecorated_classes_of_a_module_train_and_load():
         "        self.mark = mark\n"
     )
     text = """TrainerConfig.algorithm_ctor = @plain_parts.Mine
-        plain_parts.Mine.mark = 7
-        create_environment.gym_env_wrappers = [@gymnasium.wrappers.TimeLimit(max_episode_steps=1)]"""
+plain_parts.Mine.mark = 7
+create_environment.gym_env_wrappers = [@gymnasium.wrappers.TimeLimit(max_episode_steps=1)]"""
     assert runs.train("run", PPO + text, **SHORT).episodes == 32
     assert alf_like.load_policy("run").algorithm.mark == 7
 

@@ -18,6 +18,8 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import alf_like
 from alf_like import ConfigError
+from alf_like._config.python import configuration_of
+from alf_like._storage.record import RunRecord
 from alf_like.algorithms import PPOAlgorithm, Regressor
 from alf_like.networks import ValueNetwork
 from alf_like.optimizers import Adam
@@ -136,7 +138,7 @@ def test_a_tracker_makes_no_run_another():
 def test_parts_without_a_name_are_announced_and_can_be_passed_again(caplog):
     run = train(algorithm=ppo(value_network_ctor=tanh_critic()))
     assert "Another process cannot import @from_python('lambda:" in runs.log("run")
-    with pytest.raises(ConfigError, match="cannot be imported.*the `algorithm` that trained it"):
+    with pytest.raises(ConfigError, match=r"cannot be imported.*the `algorithm` that trained it"):
         alf_like.load_policy("run")
     loaded = alf_like.load_policy("run", algorithm=ppo(value_network_ctor=tanh_critic()))
     assert loaded.value(OBSERVATION + 1) == run.policy().value(OBSERVATION + 1)
@@ -181,7 +183,7 @@ def test_a_dataset_and_a_plain_module_train_and_other_data_is_another_experiment
     run = fit(3)
     assert run.root_dir == Path("runs/Regressor") and fit(3) == run
     assert run.model().predict(np.array([[0.5]], np.float32)) == pytest.approx(1.5, abs=0.05)
-    with pytest.raises(ConfigError, match="torch_dataset.train: "):
+    with pytest.raises(ConfigError, match=r"torch_dataset.train: "):
         fit(4)
 
 
@@ -280,7 +282,7 @@ def test_an_edit_to_a_scripts_class_is_a_change():
     notebook = {"__name__": "__main__"}
     exec(SCRIPT + "train('runs/a')\nREWARD = 2.0\ntrain('runs/b')", notebook)
     assert sorted(groups()) == [["a"], ["b"]]
-    with pytest.raises(ConfigError, match="(?s)has finished.*the code in your script"):
+    with pytest.raises(ConfigError, match=r"(?s)has finished.*the code in your script"):
         notebook["train"]("runs/a")
     assert notebook["train"]("runs/a", num_iterations=9).iteration == 9
     assert "the code in your script" in runs.log("runs/a")

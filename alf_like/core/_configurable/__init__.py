@@ -10,7 +10,7 @@ from typing import Any, TypeVar, overload
 
 import gin
 
-from alf_like.core import _built
+from alf_like.core._configurable import built
 from alf_like.core._moved import PUBLIC_PATHS
 from alf_like.core._tracing import is_traced, setting
 from alf_like.core.checks import BadValue, checked
@@ -115,7 +115,7 @@ def _checking(
                 raise ConfigError(f"{key} is not set. Add a line `{key} = ...`.", key)
         result = function(*bound.args, **bound.kwargs)
         if is_class and not defaults and not is_traced():
-            _built.remember(function, args, kwargs)
+            built.remember(function, args, kwargs)
         return result
 
     call.__signature__ = signature  # type: ignore[attr-defined]  # gin does not unwrap
