@@ -72,6 +72,15 @@ def test_every_page_that_the_code_names_exists():
     assert [(file, page) for file, page in named if not (ROOT / page).exists()] == []
 
 
+@pytest.mark.parametrize(
+    "page", runs.slow_unless(["extending/environment", "guides/python"], lambda p: "ext" in p)
+)
+def test_the_script_on_a_page_learns(page):
+    found = [code for code in blocks(f"{page}.md") if "register(" not in code]
+    exec("\n".join(found), script := {"__name__": "__main__"})
+    assert script["run"].eval["Metrics/AverageReturn"] > (-5.1 if "Corridor" in script else 195)
+
+
 def test_the_tutorials_files_work():
     environment, gin, _, search, _, _, use = blocks("start/tutorial.md")
     for name, text in {
