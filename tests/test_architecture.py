@@ -36,9 +36,7 @@ def test_a_gradient_step_passes_through_the_listed_files():
 
 
 def test_no_folder_but_that_of_the_algorithms_has_over_twenty_files():
-    folders = collections.Counter(
-        file.parent for file in Path(alf_like.__file__).parent.rglob("*.py")
-    )
+    folders = collections.Counter(file.parent for file in PACKAGE.rglob("*.py"))
     assert {folder.name for folder, count in folders.items() if count > 20} <= {"algorithms"}
 
 
