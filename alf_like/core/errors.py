@@ -27,7 +27,7 @@ def _missing_extra(
     """It installs from the folder, since on a package index the name may be a stranger's."""
     return ConfigError(
         f"{what} needs the '{extra}' extra{otherwise and f' ({otherwise})'}. In alf_like's folder, "
-        f'run: pip install -c constraints.txt ".[{extra}]"',
+        f'run: pip install ".[{extra}]"',
         parameter,
     )
 

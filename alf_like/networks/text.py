@@ -110,7 +110,7 @@ def _load(name: str) -> tuple[Any, Any]:
     except ImportError:
         raise ConfigError(
             "TransformerClassifier needs the 'text' extra. In alf_like's folder, run: "
-            'pip install -c constraints.txt ".[text]"'
+            'pip install ".[text]"'
         ) from None
     saved, built = _kept.get(({}, []))
     with _quiet(transformers.logging), tempfile.TemporaryDirectory() as folder:

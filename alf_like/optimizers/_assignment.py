@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from alf_like.core import _rules
 from alf_like.core.errors import ConfigError
+from alf_like.ops import _torch_private
 from alf_like.optimizers._groups import ParameterGroup, Segment
 from alf_like.optimizers._torch_segment import TorchSegment
 from alf_like.optimizers.optimizer import Optimizer
@@ -136,7 +137,7 @@ def _sharing_memory(root: nn.Module) -> set[int]:
     spans = sorted(
         (t.data_ptr(), _bytes_spanned(t), key)
         for key, t in tensors.items()
-        if torch._C._has_storage(t) and t.numel() and t.grad_fn is None
+        if _torch_private.has_storage(t) and t.numel() and t.grad_fn is None
     )
     found: set[int] = set()
     end, last = 0, 0

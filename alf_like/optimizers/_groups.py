@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from alf_like.core import _ranks, _rules
 from alf_like.core._tracing import is_traced
 from alf_like.core.errors import ConfigError
+from alf_like.ops import _torch_private
 from alf_like.optimizers._torch_segment import TorchSegment
 from alf_like.optimizers.optimizer import Optimizer
 from alf_like.optimizers.split import SplitOptimizer
@@ -94,7 +95,7 @@ class Segment:
 
     def _strays(self) -> list[str]:
         """The parameters that are no views of `flat`."""
-        with torch._C.DisableTorchFunction():  # A graph is dropped when one of these changes.
+        with _torch_private.without_function_modes():  # A graph is dropped when one changes.
             addresses = list(map(Tensor.data_ptr, self._tensors))
         if addresses == self._addresses:
             return []

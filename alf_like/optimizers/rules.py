@@ -10,6 +10,7 @@ from alf_like.core._configurable import configurable
 from alf_like.core.checks import Fraction, NonNegative, Positive
 from alf_like.core.errors import ConfigError
 from alf_like.core.hyperparameter import ScheduledWeight
+from alf_like.ops import _torch_private
 from alf_like.optimizers.optimizer import Optimizer
 
 _State = dict[str, Tensor]
@@ -124,7 +125,10 @@ class AdamW(_Adaptive):
         return self._adam(parameters * (1 - self.lr.value * self.weight_decay), gradient, state)
 
 
-_FUSED: dict[Any, Any] = {Adam.step: torch._fused_adam_, AdamW.step: torch._fused_adamw_}
+_FUSED: dict[Any, Any] = {
+    Adam.step: _torch_private.fused_adam,
+    AdamW.step: _torch_private.fused_adamw,
+}
 
 
 @configurable

@@ -113,7 +113,7 @@ def test_an_unknown_name_is_refused_in_one_line(monkeypatch):
 
 def test_a_missing_extra_gives_the_pip_line(folder, monkeypatch):
     monkeypatch.setitem(sys.modules, "transformers", None)
-    with pytest.raises(ConfigError, match=r'pip install -c constraints.txt "\.\[text\]"'):
+    with pytest.raises(ConfigError, match=r'pip install "\.\[text\]"'):
         TransformerClassifier(None, 2, folder)
 
 

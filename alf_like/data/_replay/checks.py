@@ -11,6 +11,7 @@ from alf_like.core._tracing import is_traced
 from alf_like.core.errors import ConfigError, TrainingError
 from alf_like.core.nest import flatten_with_names
 from alf_like.core.time_step import Experience
+from alf_like.ops import _torch_private
 
 if TYPE_CHECKING:
     from alf_like.data.replay_buffer import ReplayBuffer
@@ -20,7 +21,7 @@ if TYPE_CHECKING:
 def require(are_fine: Tensor, values: Tensor, problem: str) -> None:
     """`problem` has a `{}` for a value that is not fine, which a graph cannot name."""
     if is_traced():
-        torch._assert_async(are_fine.all(), problem.format("").removesuffix("."))
+        _torch_private.assert_async(are_fine.all(), problem.format("").removesuffix("."))
     elif not are_fine.all():
         raise TrainingError(problem.format(f" ({values[~are_fine][0].item()})"))
 

@@ -97,5 +97,5 @@ def test_a_dataset_that_exceeds_free_memory_is_refused(monkeypatch):
 @pytest.mark.parametrize("module", ["minari", "h5py"])
 def test_a_missing_extra_gives_the_pip_line(module, monkeypatch):
     monkeypatch.setitem(sys.modules, module, None)
-    with pytest.raises(ConfigError, match=r'pip install -c constraints.txt "\.\[minari\]"'):
+    with pytest.raises(ConfigError, match=r'pip install "\.\[minari\]"'):
         load_demonstrations(SOURCE)
