@@ -14,7 +14,7 @@ WATCHED_RUN = """if True:
     import alf_like.algorithms.sac, alf_like.workflow.training
 
     def watch(frame, event, _):
-        if frame.f_code.co_name in ("windows", "train_step", "losses", "_step_in_place"):
+        if frame.f_code.co_name in ("draw", "windows", "train_step", "losses", "_step_in_place"):
             if event == "call" and "networks" not in frame.f_code.co_filename:
                 print(*(entry.filename for entry in traceback.extract_stack(frame)), sep="\\n")
 

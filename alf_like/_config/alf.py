@@ -177,6 +177,7 @@ class _Translation:
         self._unwrap_agent()
         self.bindings = list(map(self._fitted, filter(self._has_effect, self.bindings)))
         self._keep_pace_of_targets()
+        self._fit_exploration()
         if self._problems:
             shown = list(dict.fromkeys(self._problems))[:_MOST_PROBLEMS]
             remedy = "Remove or replace those lines; docs/start/from_alf.md says what there is."
@@ -304,6 +305,18 @@ class _Translation:
             if period and not self._last(key):
                 self._note(period, f"{key} is ALF's {_TAU}, to suit the period.")
                 self.bindings.append(Binding("", name, "target_update_tau", _TAU, period.where))
+
+    def _fit_exploration(self) -> None:
+        """ALF's SAC calls `calc_default_target_entropy` unasked, and its noise has other units."""
+        function, key = "calc_default_target_entropy", "SacAlgorithm.target_entropy"
+        chosen, share = self._value(_ALGORITHM), self._last(f"{function}.min_prob")
+        is_sac = isinstance(chosen, Reference) and _bare(chosen.name) == "SacAlgorithm"
+        if share and is_sac and not self._last(key):
+            self._note(share, f"{key} is @{function}, as in ALF.")
+            value = Reference(function, False)
+            self.bindings.append(Binding("", "SacAlgorithm", "target_entropy", value, share.where))
+        if noise := self._last("DdpgAlgorithm.ou_stddev"):
+            self._note(noise, f"{noise.key} is for actions scaled to run from -1 to 1.")
 
     def _has_effect(self, binding: Binding) -> bool:
         record = _record(binding.name) if binding.parameter in _LABELS else None

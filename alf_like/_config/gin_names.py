@@ -22,6 +22,8 @@ _NAMES_BY_MODULE = {
     "alf_like.algorithms.ppo": "PPOAlgorithm PPOLoss",
     "alf_like.algorithms.dqn": "DqnAlgorithm",
     "alf_like.algorithms.sac": "SacAlgorithm",
+    "alf_like.algorithms.target_entropy": "calc_default_target_entropy",
+    "alf_like.algorithms.intrinsic_reward": "IntrinsicReward",
     "alf_like.algorithms.td_loss": "OneStepTDLoss NStepTDLoss",
     "alf_like.algorithms.ddpg": "DdpgAlgorithm Td3Algorithm",
     "alf_like.algorithms.muzero": "MuzeroAlgorithm",

@@ -20,6 +20,7 @@ from typing import Any
 from alf_like._config import gin_names, gin_session
 from alf_like._config.reader import MAX_FILE_BYTES, read_configuration
 from alf_like._config.statements import Binding, Configuration, references, to_text
+from alf_like._runtime.replay import attach_sampler
 from alf_like._runtime.schedules import Schedules
 from alf_like._storage.record import Change
 from alf_like.core import _ranks
@@ -249,6 +250,7 @@ class LiveChanges:
         with gin_session.activated(whole), isolated_streams(seed=0):
             config = TrainerConfig()  # type: ignore[call-arg]
             twin = config._agent(self._agent.interface, self._agent.device)
+            attach_sampler(twin, config.sampler_ctor if hasattr(self._agent, "sampler") else None)
             schedules = Schedules(twin, budget_of(config), config._bounded_optimizers)
             schedules.check_followers(self._metric_tags)
             sources = {tag: h.source for tag, h in schedules.by_tag.items()}

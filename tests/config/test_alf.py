@@ -182,3 +182,19 @@ TrainerConfig.summaries_flush_secs = 10
 def test_every_old_id_is_gone_from_gymnasium_and_its_stand_in_is_there():
     for old, new in alf._OLD_IDS.items():
         assert alf._is_removed(old) and isinstance(gymnasium.spec(new).entry_point, str)
+
+
+def test_min_prob_alone_sets_the_target_entropy_as_in_alf():
+    train(f"{SAC}calc_default_target_entropy.min_prob = 0.184")
+    assert last_values()["values/target_entropy"] == pytest.approx(-1, abs=1e-3)
+
+
+def test_ddpg_takes_alfs_noise_with_a_notice_of_its_scale():
+    text = """include 'ddpg.gin'
+create_environment.env_name = 'Pendulum-v1'
+DdpgAlgorithm.ou_stddev = 0.25
+DdpgAlgorithm.ou_damping = 0.5
+"""
+    train(text, initial_collect_steps=8)
+    assert [last_values()[f"values/{n}"] for n in ("exploration_std", "ou_damping")] == [0.25, 0.5]
+    assert "ou_stddev is for actions scaled" in runs.log("run")

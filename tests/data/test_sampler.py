@@ -131,6 +131,28 @@ def test_its_hyperparameter_follows_a_schedule(compiles):
     assert [value for _, value in runs.events("run/train")["values/reward"]] == [4, 1.75]
 
 
+def test_its_hyperparameter_follows_a_live_change():
+    def edit(trainer):
+        Path("run/live.gin").write_text("FavourFirst.share = 1.0")
+        runs.wait_until(lambda: trainer._answer_requests(True) or "Changed at" in runs.log("run"))
+
+    train_with_hook("run", fitting("FavourFirst"), {1: edit}, num_iterations=2, summary_interval=1)
+    assert [value for _, value in runs.events("run/train")["values/reward"]] == [2.5, 4]
+
+
+@alf_like.configurable
+class Counting(Sampler):
+    count = 0
+
+    def prepare(self, buffer):
+        self.count += 1
+
+
+def test_state_that_no_checkpoint_holds_is_named():
+    runs.train("run", fitting("Counting"), num_iterations=1)
+    assert "The sampler's attribute 'count' changes in training" in runs.log("run")
+
+
 @alf_like.configurable
 class Greedy(Sampler):
     """Of two uniform draws, takes the one that last had the higher priority."""

@@ -18,6 +18,7 @@ _PUT_IT_BACK = "Have a callback's on_start put it back"
 _REMEDIES = {
     "algorithm": "Make it a buffer, or name it in declare_state",
     "data transformer": "Make it a buffer",
+    "sampler": "Make it a buffer",
 }
 
 
@@ -100,6 +101,7 @@ class Exactness:
         agent = self._parts.agent
         roots = {"algorithm": agent.algorithm, "data transformer": agent.transformers}
         roots |= {f"'{each.name}' optimizer": each.optimizer for each in agent.declarations()}
+        roots |= {name: part for name, part in agent.named_children() if name == "sampler"}
         self._snapshots = {k: Snapshot(root, tensor_values=True) for k, root in roots.items()}
 
     def _changed_attributes(self) -> dict[str, str]:
@@ -112,6 +114,7 @@ class Exactness:
         agent = self._parts.agent
         saved = {*agent.declared_names(), *agent.algorithm.state_dict()}
         saved.update(agent.transformers.state_dict())
+        saved.update(name.removeprefix("sampler.") for name, _ in agent.named_buffers())
         return {
             f"the {owner}'s attribute '{name}'": (
                 _PUT_IT_BACK if name.endswith("_hooks") else _REMEDIES.get(owner, _PUT_IT_BACK)

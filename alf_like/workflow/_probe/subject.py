@@ -58,7 +58,7 @@ def _is_kept(binding: Binding) -> bool:
         return binding.parameter in _KEPT_SETTINGS
     if binding.name == "create_environment":
         return binding.key == "create_environment.num_parallel_environments"
-    return binding.parameter != "conv_layer_params"
+    return binding.parameter not in ("conv_layer_params", "intrinsic_reward_ctor")
 
 
 def _without_reward_transformers(binding: Binding) -> Binding:
