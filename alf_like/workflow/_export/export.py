@@ -5,6 +5,7 @@ import importlib.util
 import io
 import json
 import logging
+import os
 import warnings
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -27,6 +28,15 @@ from alf_like.workflow._text_table import aligned
 _DESCRIPTION = "alf_like.json"
 _FORMAT_VERSION = 1
 _TOLERANCE = 1e-3  # It is to catch a wrong graph, and rounding can reach this in a large one.
+
+
+def export_run(
+    root_dir: str | os.PathLike[str],
+    output: str | os.PathLike[str],
+    checkpoint: str | int | None = None,
+) -> str:
+    """As the `export` command: writes a `.pt2` or `.onnx` file, and describes its inputs."""
+    return export(os.fspath(root_dir), checkpoint, os.fspath(output))
 
 
 def export(root_dir: str, checkpoint: str | int | None, output: str) -> str:
