@@ -42,6 +42,7 @@ if TYPE_CHECKING:
     from alf_like.trainers import Callback, Phase, RLTrainer, Run, SLTrainer, Trainer, TrainerConfig
     from alf_like.trainers.trackers import MlflowLogger, WandbLogger
     from alf_like.workflow import probes
+    from alf_like.workflow._export.export import export_run
     from alf_like.workflow.model import Model, load_model
     from alf_like.workflow.policy import Policy, load_policy
     from alf_like.workflow.training import train
@@ -66,6 +67,7 @@ _NAMES_BY_MODULE = {
     "environments": "create_environment",
     "trainers": "Callback Phase RLTrainer Run SLTrainer Trainer TrainerConfig",
     "trainers.trackers": "MlflowLogger WandbLogger",
+    "workflow._export.export": "export_run",
     "workflow.model": "Model load_model",
     "workflow.policy": "Policy load_policy",
     "workflow.training": "train",
@@ -116,6 +118,7 @@ __all__ = [
     "Window",
     "configurable",
     "create_environment",
+    "export_run",
     "load_model",
     "load_policy",
     "nest",

@@ -49,3 +49,8 @@ class Run:
         """As `load_model`, also if the algorithm has parts that cannot be imported."""
         with gin_names.knowing(self._objects):
             return alf_like.load_model(self.root_dir, checkpoint)
+
+    def export(self, output: str | Path, checkpoint: str | int | None = None) -> str:
+        """As `export_run`, also if the algorithm has parts that cannot be imported."""
+        with gin_names.knowing(self._objects):
+            return alf_like.export_run(self.root_dir, output, checkpoint)

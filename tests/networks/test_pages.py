@@ -110,4 +110,18 @@ def test_an_example_compiles_resumes_and_exports(name, run_example):
         run_example(name, "resumed", iterations, True)
     assert runs.status("resumed")["exact_resume"]
     assert_equal_trees(runs.saved("resumed"), runs.saved("unbroken"))
-    assert "[batch" in runs.call("export", "--root_dir=resumed", "--output=policy.pt2")
+    assert "[batch" in alf_like.export_run("resumed", "policy.pt2")
+
+
+@pytest.mark.slow
+def test_a_script_exports_the_trunk_that_it_defines():
+    Path("my_envs.py").write_text(MY_ENVS)
+    code = block(EXAMPLES["trunk"], '"runs/trunk"').replace("10_000", "1000")
+    script = {"__name__": "__main__"}
+    with pytest.MonkeyPatch.context() as patch:
+        patch.syspath_prepend(".")
+        exec(code, script)
+    script["run"].export("policy.pt2")
+    images = np.random.default_rng(0).integers(256, size=(8, 9, 9, 3), dtype=np.uint8)
+    (actions,) = torch.export.load("policy.pt2").module()(torch.tensor(images))
+    assert actions.tolist() == list(map(script["run"].policy().act, images))

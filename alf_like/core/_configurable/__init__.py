@@ -112,7 +112,10 @@ def _checking(
                     f"@{owner} without parentheses."
                 )
             elif parameter.default is parameter.empty:
-                raise ConfigError(f"{key} is not set. Add a line `{key} = ...`.", key)
+                remedy = f"Add a line `{key} = ...`."
+                if name.endswith("spec") or name == "env":
+                    remedy = f"To pass the class, write @{owner} without parentheses."
+                raise ConfigError(f"{key} is not set. {remedy}", key)
         result = function(*bound.args, **bound.kwargs)
         if is_class and not defaults and not is_traced():
             built.remember(function, args, kwargs)
