@@ -25,6 +25,8 @@ MAX_INCLUDE_DEPTH = 50
 MAX_NESTING = 30
 MAX_VALUES = 1_000_000
 
+_NOT_UTF_8 = "this is not UTF-8 text. Save it as UTF-8."
+_RETYPE = "syntax error. Retype or remove the character {!r}."
 _SYNTAX_HELP = (
     "A line is `Name.parameter = value`, where the value is a Python literal, @name, "
     "@name(), @name(parameter=value) or %MACRO."
@@ -162,6 +164,8 @@ class _Parser(config_parser.ConfigParser):  # type: ignore[misc]
             raise _Unreadable(error.lineno, problem) from None
         except tokenize.TokenError as error:
             message, (line, _) = error.args
+            if "null bytes" in message:
+                raise _Unreadable(line, _NOT_UTF_8) from None
             if "EOF" not in message:  # From Python 3.12 on, any bad token ends up here.
                 self._raise_syntax_error(location=(None, line))
             if self._bracket_lines and "string" not in message:
@@ -169,11 +173,15 @@ class _Parser(config_parser.ConfigParser):  # type: ignore[misc]
             problem = "syntax error. A bracket or quote that opens here is never closed."
             raise _Unreadable(line, problem) from None
         if token.type != tokenize.COMMENT and UNDECODED in token.string:
-            self._fail("this is not UTF-8 text. Save it as UTF-8.")
+            self._fail(_NOT_UTF_8)
+        if token.type == tokenize.NAME:  # From Python 3.12 on, it takes in all that is not ASCII.
+            for character in token.string:
+                if not f"_{character}".isidentifier():
+                    self._fail(_RETYPE.format(character))
         if token.type == tokenize.ERRORTOKEN:
             character = token.line[token.start[1] :].lstrip(" \t")[:1]
             if not character.isascii():
-                self._fail(f"syntax error. Retype or remove the character {character!r}.")
+                self._fail(_RETYPE.format(character))
             self._raise_syntax_error()
 
     @contextlib.contextmanager
