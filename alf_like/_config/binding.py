@@ -48,21 +48,18 @@ def _blaming(binding: Binding) -> Iterator[None]:
         raise error_at(binding.where, error.message) from None
 
 
-def with_calls_spread(bindings: list[Binding], loaded_names_only: bool) -> list[Binding]:
+def with_calls_spread(bindings: list[Binding]) -> list[Binding]:
     """With partials made, and those of `SPREAD` turned into a binding for each argument."""
     last = {binding.key: binding for binding in bindings}
     bound = {
         (gin_names.lookup(b.name).selector, b.parameter)
         for b in bindings
-        if b.parameter and (gin_names.is_loaded if loaded_names_only else gin_names.exists)(b.name)
+        if b.parameter and gin_names.exists(b.name)
     }
     result = []
     for binding in bindings:
-        is_skipped = (
-            loaded_names_only and binding.parameter and not gin_names.is_loaded(binding.name)
-        )
-        if is_skipped or binding.given or last[binding.key] is not binding:
-            result += [] if is_skipped else [binding]
+        if binding.given or last[binding.key] is not binding:
+            result.append(binding)
             continue
         with _blaming(binding):
             value = with_partials(binding.value, binding.parameter, bound)
@@ -95,9 +92,7 @@ def implied_imports(configuration: Configuration) -> dict[str, str]:
     found = {}
     for name in (name for name in names if "." in name and gin_names.is_loaded(name)):
         module, selector = name.rpartition(".")[0], gin_names.lookup(name).selector
-        is_users = not selector.startswith(("alf_like.", "torch.")) and not imported.written_path(
-            selector
-        )
+        is_users = not selector.startswith(("alf_like.", "torch.", imported.PREFIX))
         if is_users and module in sys.modules and module != "__main__":
             found[module] = ""
     return found | configuration.imports

@@ -4,15 +4,17 @@ They tell one experiment from another. So they show the settings that the object
 and leave out what differs between two starts, such as addresses and weights.
 """
 
+import contextlib
 import dataclasses
 import dis
 import functools
 import hashlib
 import inspect
+import itertools
 import re
 import sys
 import types
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence, Set
 from typing import Any
 
 import numpy as np
@@ -24,12 +26,11 @@ from alf_like.core._streams import isolated_streams
 _LONGEST = 100
 _DEEPEST = 8
 _NUM_SAMPLES = 8
-_MOST_NUMBERS = 100_000  # Of one array, or items of one container, that are looked at.
+_MOST_ITEMS, _MOST_NUMBERS = 100_000, 10_000_000  # That count, of one container and of one array.
 _CONSTANTS = ("LOAD_CONST", "LOAD_SMALL_INT", "RETURN_CONST")
 _VARIABLES = ("LOAD_GLOBAL", "LOAD_DEREF", "LOAD_NAME")
 _ATTRIBUTES = ("LOAD_ATTR", "LOAD_METHOD")
-_COLLECTING = ("append", "add", "extend", "update", "setdefault")
-_MUTABLE = (list, dict, set)
+_COLLECTING = ("append", "add", "extend", "update", "setdefault", "pop", "clear")
 
 
 def _digest(content: str | bytes) -> str:
@@ -124,7 +125,7 @@ class Describer:
         return self._instance(value)
 
     def _items(self, texts: Iterator[str]) -> str:
-        return ", ".join(text for _, text in zip(range(_MOST_NUMBERS), texts))
+        return ", ".join(text for _, text in zip(range(_MOST_ITEMS), texts))
 
     def _call(self, name: str, args: Any, kwargs: Mapping[str, Any]) -> str:
         named = (f"{key}={self._text(kwargs[key])}" for key in sorted(kwargs))
@@ -140,75 +141,102 @@ class Describer:
             del numbers["training"]
             return self._call(name, value.children(), numbers)
         if is_dataset(value):
-            places = np.linspace(0, len(value) - 1, min(len(value), _NUM_SAMPLES), dtype=int)
-            with isolated_streams(seed=0):
-                samples = self._text([value[place] for place in places.tolist()])
-            return f"{name} of {len(value)} samples, {_digest(samples)}"
+            return f"{name} of {len(value)} samples, {_digest(self._contents(value))}"
         if dataclasses.is_dataclass(value):
-            return self._call(
-                name, (), {f.name: getattr(value, f.name) for f in dataclasses.fields(value)}
-            )
+            fields = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+            return self._call(name, (), fields)
         if kind.__repr__ is object.__repr__:
             return self._call(name, (), _public(value))
         return _without_addresses(repr(value))
+
+    def _contents(self, dataset: Any) -> str:
+        """The arrays and datasets that it holds, and a few samples unless they come out anew."""
+        held = [v for v in _public(dataset).values() if _holds_samples(v, len(dataset))]
+        places = np.linspace(0, len(dataset) - 1, min(len(dataset), _NUM_SAMPLES), dtype=int)
+        readings = set()
+        for _ in range(2):
+            # The run reports a sample that cannot be read, and names it.
+            with isolated_streams(seed=0), contextlib.suppress(Exception):
+                readings.add(self._text([dataset[place] for place in places.tolist()]))
+        return self._text(held) + (readings.pop() if len(readings) == 1 else "")
 
     def _note_class(self, kind: type) -> None:
         for own in (base for base in kind.__mro__ if imported.is_of_script(base)):
             if own in self._code or own.__module__ == "builtins":
                 continue
-            self._code[own] = ""
-            functions = list(_functions_of(own))
-            steps = [step for function in functions for step in _instructions(function.__code__)]
-            assigned = {step.argval for step in steps if step.opname == "STORE_ATTR"}
+            self._code[own], functions = "", list(_functions_of(own))
+            written = _written([s for each in functions for s in _instructions(each.__code__)])
             settings = {
                 name: value
                 for name, value in _public(own).items()
-                if not (
-                    name in assigned or isinstance(value, _MUTABLE) or hasattr(value, "__get__")
-                )
+                if f".{name}" not in written and not hasattr(value, "__get__")
             }
             outer, self._path = self._path, []
-            texts = [self._function(function, is_method=True) for function in functions]
+            texts = [self._function(function, written) for function in functions]
             self._code[own] = self._call(f"{own.__name__} {texts}", (), settings)
             self._path = outer
 
-    def _function(self, function: Any, is_method: bool = False) -> str:
-        """The names and the constants in its code, with each variable replaced by its value."""
+    def _function(self, function: Any, written: Set[str] = frozenset()) -> str:
+        """The names and the constants in its code, with each variable replaced by its value.
+
+        A variable that the code writes to, such as a list of results, is no setting.
+        """
         if not inspect.isfunction(function):
             return self._text(function)
         steps = list(_instructions(function.__code__))
-        self._code[function.__code__] = " ".join(f"{s.opname}{s.arg}" for s in steps)
-        assigned = {step.argval for step in steps if step.opname in ("STORE_GLOBAL", "STORE_DEREF")}
-        variables = function.__globals__ | _closure(function)
-        read: list[Any] = [
-            *(function.__defaults__ or ()),
-            *(function.__kwdefaults__ or {}).values(),
-        ]
-        has_just_read = False
-        for step in steps:
-            value, owner = step.argval, read[-1] if has_just_read else None
-            if step.opname in _VARIABLES:
-                is_known = value in variables and value not in assigned
-                read.append(variables[value] if is_known else _Word(value))
-            elif step.opname in _ATTRIBUTES:
-                fields = {} if callable(owner) or inspect.ismodule(owner) else _public(owner)
-                if value in fields:  # Of `args.size`, only the size counts.
-                    read[-1] = fields[value]
-                elif isinstance(owner, _MUTABLE) and value in _COLLECTING:
-                    read[-1] = _Word(f".{value}")
-                else:
-                    read.append(_Word(f".{value}"))
-            elif step.opname in _CONSTANTS and not _is_bookkeeping(value):
-                if isinstance(owner, dict) and isinstance(value, str) and value in owner:
-                    read[-1] = owner[value]
-                else:
-                    read.append(value)
-            has_just_read = step.opname in (*_VARIABLES, *_ATTRIBUTES, *_CONSTANTS) and bool(read)
-        # The lists that a class reads are mostly those that it fills as it runs.
-        words = (
-            self._text(each) for each in read if not (is_method and isinstance(each, _MUTABLE))
+        self._code[function.__code__] = " ".join(
+            step.opname + (self._text(step.argval) if step.opname in _CONSTANTS else step.argrepr)
+            for step in steps
         )
-        return f"{function.__name__.strip('<>')}: {' '.join(words).replace(' .', '.')}"
+        variables, written = function.__globals__ | _closure(function), written | _written(steps)
+        read = [*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()]
+        owner = None  # What the step before has read.
+        for step in steps:
+            kind, value = step.opname, step.argval
+            if kind in _VARIABLES:
+                is_setting = value in variables and value not in written
+                read.append(variables[value] if is_setting else _Word(value))
+            elif kind in _ATTRIBUTES and _has_field(owner, value):
+                read[-1] = getattr(owner, value)  # Of `args.size`, only the size counts.
+            elif kind in _ATTRIBUTES:
+                read.append(_Word(f".{value}"))
+            elif kind in _CONSTANTS and isinstance(owner, dict) and type(value) is str:
+                read[-1] = owner.get(value, (owner, value))
+            elif kind in _CONSTANTS and not _is_bookkeeping(value):
+                read.append(value)
+            owner = read[-1] if read and kind in (*_VARIABLES, *_ATTRIBUTES, *_CONSTANTS) else None
+        words = " ".join(map(self._text, read)).replace(" .", ".")
+        return f"{function.__name__.strip('<>')}: {words}"
+
+
+def _written(steps: Sequence[dis.Instruction]) -> set[str]:
+    """The variables that are assigned or filled, and after a dot each such attribute."""
+    names, starts = set(), {}
+    for earlier, step in itertools.pairwise([*steps[:1], *steps]):
+        start = step.positions and (step.positions.lineno, step.positions.col_offset)
+        if step.opname in _VARIABLES:
+            starts[start] = step.argval
+        elif step.opname in ("STORE_GLOBAL", "STORE_DEREF"):
+            names.add(step.argval)
+        elif step.opname in ("STORE_ATTR", "STORE_SUBSCR"):  # `counts[key] += 1` writes `counts`.
+            names |= {starts.get(start), f".{step.argval}"}
+        elif step.opname in _ATTRIBUTES and step.argval in _COLLECTING:
+            names |= {starts.get(start), f".{earlier.argval}"}
+    return names
+
+
+def _has_field(owner: Any, name: str) -> bool:
+    if dataclasses.is_dataclass(owner) or isinstance(owner, tuple):  # These may have slots.
+        return not callable(getattr(owner, name, callable))
+    return not callable(owner) and not inspect.ismodule(owner) and name in _public(owner)
+
+
+def _holds_samples(value: Any, count: int) -> bool:
+    if isinstance(value, list | tuple):
+        return len(value) == count or (
+            isinstance(value, tuple) and all(map(torch.is_tensor, value))
+        )
+    return isinstance(value, np.ndarray | torch.Tensor | torch.utils.data.Dataset)
 
 
 def is_dataset(value: Any) -> bool:

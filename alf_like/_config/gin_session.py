@@ -5,7 +5,6 @@ one table that the guard leaves unwatched.
 """
 
 import contextlib
-import copy
 import dataclasses
 import importlib
 import inspect
@@ -70,11 +69,12 @@ def activated(
     folders = [folder for folder in searched if folder not in sys.path]
     for table in tables:
         table.clear()
-    for table, contents in zip(tables, saved) if on_top else ():
-        if table is not gin.config._OPERATIVE_CONFIG or _sessions:  # Or it has earlier runs' calls.
-            table.update(
-                {key: copy.copy(v) if type(v) is dict else v for key, v in contents.items()}
-            )
+    if on_top:
+        bound, called, singletons = saved
+        gin.config._CONFIG.update({key: dict(values) for key, values in bound.items()})
+        gin.config._SINGLETONS.update(singletons)
+        if _sessions:  # Otherwise they are the calls of whatever this process did earlier.
+            gin.config._OPERATIVE_CONFIG.update(called)
     sys.path.extend(folders)
     importlib.invalidate_caches()
     _sessions.append(configuration)
@@ -88,9 +88,10 @@ def activated(
                 if not alf.is_module(module):
                     import_module(module, line)
             _sessions[-1] = own = alf.translated(configuration)
-            own = dataclasses.replace(
-                own, bindings=with_calls_spread(own.bindings, loaded_names_only)
-            )
+            bindings = own.bindings
+            if loaded_names_only:
+                bindings = [b for b in bindings if not b.parameter or gin_names.is_loaded(b.name)]
+            own = dataclasses.replace(own, bindings=with_calls_spread(bindings))
             _sessions[-1] = dataclasses.replace(outer + own, notices=outer.notices + own.notices)
             bind_all(own)
             _sessions[-1].imports |= implied_imports(own)
@@ -239,10 +240,10 @@ def _is_left_to_base(selector: str, parameter: str, value: Any) -> bool:
         return False
     for kind in target.__mro__:
         if kind is not target and kind in declarations:
-            return value is getattr(
-                inspect.signature(target).parameters.get(parameter), "default", ...
-            )
-        if declarations[kind][1] if kind in declarations else "__init__" in vars(kind):
+            declared = inspect.signature(target).parameters.get(parameter)
+            return declared is not None and value is declared.default
+        has_own = declarations[kind][1] if kind in declarations else "__init__" in vars(kind)
+        if has_own:
             break
     return False
 

@@ -11,7 +11,7 @@ import gin
 from alf_like.core.errors import ConfigError, _suggest
 
 # Their selectors have no dots after this, so that `Adam` never matches `torch.optim.Adam`.
-_PREFIX = "_imported."
+PREFIX = "_imported."
 _paths: dict[str, str] = {}
 
 
@@ -80,7 +80,7 @@ def record_of(value: Any, path: str) -> Any:
     if is_decorated(value):
         return gin.config._inverse_lookup(value)
     path = path if is_of_script(value) else path_of(value) or path
-    selector, name = _PREFIX + path.replace(".", "__"), path.rpartition(".")[2]
+    selector, name = PREFIX + path.replace(".", "__"), path.rpartition(".")[2]
     if getattr(gin.config._REGISTRY.get(selector), "wrapped", None) is not value:
         _paths[selector] = path
         record = gin.config.Configurable(value, value, name, None, None, None, None, selector)

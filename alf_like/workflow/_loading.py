@@ -114,7 +114,9 @@ def _configuration(
     stored = record.configuration()
     stored.module_folders += [os.getcwd(), str(root.resolve())]
     stored.bindings = [b for b in stored.bindings if b.key not in _FOR_TRAINING_ONLY]
-    own = [b for b in stored.bindings if b.key in (record.from_python or ())]
+    own = [
+        b for b in stored.bindings if b.key in (record.from_python or ()) or "__main__" in str(b)
+    ]
     needed = [binding for binding in own if is_of_agent(binding, stored.bindings)]
     keys = {binding.key for binding in given.bindings}
     replaced = [
