@@ -1,5 +1,6 @@
 """Builds an algorithm's replay buffer and samplers, and adds its unrolls to the buffer."""
 
+import inspect
 import logging
 from collections.abc import Callable
 from typing import Any
@@ -161,7 +162,14 @@ def attach_sampler(agent: Agent, ctor: Callable[..., Sampler] | None) -> Sampler
     """Build the user's own. As a part of `agent`, its hyperparameters follow their schedules."""
     if ctor is None:
         return None
-    key, sampler = "TrainerConfig.sampler_ctor", ctor()
+    key = "TrainerConfig.sampler_ctor"
+    for name in sorted({"buffer", "batch_size"} & inspect.signature(ctor).parameters.keys()):
+        raise ConfigError(
+            f"a sampler's constructor gets no `{name}`. Its methods do, such as "
+            "start(self, buffer, batch_size).",
+            key,
+        )
+    sampler = ctor()
     if not isinstance(sampler, Sampler):
         raise ConfigError(
             f"{key} built a {type(sampler).__name__}. It must build an alf_like.data.Sampler.", key

@@ -235,6 +235,8 @@ class Faulty(Sampler):
 
     def draw(self, buffer, batch_size):
         starts, is_due = super().draw(buffer, batch_size), buffer.first >= self.since
+        if self.fault == "array":
+            starts = buffer.starts_at(np.zeros(batch_size))
         if self.fault == "read":
             starts = starts + 0 * buffer.read(starts + 100 * is_due).time_step.env_id
         return {
@@ -258,6 +260,7 @@ class Faulty(Sampler):
     [
         ("floats", r"Faulty.draw must .* int64 of shape \(200,\), not float32 of shape \(200,\)"),
         ("column", r"not int64 of shape \(200, 1\)"),
+        ("array", "starts_at takes a tensor of shares, .* not ndarray"),
         ("number", "Faulty.weights must .* not a float"),
         ("time_step", "Faulty.relabel must return an Experience"),
         ("short", r"'action' was int64 of shape \(2, 200\) and is now int64 of shape \(1, 200\)"),
@@ -291,16 +294,23 @@ def test_a_bad_value_in_mid_run_stops_it(fault, compiles):
     assert runs.status("run")["iteration"] == 2
 
 
+@alf_like.configurable
+class Early(Sampler):
+    def __init__(self, buffer):
+        super().__init__()
+
+
 @pytest.mark.parametrize(
     ("text", "message"),
     [
         (fitting("FavourFirst") + "TrainerConfig.priority_replay = True", "FavourFirst.draw"),
         (fitting("Greedy") + "TrainerConfig.demonstrations = 'shown.npz'", "Greedy.update would"),
         (fitting("Greedy") + "FitReward.has_priority = False", "Greedy.update needs"),
+        (fitting("Early"), "constructor gets no `buffer`"),
         (fitting("Greedy()"), "sampler_ctor must be a class of Sampler"),
         (on_toy("ppo", "Cue") + "TrainerConfig.sampler_ctor = @Greedy", "take each once"),
     ],
-    ids=["priorities", "demonstrations", "no_priority", "built", "epochs"],
+    ids=["priorities", "demonstrations", "no_priority", "constructor", "built", "epochs"],
 )
 def test_what_cannot_work_is_refused(text, message):
     save_demonstrations("shown.npz", [Episode(np.ones((4, 1)), np.zeros(3), np.ones(3), True)])

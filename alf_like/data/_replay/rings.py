@@ -7,11 +7,17 @@ import torch
 from torch import Tensor
 
 from alf_like.core._table import Table
+from alf_like.core.errors import ConfigError
 from alf_like.core.nest import Nest, map_structure
 
 
 def place_among(count: Tensor, shares: Tensor) -> Tensor:
     """Which of `count` equal parts each share lies in. Rounding can give 1, which is the last."""
+    if not isinstance(shares, Tensor):
+        raise ConfigError(
+            "buffer.starts_at takes a tensor of shares, such as torch.rand(batch_size), not "
+            f"{type(shares).__name__}."
+        )
     shares = shares.double()
     return (shares * count).floor().long() - (shares == 1).long()
 
