@@ -207,6 +207,15 @@ class _Audit:
         """A later binding that swaps one class for another, and so leaves its parts behind."""
         if entry.record.selector.startswith(_ONLY_BY_REFERENCE):
             return None
+        is_built = any(called == entry.record.selector for _, called in self._calls)
+        for new in () if is_built else self._final.values():
+            declared = gin_names.parameters(new.record).get(new.binding.parameter)
+            if (
+                declared
+                and declared.default is entry.record.wrapped
+                and new.position > entry.position
+            ):
+                return new.binding
         for old in self._replaced:
             new = self._final[old.identity]
             names = (r.name for r in self._references(old.binding.value) if not r.evaluate)

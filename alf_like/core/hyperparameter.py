@@ -1,7 +1,7 @@
 """A number that may change during a run, held in a tensor so that compiled code sees it change."""
 
 import math
-from typing import Annotated
+from typing import Annotated, Any
 
 import torch
 from torch import Tensor, nn
@@ -17,15 +17,17 @@ class Hyperparameter(nn.Module):
     """A constant or a scheduler, read through the 0-d tensor `value`.
 
     Keep it as an attribute of an algorithm or of one of its modules. The trainer then updates it
-    before each iteration and logs it as `values/<attribute name>`.
+    before each iteration and logs it as `values/<attribute name>`. A callback may assign
+    another `source`.
     """
 
     value: Tensor
+    source: float | Scheduler | None
     _num_assignments = 0  # To any of them. Schedules look at the sources again when it changes.
 
     def __init__(self, source: float | Scheduler | None) -> None:
         super().__init__()
-        self.source = source
+        self._configure(source)
         self.register_buffer("value", torch.zeros(()), persistent=False)
         self.follow(Progress())
 
@@ -34,11 +36,16 @@ class Hyperparameter(nn.Module):
         number = source(progress) if isinstance(source, Scheduler) else source
         self.value.fill_(math.nan if number is None else number)
 
-    def _assign(self, source: float | Scheduler) -> None:
-        """No checkpoint holds `source`, and a change to `assigned` makes a run warn of that."""
-        self.source = self.assigned = source
-        self.follow(Progress())
-        Hyperparameter._num_assignments += 1
+    def _configure(self, source: float | Scheduler | None) -> None:
+        """For a source that comes from the run's configuration, and so comes back on a resume."""
+        super().__setattr__("source", source)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        super().__setattr__(name, value)
+        if name == "source":
+            self.assigned = value  # No checkpoint holds it, and a run warns when this changes.
+            self.follow(Progress())
+            Hyperparameter._num_assignments += 1
 
     def _is_set_by_hand(self) -> bool:
         """Whether `value` is no longer the constant that `source` says."""

@@ -78,7 +78,7 @@ class Optimizer(nn.Module):
         if rate is None or isinstance(value, nn.Module):
             return super().__setattr__(key, value)
         try:
-            rate._assign(checked(value, ScheduledWeight))
+            rate.source = checked(value, ScheduledWeight)
         except BadValue as problem:
             raise ConfigError(f"{type(self).__name__}.lr {problem}") from None
 

@@ -276,7 +276,7 @@ class LiveChanges:
         new = budget_of(self._config)
         vars(self._progress).update({limit: getattr(new, limit) for limit in _LIMITS})
         for tag, source in outcome.sources.items():
-            self._schedules.by_tag[tag].source = source
+            self._schedules.by_tag[tag]._configure(source)
         self._schedules.refresh()
 
 

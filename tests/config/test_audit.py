@@ -134,3 +134,19 @@ def test_syntax_error_in_an_imported_module_is_bad_input():
     Path("broken_module.py").write_text("\ndef f(:\n")
     with pytest.raises(ConfigError, match=r"mine.gin:2: cannot import .*broken_module.py:2"):
         train("dqn_cart_pole", "import broken_module")
+
+
+@alf_like.configurable
+class OwnCritic(alf_like.networks.Network):
+    def __init__(self, observation_spec):
+        super().__init__()
+        self.head = alf_like.networks.layers.linear_head(4, 1)
+
+    def forward(self, observation, state=(), step_type=None):
+        return self.head(observation).squeeze(-1), state
+
+
+def test_an_example_can_be_given_another_network_than_the_default():
+    lines = "ValueNetwork.fc_layer_params = (9,)\nPPOAlgorithm.value_network_ctor = @OwnCritic"
+    train("ppo_cart_pole", lines)
+    assert "ValueNetwork.fc_layer_params has no effect, now that mine.gin:3" in runs.log("run")

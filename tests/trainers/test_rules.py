@@ -131,3 +131,13 @@ def test_attribute_that_the_environment_lacks_is_refused(workers):
     text = f"{DIAL.replace('{', '''{'dail': 1, ''')}create_environment.num_workers = {workers}"
     with pytest.raises(ConfigError, match=r"'dail', which is no attribute.*Did you mean 'dial'"):
         runs.train("run", text, num_iterations=1)
+
+
+def test_a_callback_can_assign_a_source():
+    def assign(trainer):
+        trainer.algorithm.loss.td_lambda.source = 0.25
+
+    settings = {"num_iterations": 2, "summary_interval": 1, "evaluate": False, "compile": False}
+    alf_like.train("ac_cart_pole", root_dir="run", callbacks=[assign], **settings)
+    assert runs.events("run/train")["values/td_lambda"][-1][1] == 0.25
+    assert "changes" in runs.log("run") and "on_start" in runs.log("run")

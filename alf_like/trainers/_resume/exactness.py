@@ -13,7 +13,7 @@ from alf_like.trainers._session import Session
 
 _log = logging.getLogger(__name__)
 
-_SCHEDULE_IT = "Only schedulers and live.gin can set a Hyperparameter; a callback can set a buffer"
+_SCHEDULE_IT = "Use a scheduler, live.gin or a buffer in its place"
 _PUT_IT_BACK = "Have a callback's on_start put it back"
 _REMEDIES = {
     "algorithm": "Make it a buffer, or name it in declare_state",
@@ -117,7 +117,9 @@ class Exactness:
         saved.update(name.removeprefix("sampler.") for name, _ in agent.named_buffers())
         return {
             f"the {owner}'s attribute '{name}'": (
-                _PUT_IT_BACK if name.endswith("_hooks") else _REMEDIES.get(owner, _PUT_IT_BACK)
+                _PUT_IT_BACK
+                if name.endswith(("_hooks", ".assigned"))
+                else _REMEDIES.get(owner, _PUT_IT_BACK)
             )
             for owner, snapshot in self._snapshots.items()
             for name in set(find(snapshot)) - saved

@@ -83,7 +83,7 @@ class _Trainer(RLTrainer):
                 target._period = min(target._period, _PERIOD)
             tau = target.target_update_tau
             if isinstance(tau.source, float) and tau.source > 0:
-                tau.source = max(tau.source, _LEAST_TAU)
+                tau._configure(max(tau.source, _LEAST_TAU))
         return parts
 
 
