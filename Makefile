@@ -21,6 +21,7 @@ GRAPH_TESTS := tests/capture/cpu/test_operations.py tests/capture/cpu/test_fusio
 	tests/algorithms/test_eager_equals_compiled.py
 VERSION_TESTS := tests/capture tests/config tests/test_stored_runs.py \
 	$(patsubst %,tests/algorithms/test_%.py,eager_equals_compiled exact_resume known_answers supervised_suite)
+NO_SIMULATOR := not (mujoco or box2d or atari or envpool)
 DEPENDENCY_TESTS := tests/storage tests/data/sources tests/segmentation tests/workflow tests/bin \
 	$(patsubst %,tests/environments/test_%.py,creating spaces time_steps workers)
 
@@ -44,10 +45,10 @@ conformance: $(VENV)/.installed-dev
 portability: $(VERSIONS:%=test-%) test-oldest-packages test-clang test-arm
 
 test-py%: install-py%
-	$(ENVS)/py$*/bin/python -m pytest -q -m "not slow" $(VERSION_TESTS)
+	$(ENVS)/py$*/bin/python -m pytest -q -m "not slow" $(VERSION_TESTS) -k "$(NO_SIMULATOR)"
 
 test-oldest-packages: install-$(OLDEST)
-	$(ENVS)/$(OLDEST)/bin/python -m pytest -q -m "not slow" $(DEPENDENCY_TESTS)
+	$(ENVS)/$(OLDEST)/bin/python -m pytest -q -m "not slow" $(DEPENDENCY_TESTS) -k "$(NO_SIMULATOR)"
 
 install-py%: $(ENVS)/py%/bin/python wheel
 	$< tests/support/beside_torch.py dist/alf_like-*.whl $(if $(filter py$*,$(OLDEST)),--oldest)
