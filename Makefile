@@ -11,16 +11,17 @@ INSTALL := $(BIN)/python -m pip install --quiet --no-compile --constraint constr
 # What `make benchmark` runs, for hours. `make benchmark SUITES=speed` runs one.
 SUITES := speed off_policy_speed search_speed replay_size collection learning muzero atari epoch_speed \
 	supervised scaling probes sweeps examples hypernetwork segmentation graph_scaling
-# What `make portability` tries. The first also gets the oldest versions of the other packages.
+# What `make portability` tries. OLDEST also gets the oldest versions of the other packages.
 OLDEST := py3.12-torch2.10
-VERSIONS := $(OLDEST) py3.14-torch2.10 py3.11-torch2.12 py3.13-torch2.14
+NEWEST := py3.13-torch2.14
+VERSIONS := $(OLDEST) $(NEWEST) py3.14-torch2.10 py3.11-torch2.12
 CONDA ?= micromamba
 ENVS ?= .venv-versions
 GRAPH_TESTS := tests/capture/cpu/test_operations.py tests/capture/cpu/test_fusion.py \
 	tests/capture/cpu/test_matmul.py tests/ops/test_search.py \
 	tests/algorithms/test_eager_equals_compiled.py
-VERSION_TESTS := tests/capture tests/config tests/test_stored_runs.py \
-	$(patsubst %,tests/algorithms/test_%.py,eager_equals_compiled exact_resume known_answers supervised_suite)
+VERSION_TESTS := tests/capture tests/config
+SHARED_SUITES := eager_equals_compiled exact_resume known_answers supervised_suite
 NO_SIMULATOR := not (mujoco or box2d or atari or envpool)
 DEPENDENCY_TESTS := tests/storage tests/data/sources tests/segmentation tests/workflow tests/bin \
 	$(patsubst %,tests/environments/test_%.py,creating spaces time_steps workers)
@@ -43,6 +44,9 @@ conformance: $(VENV)/.installed-dev
 	PYTHONPATH=tests/support $(BIN)/python -m conformance
 
 portability: $(VERSIONS:%=test-%) test-oldest-packages test-clang test-arm
+
+test-$(OLDEST) test-$(NEWEST): VERSION_TESTS += $(SHARED_SUITES:%=tests/algorithms/test_%.py) \
+	tests/test_stored_runs.py
 
 test-py%: install-py%
 	$(ENVS)/py$*/bin/python -m pytest -q -m "not slow" $(VERSION_TESTS) -k "$(NO_SIMULATOR)"
