@@ -22,7 +22,7 @@ GRAPH_TESTS := tests/capture/cpu/test_operations.py tests/capture/cpu/test_fusio
 	tests/algorithms/test_eager_equals_compiled.py
 VERSION_TESTS := tests/capture tests/config
 SHARED_SUITES := eager_equals_compiled exact_resume known_answers supervised_suite
-NO_SIMULATOR := not (mujoco or box2d or atari or envpool)
+NO_SIMULATOR := not (mujoco or box2d or atari or Breakout or envpool)
 DEPENDENCY_TESTS := tests/storage tests/data/sources tests/segmentation tests/workflow tests/bin \
 	$(patsubst %,tests/environments/test_%.py,creating spaces time_steps workers)
 
