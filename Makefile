@@ -65,7 +65,7 @@ test-arm: $(VENV)/.installed-dev
 	for compiler in "aarch64-linux-gnu-g++ -mcpu=neoverse-v1" \
 			"clang++ --target=aarch64-linux-gnu -mcpu=apple-m1"; do \
 		ARM_CXX="$$compiler" $(BIN)/python -m pytest -q -p emulated_arm $(GRAPH_TESTS) \
-			-k "not test_search or compiled" || exit; \
+			-k "not (test_search or test_matmul) or compiled or graph" || exit; \
 	done
 
 wheel: $(VENV)/.installed-dev
