@@ -4,7 +4,9 @@ The tests, and torch with their expected numbers, stay on this processor. Each c
 copies its memory to the emulator and back. `ARM_CXX` is the cross-compiler with its `-mcpu`.
 """
 
+import ctypes
 import functools
+import itertools
 import mmap
 import os
 import subprocess
@@ -66,16 +68,22 @@ class Emulator:
         return path
 
     def call(self, path, name, storages):
-        ours = [torch.empty(0, dtype=torch.uint8).set_(storage) for storage in storages]
-        offsets, end = [], 0
-        for tensor in ours:
-            offsets.append(end)
-            self.memory[end : end + len(tensor)] = tensor
-            end += -(-len(tensor) // 64) * 64
+        spans = []  # Storages that overlap here, as NumPy's may, must overlap there too.
+        for start, size in sorted((each.data_ptr(), each.nbytes()) for each in storages):
+            if spans and start < spans[-1][1]:
+                spans[-1][1] = max(spans[-1][1], start + size)
+            else:
+                spans.append([start, start + size])
+        places = [0, *itertools.accumulate((end - start) // 64 * 64 + 64 for start, end in spans)]
+        for (start, end), place in zip(spans, places):
+            ctypes.memmove(self.memory.data_ptr() + place, start, end - start)
+        shifts = [(start, place - start) for (start, _), place in zip(spans, places)]
+        addresses = [each.data_ptr() for each in storages]
+        offsets = [at + max(pair for pair in shifts if pair[0] <= at)[1] for at in addresses]
         print(f"{path}\n{name}", len(offsets), *offsets, file=self.process.stdin, flush=True)
         result = int(self.process.stdout.readline())
-        for tensor, offset in zip(ours, offsets):
-            tensor.copy_(self.memory[offset : offset + len(tensor)])
+        for (start, end), place in zip(spans, places):
+            ctypes.memmove(start, self.memory.data_ptr() + place, end - start)
         self.num_calls += 1
         return result
 
