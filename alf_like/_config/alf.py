@@ -229,6 +229,8 @@ class _Translation:
             uses += [(binding, each.scope, each.name) for each in references(binding.value)]
         for theirs, ours in _NAMES.items():
             taken = {scope for _, scope, name in uses if _bare(name) == ours}
+            if not any(b.parameter and _bare(b.name) in (theirs, ours) for b in self.bindings):
+                continue
             for binding, scope, name in uses if taken else ():
                 if _is_alfs(name, [theirs]) and (not scope or taken & {scope, ""}):
                     advice = f" Both are {ours} here, so give each a scope of its own."

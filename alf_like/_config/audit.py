@@ -6,9 +6,8 @@ import inspect
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from alf_like._config import gin_names, gin_session
+from alf_like._config import code, gin_names, gin_session
 from alf_like._config.binding import expand_macros
-from alf_like._config.descriptions import names_in_code
 from alf_like._config.statements import Binding, Macro, Reference, leaves, references
 from alf_like.core.errors import ConfigError, _suggest
 
@@ -196,11 +195,10 @@ class _Audit:
         modules = {*gin_session.session().imports, *(getattr(u, "__module__", "") for u in used)}
         own = (m for m in modules if m and m.partition(".")[0] not in ("alf_like", "gin", "torch"))
         return any(
-            record.name in names
-            and owner is not record.wrapped
-            and (is_users or name != "__init__")
+            record.name in (word for kind, word in code.words_of(function) if kind != "constant")
             for module in own
-            for owner, name, names in names_in_code(module)
+            for owner, function in code.functions_in(module)
+            if owner is not record.wrapped and (is_users or function.__name__ != "__init__")
         )
 
     def _later_choice_of_class(self, entry: _Entry) -> Binding | None:

@@ -4,33 +4,33 @@ They tell one experiment from another. So they show the settings that the object
 and leave out what differs between two starts, such as addresses and weights.
 """
 
+import argparse
 import contextlib
 import dataclasses
-import dis
 import functools
 import hashlib
 import inspect
-import itertools
+import os
 import re
-import sys
 import types
-from collections.abc import Iterator, Mapping, Sequence, Set
+from collections.abc import Iterator, Mapping, Set
 from typing import Any
 
 import numpy as np
 import torch
 
-from alf_like._config import imported
+from alf_like._config import code, imported
 from alf_like.core._streams import isolated_streams
 
 _LONGEST = 100
 _DEEPEST = 8
 _NUM_SAMPLES = 8
 _MOST_ITEMS, _MOST_NUMBERS = 100_000, 10_000_000  # That count, of one container and of one array.
-_CONSTANTS = ("LOAD_CONST", "LOAD_SMALL_INT", "RETURN_CONST")
-_VARIABLES = ("LOAD_GLOBAL", "LOAD_DEREF", "LOAD_NAME")
-_ATTRIBUTES = ("LOAD_ATTR", "LOAD_METHOD")
-_COLLECTING = ("append", "add", "extend", "update", "setdefault", "pop", "clear")
+_PLAIN = (int, float, str, tuple)
+# A variable or field is the run's own seed or budget if it has that value and such a name.
+_OF_THE_RUN = {"random_seed": "seed", "root_dir": "."} | dict.fromkeys(
+    ["num_env_steps", "num_iterations", "num_episodes"], "step|iter|epoch|episode|budget"
+)
 
 
 def _digest(content: str | bytes) -> str:
@@ -38,51 +38,22 @@ def _digest(content: str | bytes) -> str:
     return hashlib.sha256(data).hexdigest()[:8]
 
 
-def _instructions(code: types.CodeType) -> Iterator[dis.Instruction]:
-    """With those of the functions and comprehensions inside it."""
-    for instruction in dis.get_instructions(code):
-        if isinstance(instruction.argval, types.CodeType):
-            yield from _instructions(instruction.argval)
-        else:
-            yield instruction
-
-
-def _functions_of(kind: type) -> Iterator[types.FunctionType]:
-    """Those that the class itself defines, without decorators."""
-    for member in vars(kind).values():
-        member = getattr(member, "fget", None) or getattr(member, "__func__", member)
-        member = inspect.unwrap(member) if inspect.isfunction(member) else None
-        if inspect.isfunction(member) and member.__module__ == kind.__module__:
-            yield member
-
-
-def names_in_code(module: str) -> Iterator[tuple[Any, str, set[str]]]:
-    """For each function of a loaded module: its class or itself, its name, and what it names."""
-    for owner in list(vars(sys.modules[module]).values()) if module in sys.modules else ():
-        if inspect.isclass(owner) and owner.__module__ == module:
-            functions = list(_functions_of(owner))
-        else:
-            is_own = inspect.isfunction(owner) and owner.__module__ == module
-            functions = [inspect.unwrap(owner)] if is_own else []
-        for function in filter(inspect.isfunction, functions):
-            steps = _instructions(function.__code__)
-            yield owner, function.__name__, {s.argval for s in steps if s.opcode in dis.hasname}
-
-
 class _Word(str):
     """Stands in a description as it is."""
 
 
 class Describer:
-    """`code` is a digest of the script's classes and functions that it has met."""
+    """`settings` are those of the run, of which it looks at the seed, the budget and the folder."""
 
-    def __init__(self) -> None:
-        self._code: dict[Any, str] = {}
+    def __init__(self, settings: Mapping[str, Any]) -> None:
+        self._run = {n: settings[n] for n in _OF_THE_RUN if settings.get(n) is not None}
+        self._classes: dict[type, str] = {}
         self._path: list[Any] = []
 
     @property
-    def code(self) -> str:
-        return _digest(" ".join(sorted(self._code.values()))) if self._code else ""
+    def digests(self) -> dict[str, str]:
+        """For each class of the script that it has met, by its name."""
+        return {kind.__name__: _digest(text) for kind, text in self._classes.items()}
 
     def __call__(self, value: Any) -> str:
         text = self._text(value)
@@ -116,8 +87,13 @@ class Describer:
             return self._function(inspect.unwrap(value)) if is_own else value.__name__
         if isinstance(value, np.ndarray | torch.Tensor):
             return _array(value)
+        if hasattr(type(value), "to_numpy"):  # A table, whose `repr` suits the terminal's width.
+            return _array(value.to_numpy())
+        if isinstance(value, argparse.Namespace | types.SimpleNamespace):
+            value = vars(value)
         if isinstance(value, Mapping):
-            return f"{{{self._items(f'{self._text(k)}: {self._text(value[k])}' for k in value)}}}"
+            pairs = ((key, self._unless_of_run(key, value[key])) for key in value)
+            return f"{{{self._items(': '.join(map(self._text, pair)) for pair in pairs)}}}"
         if isinstance(value, list | tuple):
             return f"[{self._items(map(self._text, value))}]"
         if isinstance(value, set | frozenset):
@@ -128,7 +104,9 @@ class Describer:
         return ", ".join(text for _, text in zip(range(_MOST_ITEMS), texts))
 
     def _call(self, name: str, args: Any, kwargs: Mapping[str, Any]) -> str:
-        named = (f"{key}={self._text(kwargs[key])}" for key in sorted(kwargs))
+        named = (
+            f"{key}={self._text(self._unless_of_run(key, kwargs[key]))}" for key in sorted(kwargs)
+        )
         return f"{name}({', '.join([*map(self._text, args), *named])})"
 
     def _instance(self, value: Any) -> str:
@@ -146,7 +124,7 @@ class Describer:
             fields = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
             return self._call(name, (), fields)
         if kind.__repr__ is object.__repr__:
-            return self._call(name, (), _public(value))
+            return self._call(name, (), getattr(value, "__dict__", {}))
         return _without_addresses(repr(value))
 
     def _contents(self, dataset: Any) -> str:
@@ -162,10 +140,10 @@ class Describer:
 
     def _note_class(self, kind: type) -> None:
         for own in (base for base in kind.__mro__ if imported.is_of_script(base)):
-            if own in self._code or own.__module__ == "builtins":
+            if own in self._classes or own.__module__ == "builtins":
                 continue
-            self._code[own], functions = "", list(_functions_of(own))
-            written = _written([s for each in functions for s in _instructions(each.__code__)])
+            self._classes[own], functions = "", list(code.functions_of(own))
+            written = code.written_by(functions)
             settings = {
                 name: value
                 for name, value in _public(own).items()
@@ -173,7 +151,7 @@ class Describer:
             }
             outer, self._path = self._path, []
             texts = [self._function(function, written) for function in functions]
-            self._code[own] = self._call(f"{own.__name__} {texts}", (), settings)
+            self._classes[own] = self._call(str(texts), (), settings)
             self._path = outer
 
     def _function(self, function: Any, written: Set[str] = frozenset()) -> str:
@@ -183,52 +161,56 @@ class Describer:
         """
         if not inspect.isfunction(function):
             return self._text(function)
-        steps = list(_instructions(function.__code__))
-        self._code[function.__code__] = " ".join(
-            step.opname + (self._text(step.argval) if step.opname in _CONSTANTS else step.argrepr)
-            for step in steps
-        )
-        variables, written = function.__globals__ | _closure(function), written | _written(steps)
-        read = [*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()]
-        owner = None  # What the step before has read.
-        for step in steps:
-            kind, value = step.opname, step.argval
-            if kind in _VARIABLES:
-                is_setting = value in variables and value not in written
-                read.append(variables[value] if is_setting else _Word(value))
-            elif kind in _ATTRIBUTES and _has_field(owner, value):
-                read[-1] = getattr(owner, value)  # Of `args.size`, only the size counts.
-            elif kind in _ATTRIBUTES:
-                read.append(_Word(f".{value}"))
-            elif kind in _CONSTANTS and isinstance(owner, dict) and type(value) is str:
-                read[-1] = owner.get(value, (owner, value))
-            elif kind in _CONSTANTS and not _is_bookkeeping(value):
+        variables = function.__globals__ | code.closure_of(function)
+        written = written | code.written_by([function])
+        read = [self._unless_of_run(*each) for each in code.defaults_of(function).items()]
+        for kind, value in code.words_of(function):
+            owner = read[-1] if read else None
+            if kind == "variable" and value in variables and value not in written:
+                read.append(self._unless_of_run(value, variables[value]))
+            elif kind == "attribute" and _has_field(owner, value):  # Of `args.size`, only that.
+                read[-1] = self._unless_of_run(value, getattr(owner, value))
+            elif kind == "constant" and isinstance(owner, dict) and type(value) is str:
+                read[-1] = self._unless_of_run(value, owner.get(value, (owner, value)))
+            elif kind == "constant":
                 read.append(value)
-            owner = read[-1] if read and kind in (*_VARIABLES, *_ATTRIBUTES, *_CONSTANTS) else None
+            elif not (isinstance(owner, dict) and value == "get"):
+                read.append(_Word(f".{value}" if kind == "attribute" else value))
         words = " ".join(map(self._text, read)).replace(" .", ".")
         return f"{function.__name__.strip('<>')}: {words}"
 
+    def _unless_of_run(self, name: Any, value: Any) -> Any:
+        """The run records these itself, and one experiment has many seeds and folders."""
+        for setting, own in self._run.items():
+            is_equal = type(value) in (int, float, str) or isinstance(value, os.PathLike)
+            is_equal = is_equal and (value == own or str(value) == str(own))
+            if is_equal and re.search(_OF_THE_RUN[setting], str(name), re.IGNORECASE):
+                return _Word(setting)
+        return value
 
-def _written(steps: Sequence[dis.Instruction]) -> set[str]:
-    """The variables that are assigned or filled, and after a dot each such attribute."""
-    names, starts = set(), {}
-    for earlier, step in itertools.pairwise([*steps[:1], *steps]):
-        start = step.positions and (step.positions.lineno, step.positions.col_offset)
-        if step.opname in _VARIABLES:
-            starts[start] = step.argval
-        elif step.opname in ("STORE_GLOBAL", "STORE_DEREF"):
-            names.add(step.argval)
-        elif step.opname in ("STORE_ATTR", "STORE_SUBSCR"):  # `counts[key] += 1` writes `counts`.
-            names |= {starts.get(start), f".{step.argval}"}
-        elif step.opname in _ATTRIBUTES and step.argval in _COLLECTING:
-            names |= {starts.get(start), f".{earlier.argval}"}
-    return names
+    def callback(self, value: Any) -> str:
+        """Its name and the numbers that it was given. The rest is mostly what it has gathered."""
+        if inspect.isfunction(value):
+            name, held = value.__name__, code.closure_of(value) | code.defaults_of(value)
+            written = code.written_by([value])
+        else:
+            name, held = getattr(value, "__name__", type(value).__name__), _public(value)
+            methods = (each for kind in type(value).__mro__ for each in code.functions_of(kind))
+            written = code.written_by([each for each in methods if each.__name__ != "__init__"])
+        numbers = {
+            key: number
+            for key, number in held.items()
+            if type(number) in (int, float) and not written & {key, f".{key}"}
+        }
+        return self._call(name, (), numbers).removesuffix("()")
 
 
 def _has_field(owner: Any, name: str) -> bool:
+    if inspect.ismodule(owner):  # As in `config.SIZE`.
+        return type(vars(owner).get(name)) in _PLAIN
     if dataclasses.is_dataclass(owner) or isinstance(owner, tuple):  # These may have slots.
         return not callable(getattr(owner, name, callable))
-    return not callable(owner) and not inspect.ismodule(owner) and name in _public(owner)
+    return not callable(owner) and name in _public(owner)
 
 
 def _holds_samples(value: Any, count: int) -> bool:
@@ -247,17 +229,6 @@ def is_dataset(value: Any) -> bool:
 
 def _public(owner: Any) -> dict[str, Any]:
     return {name: v for name, v in getattr(owner, "__dict__", {}).items() if name[:1] != "_"}
-
-
-def _closure(function: types.FunctionType) -> dict[str, Any]:
-    cells = zip(function.__code__.co_freevars, function.__closure__ or ())
-    return {name: cell.cell_contents for name, cell in cells if cell != types.CellType()}
-
-
-def _is_bookkeeping(constant: Any) -> bool:
-    """None, or the names of a call's keywords, which only some versions of Python load."""
-    are_names = type(constant) is tuple and all(str(name).isidentifier() for name in constant)
-    return constant is None or are_names
 
 
 def _without_addresses(text: str) -> str:

@@ -9,6 +9,7 @@ import dataclasses
 import importlib
 import inspect
 import sys
+import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -43,7 +44,30 @@ from alf_like.core import _rules
 from alf_like.core._configurable import declarations
 from alf_like.core.errors import ConfigError
 
+_WAIT_SECONDS = 5.0  # Enough for another thread to finish loading a run.
 _sessions: list[Configuration] = []
+_lock = threading.RLock()
+
+
+@contextlib.contextmanager
+def _alone() -> Iterator[None]:
+    """Gin's tables and the random streams are the process's, so threads would mix runs up."""
+    if not _lock.acquire(timeout=_WAIT_SECONDS):
+        raise ConfigError(
+            "another thread is training, and a process can hold one run at a time. Use processes, "
+            "as concurrent.futures.ProcessPoolExecutor does."
+        )
+    try:
+        yield
+    except Exception as error:
+        original: Any = error  # Gin wraps an error in a class that a pool could not send back.
+        while "ExceptionProxy" in type(original).__init__.__qualname__ and original.__context__:
+            original = original.__context__
+        if original is not error:
+            type(error).__reduce__ = original.__reduce__  # type: ignore[method-assign]
+        raise
+    finally:
+        _lock.release()
 
 
 @contextlib.contextmanager
@@ -60,6 +84,24 @@ def activated(
     With `loaded_names_only`, bindings that would import more of alf_like are left out. With
     `on_top`, what has been bound stays.
     """
+    with _alone(), _own_tables(configuration, on_top) as outer:
+        try:
+            with (
+                gin.unlock_config(),
+                gin.config_scope(list(scope)),
+                gin_names.knowing(configuration.objects),
+            ):
+                _put_in_force(configuration, outer, loaded_names_only)
+                yield
+        except ConfigError as error:
+            raise error_at(
+                error.parameter and where_bound(error.parameter), error.message
+            ) from None
+
+
+@contextlib.contextmanager
+def _own_tables(configuration: Configuration, on_top: bool) -> Iterator[Configuration]:
+    """Yields what the block keeps of the configuration around it."""
     tables = (gin.config._CONFIG, gin.config._OPERATIVE_CONFIG, gin.config._SINGLETONS)
     saved = [dict(table) for table in tables]
     outer = Configuration()
@@ -79,31 +121,27 @@ def activated(
     importlib.invalidate_caches()
     _sessions.append(configuration)
     try:
-        with (
-            gin.unlock_config(),
-            gin.config_scope(list(scope)),
-            gin_names.knowing(configuration.objects),
-        ):
-            for module, line in configuration.imports.items():
-                if not alf.is_module(module):
-                    import_module(module, line)
-            _sessions[-1] = own = alf.translated(configuration)
-            bindings = own.bindings
-            if loaded_names_only:
-                bindings = [b for b in bindings if not b.parameter or gin_names.is_loaded(b.name)]
-            own = dataclasses.replace(own, bindings=with_calls_spread(bindings))
-            _sessions[-1] = dataclasses.replace(outer + own, notices=outer.notices + own.notices)
-            bind_all(own)
-            _sessions[-1].imports |= implied_imports(own)
-            yield
-    except ConfigError as error:
-        raise error_at(error.parameter and where_bound(error.parameter), error.message) from None
+        yield outer
     finally:
         _sessions.pop()
         sys.path[:] = [entry for entry in sys.path if entry not in folders]
         for table, contents in zip(tables, saved):
             table.clear()
             table.update(contents)
+
+
+def _put_in_force(given: Configuration, outer: Configuration, loaded_names_only: bool) -> None:
+    for module, line in given.imports.items():
+        if not alf.is_module(module):
+            import_module(module, line)
+    _sessions[-1] = own = alf.translated(given)
+    bindings = own.bindings
+    if loaded_names_only:
+        bindings = [b for b in bindings if not b.parameter or gin_names.is_loaded(b.name)]
+    own = dataclasses.replace(own, bindings=with_calls_spread(bindings))
+    _sessions[-1] = dataclasses.replace(outer + own, notices=outer.notices + own.notices)
+    bind_all(own)
+    _sessions[-1].imports |= implied_imports(own)
 
 
 def keeping_bindings() -> Callable[[], contextlib.AbstractContextManager[None]]:

@@ -12,6 +12,7 @@ from alf_like.core.errors import ConfigError, _suggest
 
 # Their selectors have no dots after this, so that `Adam` never matches `torch.optim.Adam`.
 PREFIX = "_imported."
+SPAWNED_SCRIPT = "__mp_main__"  # The module of a script, in a pool of spawned processes.
 _paths: dict[str, str] = {}
 
 
@@ -53,7 +54,7 @@ def path_of(value: Any) -> str | None:
     module, name = getattr(value, "__module__", None), getattr(value, "__qualname__", None)
     if not isinstance(module, str) or not isinstance(name, str):
         return None
-    parts = module.split(".")
+    parts = module.replace(SPAWNED_SCRIPT, "__main__").split(".")
     for outer in (".".join(parts[:length]) for length in range(1, len(parts) + 1)):
         for inner in (name.rpartition(".")[2], name):
             found: Any = sys.modules.get(outer)

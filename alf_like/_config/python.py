@@ -5,10 +5,9 @@ import functools
 import inspect
 import math
 import os
-import re
 import sys
 import sysconfig
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -26,6 +25,7 @@ from alf_like._config.statements import (
     Configuration,
     Given,
     Reference,
+    references,
 )
 from alf_like.core._configurable import built
 from alf_like.core.errors import ConfigError
@@ -35,26 +35,37 @@ _DEEPEST = 10
 _MOST_ITEMS = 1000  # A longer list is data, and is recorded by a digest.
 
 
-def configuration_of(values: Mapping[str, Any]) -> Configuration:
+def configuration_of(values: Mapping[str, Any], root_dir: object = None) -> Configuration:
     """`values` has the objects by their keys, such as `TrainerConfig.algorithm_ctor`."""
-    recorder = _Recorder()
+    settings = {key.removeprefix("TrainerConfig."): value for key, value in values.items()}
+    recorder = _Recorder(Describer(settings | {"root_dir": root_dir}))
     for key, value in values.items():
         name, _, parameter = key.rpartition(".")
         recorder.bind(name, gin_names.lookup(name), parameter, value)
-    return dataclasses.replace(recorder.result, code=recorder.describe.code)
+    return dataclasses.replace(recorder.result, code=recorder.describe.digests)
+
+
+def edited_classes(bindings: Sequence[Binding], digests: Mapping[str, str], seed: int) -> list[str]:
+    """The script's classes that the active `bindings` name, and that are not as they were."""
+    describe = Describer({"random_seed": seed})
+    for binding in bindings:
+        for name in filter(gin_names.is_of_script, set(binding.names) - {UNNAMED}):
+            describe(gin_names.lookup(name).wrapped)
+        for each in (each for each in references(binding.value) if each.name == UNNAMED):
+            describe(gin_names.lookup(UNNAMED).wrapped(each.arguments[0][1]))
+    return [name for name, now in describe.digests.items() if digests.get(name, now) != now]
 
 
 def _check(record: Any, parameter: str, value: Any) -> None:
     try:
         check_object(record, parameter, value)
     except ConfigError as error:  # Its message spells values as gin does.
-        raise ConfigError(re.sub(r" \(written @.*?\)+|@", "", error.message)) from None
+        raise ConfigError(error.message.replace("@", "")) from None
 
 
 class _Recorder:
-    def __init__(self) -> None:
-        self.result = Configuration(module_folders=[os.getcwd()])
-        self.describe = Describer()
+    def __init__(self, describe: Describer) -> None:
+        self.result, self.describe = Configuration(module_folders=[os.getcwd()]), describe
         self._instances: list[Any] = []
         self._is_callback = False
 
@@ -124,6 +135,9 @@ class _Recorder:
             return None
         if arguments := built.arguments_of(value):
             return type(value), *arguments
+        if type(value).__module__ == "torch.nn.modules.activation":  # It keeps its arguments.
+            names = inspect.signature(type(value)).parameters.keys() & vars(value).keys()
+            return type(value), (), {name: getattr(value, name) for name in names}
         if dataclasses.is_dataclass(value) and not inspect.isclass(value) and not self._is_callback:
             fields = (field.name for field in dataclasses.fields(value) if field.init)
             return type(value), (), {name: getattr(value, name) for name in fields}
@@ -161,9 +175,7 @@ class _Recorder:
                 self.result.module_folders.append(str(folder))
 
     def _unnamed(self, value: Any) -> Reference:
-        # What a callback holds is mostly what it has gathered, which makes no other experiment.
-        own_name = getattr(value, "__name__", type(value).__name__)
-        text = first = own_name if self._is_callback else self.describe(value)
+        text = first = self.describe.callback(value) if self._is_callback else self.describe(value)
         count = 1
         while self.result.objects.setdefault(f"@{text}", value) is not value:
             count += 1

@@ -97,7 +97,7 @@ class Configuration:
 
     Attributes:
         objects: What cannot be imported, by the name or the description that stands for it.
-        code: A digest of the code of those objects.
+        code: A digest of each class among those objects, by its name.
     """
 
     imports: dict[str, str] = dataclasses.field(default_factory=dict)  # module: where
@@ -105,7 +105,7 @@ class Configuration:
     module_folders: list[str] = dataclasses.field(default_factory=list)
     notices: list[str] = dataclasses.field(default_factory=list)  # On how it was translated.
     objects: dict[str, Any] = dataclasses.field(default_factory=dict)
-    code: str = ""
+    code: dict[str, str] = dataclasses.field(default_factory=dict)
 
     @property
     def macros(self) -> dict[str, Any]:
@@ -117,7 +117,7 @@ class Configuration:
             self.bindings + later.bindings,
             list(dict.fromkeys(self.module_folders + later.module_folders)),
             objects=self.objects | later.objects,
-            code=later.code or self.code,
+            code=self.code | later.code,
         )
 
     def __str__(self) -> str:

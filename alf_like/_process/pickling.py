@@ -12,12 +12,14 @@ import importlib
 import inspect
 import io
 import pickle
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import cloudpickle
+import gymnasium
 
-from alf_like._config import gin_names, gin_session
+from alf_like._config import gin_names, gin_session, imported
 from alf_like._config.statements import Binding, Configuration, references
 from alf_like.core import _rules
 from alf_like.core._configurable import configurable, declarations
@@ -34,6 +36,8 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
 
     def __init__(self, file: io.BytesIO) -> None:
         super().__init__(file)
+        if (script := sys.modules["__main__"]).__name__ == imported.SPAWNED_SCRIPT:
+            cloudpickle.register_pickle_by_value(script)
         self.names: dict[int, str] = {}
         self.used: set[str] = set()
         self.met: set[int] = set()
@@ -96,6 +100,21 @@ def _modules_of(names: set[str]) -> list[str]:
     )
 
 
+def _registered_by_script() -> dict[str, Any]:
+    """Gymnasium's entries for the environments that the script defines."""
+    found = {}
+    for name, spec in gymnasium.registry.items():
+        module, _, attribute = str(spec.entry_point).partition(":")
+        entry_point = (
+            getattr(sys.modules[module], attribute, None)
+            if module == "__main__"
+            else spec.entry_point
+        )
+        if getattr(entry_point, "__module__", None) in ("__main__", imported.SPAWNED_SCRIPT):
+            found[name] = dataclasses.replace(spec, entry_point=entry_point)
+    return found
+
+
 def is_for_environments(binding: Binding) -> bool:
     """Whether a worker may need it. It gets the environment's own arguments with the factory."""
     is_ours = binding.parameter and gin_names.lookup(binding.name).selector.startswith("alf_like.")
@@ -149,8 +168,9 @@ class Pickled:
         configuration = _part_for(value, wanted) if wanted else gin_session.current_configuration()
         names = _names_in(configuration.bindings)
         own = {name: _target(name) for name in names if gin_names.is_of_script(name)}
+        configuration = dataclasses.replace(configuration, objects=configuration.objects | own)
         pickler = _Pickler(file := io.BytesIO())
-        pickler.dump(dataclasses.replace(configuration, objects=configuration.objects | own))
+        pickler.dump((configuration, _registered_by_script()))
         pickler.names = gin_session.scoped_references()
         pickler.dump(value)
         modules = [*modules, *_modules_of({*names, *pickler.used} - own.keys())]
@@ -163,10 +183,12 @@ class Pickled:
             with contextlib.suppress(ImportError):  # If it is needed, that is reported.
                 importlib.import_module(module)
         self._unpickler = _Unpickler(io.BytesIO(self.data))
+        configuration, environments = self._unpickler.load()
+        gymnasium.registry.update(environments)
         with (
             _rules.following(self.rules),
             gin_session.activated(
-                self._unpickler.load(), loaded_names_only=loaded_names_only, scope=self.scope
+                configuration, loaded_names_only=loaded_names_only, scope=self.scope
             ),
         ):
             yield

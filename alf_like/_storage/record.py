@@ -18,7 +18,6 @@ from alf_like.core.errors import ConfigError
 _PER_COMMAND = {"TrainerConfig.max_wall_time", "TrainerConfig.unused_bindings"}
 _CALLBACKS, _TRACKERS = "TrainerConfig.callbacks", ("WandbLogger", "MlflowLogger")
 _UNSET = "unset"
-_CODE = "the code in your script"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -57,7 +56,7 @@ class RunRecord:
         start_sha256: A digest of the algorithm's buffers and scalar parameters, as they are built.
         rules: The version of the platform's rules that the run began under, and keeps.
         from_python: The keys of the bindings that Python gave. Earlier releases recorded few.
-        code: A digest of the classes and functions that the user's script itself defines.
+        code: A digest of each class that the user's script itself defines, by its name.
     """
 
     bindings: str
@@ -69,7 +68,7 @@ class RunRecord:
     start_sha256: str
     rules: int = 1
     from_python: list[str] | None = None
-    code: str = ""
+    code: dict[str, str] = dataclasses.field(default_factory=dict)
 
     @classmethod
     def read(cls, root: Path) -> RunRecord | None:
@@ -112,8 +111,11 @@ class RunRecord:
         keys = (old.keys() - self.idle | new.keys()) - {*other.idle} - _PER_COMMAND
         if self.from_python is None:
             keys -= set(other.from_python or ()) - old.keys()
-        is_edited = self.code and other.code and self.code != other.code
-        changes = [Change(_CODE, self.code, other.code)] if is_edited else []
+        changes = [
+            Change(f"the code of {name}", digest, other.code[name])
+            for name, digest in self.code.items()
+            if other.code.get(name, digest) != digest
+        ]
         for key in sorted(keys):
             before, after = (
                 old.get(key, old_defaults.get(key, ...)),

@@ -64,6 +64,13 @@ def checked(value: Any, annotation: Any) -> Any:
 
     An annotation that is missing (None) or not understood accepts anything.
     """
+    if (
+        inspect.isclass(value)
+        and hasattr(value, "forward")
+        and "Tensor], torch.Tensor]" in str(annotation)
+    ):
+        name = value.__name__
+        raise BadValue(f"takes a function or a built module, not the class {name}. Write {name}().")
     try:
         return _fit(value, annotation)
     except _WrongType:

@@ -4,6 +4,7 @@ from alf_like.data.demonstrations import Episode, load_demonstrations, save_demo
 from alf_like.data.replay_buffer import ReplayBuffer
 from alf_like.data.reward_noise import RewardNoise
 from alf_like.data.sampler import Sampler
+from alf_like.data.sources.datasets import torch_dataset
 from alf_like.data.transformers import (
     DataTransformer,
     FrameStacker,
@@ -26,4 +27,5 @@ __all__ = [
     "Unroll",
     "load_demonstrations",
     "save_demonstrations",
+    "torch_dataset",
 ]

@@ -11,7 +11,8 @@ from alf_like._config.audit import Verdict, audit
 from alf_like._config.binding import SPREAD
 from alf_like._config.python import configuration_of
 from alf_like._config.statements import UNNAMED, Binding, references, to_text
-from alf_like.core._configurable.built import by_name
+from alf_like._runtime.agent import Agent
+from alf_like.core._configurable.built import arguments_of, by_name
 from alf_like.core.errors import ConfigError
 from alf_like.environments import create_environment
 from alf_like.trainers.config import TrainerConfig
@@ -28,7 +29,7 @@ def bound_from_python(config: TrainerConfig, more: dict[str, Any]) -> Iterator[T
     if not values and gin_session.is_active():
         yield config
         return
-    configuration, config = configuration_of(values), copy.copy(config)
+    configuration, config = configuration_of(values, config.root_dir), copy.copy(config)
     with gin_session.activated(configuration, on_top=True):
         # These reach their constructors without gin.
         pairs = (key.split(".") for key in values)
@@ -96,6 +97,22 @@ def warn_if_unloadable(is_supervised: bool) -> None:
             f"algorithm=...), or else move that part into a module. Here, run.{noun}() works.",
             " or ".join(sorted(own)),
         )
+
+
+def warn_of_missed_defaults(agent: Agent) -> None:
+    """An optimizer that is built inside a function cannot know the algorithm's defaults."""
+    for optimizer in {declaration.optimizer for declaration in agent.declarations()}:
+        name, arguments = type(optimizer).__name__, arguments_of(optimizer)
+        missed = [
+            f"{parameter}={value!r}"
+            for key, value in agent.algorithm.defaults.items()
+            for owner, _, parameter in [key.partition(".")]
+            if arguments and owner == name and parameter not in arguments[1]
+            if getattr(own := getattr(optimizer, parameter, value), "source", own) != value
+        ]
+        if missed:
+            kind = type(agent.algorithm).__name__
+            _log.warning("This %s lacks %s's usual %s.", name, kind, ", ".join(missed))
 
 
 def warn_of_bindings_never_used(why_unused: Callable[[str], str | None]) -> None:

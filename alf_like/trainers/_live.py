@@ -240,7 +240,8 @@ class LiveChanges:
             if not without.differences(outcome):
                 raise ConfigError(
                     f"{binding.where}: {binding.key} changes nothing that a running job can "
-                    "change. Check its scope, or stop the run and resume it with this binding."
+                    "change. Check its scope, and that no argument in configured.gin wins over it. "
+                    "Or stop the run, and resume it with this binding."
                 )
         return outcome
 

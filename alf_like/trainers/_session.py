@@ -25,7 +25,7 @@ from alf_like.core import _ranks, _rules
 from alf_like.core._configurable import using_defaults
 from alf_like.core._streams import isolated_streams
 from alf_like.core.errors import ConfigError, TrainingError, _cause
-from alf_like.trainers._bindings import check_bindings, warn_if_unloadable
+from alf_like.trainers._bindings import check_bindings, warn_if_unloadable, warn_of_missed_defaults
 from alf_like.trainers._devices import started_device
 from alf_like.trainers._interrupts import Interrupts
 from alf_like.trainers._reporting.console import Console
@@ -150,6 +150,7 @@ class Session(contextlib.ExitStack):
             )
         self.journal = Journal(self.root)
         warn_if_unloadable(self.config._is_supervised)
+        warn_of_missed_defaults(parts.agent)
 
     @contextlib.contextmanager
     def opening(self) -> Iterator[None]:

@@ -10,6 +10,7 @@ from typing import Any
 
 from alf_like._config import gin_session
 from alf_like._config.audit import Finding, audit
+from alf_like._config.code import frozen
 from alf_like._process.signals import Requests, handling_signals
 from alf_like._runtime.schedules import Schedules
 from alf_like.algorithms.base import Algorithm
@@ -121,7 +122,7 @@ class Trainer:
         given = self._given_config
         with bound_from_python(given, self._from_python()) as self._given_config:
             try:
-                yield gin_session.session().objects
+                yield {key: frozen(each) for key, each in gin_session.session().objects.items()}
             finally:
                 self._given_config = given
 

@@ -18,10 +18,20 @@ from alf_like.data.sources.datasets import torch_dataset
 from alf_like.trainers._bindings import environment_values
 
 _OWNERS = ("TrainerConfig", "create_environment")
+_OF_SB3 = {
+    "seed": "random_seed=...",
+    "total_timesteps": "num_env_steps=...",
+    "n_envs": "num_parallel_environments=...",
+    "n_steps": "unroll_length=...",
+    "batch_size": "mini_batch_size=...",
+    "callback": "callbacks=[...]",
+    "learning_rate": "algorithm=functools.partial(PPOAlgorithm, optimizer=Adam(lr=...))",
+    "gamma": "algorithm=partial(PPOAlgorithm, loss_class=partial(PPOLoss, gamma=...))",
+}
 
 
 def from_arguments(
-    algorithm: Any, env: Any, data: Any, settings: Mapping[str, Any]
+    algorithm: Any, env: Any, data: Any, settings: Mapping[str, Any], root_dir: object = None
 ) -> Configuration:
     values = {} if algorithm is None else {"TrainerConfig.algorithm_ctor": _algorithm(algorithm)}
     values |= {} if env is None else environment_values(_environment(env))
@@ -29,22 +39,24 @@ def from_arguments(
     keys = {n: f"{o}.{n}" for o in _OWNERS for n in gin_names.parameters(gin_names.lookup(o))}
     for name, value in settings.items():
         if name not in keys:
-            advice = _suggest(name, keys) or (
-                " A setting of the algorithm goes with it, as in "
-                f"algorithm=functools.partial(PPOAlgorithm, {name}=...)."
+            advice = f" Write {_OF_SB3[name]}." if name in _OF_SB3 else _suggest(name, keys)
+            advice = advice or (
+                " A setting of the algorithm or of one of its parts goes with it, as in "
+                "algorithm=functools.partial(PPOAlgorithm, optimizer=...)."
             )
             raise ConfigError(f"`{name}` is no setting of {' or '.join(_OWNERS)}.{advice}")
         if keys[name] in values:
             raise ConfigError(f"`{name}` is given twice. Leave one out.")
         values[keys[name]] = value
-    return configuration_of(values)
+    return configuration_of(values, root_dir)
 
 
 def _algorithm(algorithm: Any) -> Any:
-    if isinstance(algorithm, torch.nn.Module) or not callable(algorithm):
+    takes_nothing = inspect.isfunction(algorithm) and not inspect.signature(algorithm).parameters
+    if isinstance(algorithm, torch.nn.Module) or not callable(algorithm) or takes_nothing:
         raise ConfigError(
-            f"`algorithm` takes a class, not a {type(algorithm).__name__}: the run builds it once "
-            "it knows the spaces. Write algorithm=PPOAlgorithm, or "
+            f"`algorithm` takes a class, not a {type(algorithm).__name__}: the run builds it from "
+            "two specs. Write algorithm=PPOAlgorithm, or "
             "algorithm=functools.partial(PPOAlgorithm, ...) to give it arguments."
         )
     return algorithm

@@ -1,6 +1,7 @@
 """Rebuilds a run's agent from a checkpoint."""
 
 import contextlib
+import copy
 import dataclasses
 import logging
 import os
@@ -11,6 +12,7 @@ from pathlib import Path
 import torch
 
 from alf_like._config import gin_names, gin_session
+from alf_like._config.python import edited_classes
 from alf_like._config.reader import parse_configuration
 from alf_like._config.statements import (
     UNNAMED,
@@ -95,6 +97,11 @@ def loaded_run(
         config = TrainerConfig()  # type: ignore[call-arg]
         with isolated_streams(seed=0):
             agent = config._agent(interface, torch.device("cpu"))
+        own = [b for b in configuration.bindings if is_of_agent(b, configuration.bindings)]
+        if any(UNNAMED in binding.names for binding in own):
+            agent = copy.deepcopy(agent)  # It may hold a module that the script has built.
+        for name in edited_classes(own, record.code, record.seed) if record.code else ():
+            _log.warning("%s, or a variable that it reads, has changed since it was trained.", name)
         try:
             agent.load_policy_state(state)
         except RuntimeError as error:

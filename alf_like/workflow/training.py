@@ -49,7 +49,12 @@ def train(
         ConfigError: The configuration or the folder cannot be used.
         TrainingError: The run failed.
     """
-    given = from_arguments(algorithm, env, data, settings)
+    given = from_arguments(algorithm, env, data, settings, root_dir)
+    has_task = {binding.parameter for binding in given.bindings} & {"env_name", "data_ctor"}
+    if algorithm is not None and not (has_task or gin_file or gin_params):
+        raise ConfigError(
+            "there is nothing to train on. Add env='CartPole-v1', or data=my_dataset."
+        )
     with (
         handling_signals(),
         _configured(gin_file, gin_params, root_dir, given) as trainer,

@@ -24,8 +24,9 @@ x = Noisy(); X"""
 def recorded(code, value):
     script = {"__name__": "__main__"}
     exec(PRELUDE + code.replace("X", repr(value)), script)
-    configuration = configuration_of({"torch_dataset.train": script["x"]})
-    return str(configuration), configuration.code
+    values = {"torch_dataset.train": script["x"], "TrainerConfig.random_seed": value}
+    configuration = configuration_of(values, f"runs/{value}")
+    return str(configuration.bindings[0]), configuration.code
 
 
 @pytest.mark.parametrize(
@@ -40,6 +41,11 @@ def recorded(code, value):
         "args = argparse.Namespace(size=X); x = lambda: make(args.size)",
         "flags = Flags(X, 0); x = lambda: make(flags.size)",
         "options = {'size': X}; x = lambda: make(**options)",
+        "x = lambda: make(kX=True)",
+        "import types; m = types.ModuleType('m'); m.SIZE = X; x = lambda: make(m.SIZE)",
+        "class Box:\n  def __init__(self): self._v = X\nbox = Box(); x = lambda: make(box)",
+        "class T:\n  def to_numpy(self): return np.full(2, X)\nt = T(); x = lambda: make(t)",
+        "seed = 7 + X; x = lambda: make(seed)",
         "def helper(): return X\nx = lambda: helper()",
         "SIZES = [X]\nclass x:\n  def f(self): return SIZES",
         "size = X\nclass x:\n  def f(self): self.size = size",
@@ -61,6 +67,10 @@ def test_a_setting_counts(code):
         "args = argparse.Namespace(size=1, seed=X); x = lambda: make(args.size)",
         "flags = Flags(1, X); x = lambda: make(flags.size)",
         "options = {'size': 1, 'seed': X}; x = lambda: make(options['size'])",
+        "options = {'size': 1, 'other': X}; x = lambda: make(options.get('size'))",
+        "args = argparse.Namespace(size=1, seed=X, out='runs/X'); x = lambda: make(args)",
+        "flags = Flags(1, X); x = lambda: make(flags)",
+        "seed = X; x = lambda: make(seed)",
         "log = [X]\nclass x:\n  def f(self): log.append(len(log))",
         "counts = {'a': X}\nclass x:\n  def f(self, key): counts[key] += 1",
         "class x:\n  made = X\n  def __init__(self): x.made += 1",
@@ -72,3 +82,22 @@ def test_a_setting_counts(code):
 )
 def test_what_differs_between_starts_does_not(code):
     assert recorded(code, 1) == recorded(code, 2)
+
+
+def test_the_words_are_the_same_on_every_version_of_python():
+    text, _ = recorded("size = X; x = lambda: make(size + 1, low=size < 3, keys=('a',))[0]", 5)
+    assert "lambda: make: 5 1 + 5 3 < ['a'] ['low', 'keys'] 0" in text.replace("  ", " ")
+
+
+def test_a_callback_counts_by_the_numbers_that_it_was_given():
+    class Decay:
+        def __init__(self, rate, calls, path):
+            self.rate, self.calls, self.path = rate, calls, path
+
+        def __call__(self, trainer):
+            self.calls += 1
+
+    def text(*arguments):
+        return str(configuration_of({"TrainerConfig.callbacks": [Decay(*arguments)]}))
+
+    assert text(0.5, 0, "a") == text(0.5, 9, "b") != text(0.9, 0, "a")

@@ -5,6 +5,7 @@ import functools
 import json
 import pickle
 import re
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 
@@ -18,6 +19,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import alf_like
 from alf_like import ConfigError
+from alf_like._config import gin_session
 from alf_like._config.python import configuration_of
 from alf_like._storage.record import RunRecord
 from alf_like.algorithms import PPOAlgorithm, Regressor
@@ -148,6 +150,54 @@ def test_parts_without_a_name_are_announced_and_can_be_passed_again(caplog):
     assert pickle.loads(pickle.dumps(run)) == run
 
 
+def test_a_runs_policy_keeps_its_variables_and_its_weights_when_the_script_goes_on():
+    trunk, found = nn.Linear(4, 3), []
+    for activation in (nn.ReLU, nn.Tanh):
+        encoder = lambda spec: nn.Sequential(trunk, activation())  # noqa: B023, E731
+        run = train(
+            activation.__name__, ppo(value_network_ctor=partial(ValueNetwork, encoder_ctor=encoder))
+        )
+        policy = run.policy()
+        found.append((run, policy, policy.value(OBSERVATION + 1)))
+    for run, policy, value in found:
+        assert policy.value(OBSERVATION + 1) == run.policy().value(OBSERVATION + 1) == value
+
+
+def test_one_of_torchs_activations_has_a_name():
+    run = train(
+        algorithm=ppo(value_network_ctor=partial(ValueNetwork, activation=nn.LeakyReLU(0.3)))
+    )
+    assert (
+        "@torch.nn.LeakyReLU(inplace=False, negative_slope=0.3)"
+        in Path("run/configured.gin").read_text()
+    )
+    assert alf_like.load_policy("run").value(OBSERVATION + 1) == run.policy().value(OBSERVATION + 1)
+
+
+def test_an_optimizer_that_a_function_builds_is_said_to_lack_the_defaults():
+    train(algorithm=lambda *specs: PPOAlgorithm(*specs, optimizer=Adam(lr=0.01)))
+    assert "lacks PPOAlgorithm's usual gradient_clipping=0.5, clip_by" in runs.log("run")
+    train("other", ppo())
+    assert "lacks" not in runs.log("other")
+
+
+def test_a_second_thread_is_refused(monkeypatch):
+    monkeypatch.setattr(gin_session, "_WAIT_SECONDS", 0.01)
+
+    def train_beside(trainer):
+        with ThreadPoolExecutor() as pool:
+            pool.submit(train, "second").result()
+
+    with pytest.raises(ConfigError, match="another thread is training"):
+        train(callbacks=[train_beside])
+
+
+def test_an_error_from_a_constructor_can_be_sent_back_by_a_pool():
+    with pytest.raises(ZeroDivisionError) as failure:
+        train(env=lambda: 1 / 0)
+    assert type(pickle.loads(pickle.dumps(failure.value))) is ZeroDivisionError
+
+
 def test_a_run_loads_without_its_environment_and_play_says_what_it_lacks():
     train(env=lambda: gymnasium.make("CartPole-v1"), callbacks=[lambda trainer: None])
     assert "cannot import" not in runs.log("run")
@@ -200,10 +250,19 @@ shared = functools.cache(lambda: gymnasium.make("CartPole-v1"))
         (lambda: {"algorithm": partial(PPOAlgorithm, lr=1)}, "PPOAlgorithm has no parameter 'lr'"),
         (
             lambda: {"algorithm": partial(PPOAlgorithm, optimizer=Adam)},
-            r"built Optimizer.*not Adam",
+            r"built Optimizer \(written Name\(\)\).*not Adam",
         ),
         (lambda: {"num_env_step": 5}, "Did you mean 'num_env_steps'"),
         (lambda: {"optimizer": Adam()}, r"partial\(PPOAlgorithm, optimizer=...\)"),
+        (lambda: {"n_envs": 4}, "Write num_parallel_environments="),
+        (lambda: {"env": None}, "nothing to train on"),
+        (lambda: {"algorithm": lambda: PPOAlgorithm()}, "from two specs"),
+        (
+            lambda: {
+                "algorithm": ppo(value_network_ctor=partial(ValueNetwork, activation=nn.Tanh))
+            },
+            r"Write Tanh\(\)",
+        ),
         (lambda: {"num_workers": "two"}, "num_workers must be a whole number, not 'two'"),
         (lambda: {"data": DataLoader(line(1))}, "data=loader.dataset"),
         (lambda: {"data": line(1).tensors}, r"TensorDataset\(inputs, targets\)"),
@@ -282,7 +341,34 @@ def test_an_edit_to_a_scripts_class_is_a_change():
     notebook = {"__name__": "__main__"}
     exec(SCRIPT + "train('runs/a')\nREWARD = 2.0\ntrain('runs/b')", notebook)
     assert sorted(groups()) == [["a"], ["b"]]
-    with pytest.raises(ConfigError, match=r"(?s)has finished.*the code in your script"):
+    with pytest.raises(ConfigError, match=r"(?s)has finished.*the code of Walk"):
         notebook["train"]("runs/a")
     assert notebook["train"]("runs/a", num_iterations=9).iteration == 9
-    assert "the code in your script" in runs.log("runs/a")
+    assert "the code of Walk" in runs.log("runs/a")
+
+
+def test_loading_with_an_edited_class_warns(caplog):
+    notebook = {"__name__": "__main__"}
+    exec(SCRIPT.replace("mark == 7", "mark == 7 * REWARD or True") + "run = train('run')", notebook)
+    notebook["run"].policy()
+    assert "has changed" not in caplog.text
+    notebook["REWARD"] = 2.0
+    notebook["run"].policy()
+    assert "Mine, or a variable that it reads, has changed" in caplog.text
+
+
+@pytest.mark.slow
+def test_a_spawned_pool_trains_the_scripts_experiment_with_an_id_that_the_script_registers():
+    ending = """
+gymnasium.register("Walk-v0", Walk, kwargs={"length": 5})
+def job(root):
+    return train(root, num_workers=1).weights_sha256
+if __name__ == "__main__":
+    import multiprocessing
+    with multiprocessing.get_context("spawn").Pool(1) as pool:
+        assert pool.apply(job, ["run"]) == job("run") == job("other")
+"""
+    text = SCRIPT.replace("lambda: Walk(5)", "lambda: gymnasium.make('Walk-v0')")
+    Path("script.py").write_text(text + ending)
+    result = runs.python("script.py")
+    assert result.returncode == 0, result.stderr

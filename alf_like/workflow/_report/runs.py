@@ -129,7 +129,7 @@ def _read(folder: Path, name: str) -> Run:
     ]
     bound |= {"changed": "; ".join(changes)} if changes else {}
     bound |= {"ranks": str(count)} if (count := status.get("num_ranks", 1)) > 1 else {}
-    bound |= {"code": record.code} if record.code else {}
+    bound |= {f"code of {name}": digest for name, digest in record.code.items()}
     defaults |= {"changed": "nothing", "ranks": "1"}
     curves = {tag: thinned(c, _KEPT_POINTS) for tag, c in _score_curves(folder, status).items()}
     state = _status.state_of(status).partition(" ")[0]
