@@ -334,7 +334,8 @@ def test_a_scripts_own_classes_reach_workers_and_resume_in_a_new_process():
     "settings", runs.slow_unless(["nproc=2", "async_unroll=True"], lambda text: "nproc" in text)
 )
 def test_a_scripts_own_classes_reach_ranks_and_actors(settings):
-    assert int(*script(f"print(train('run', {settings}).updates)")) > 0
+    # Torch 2.10 prints a line as ranks connect.
+    assert int(script(f"print(train('run', {settings}).updates)")[-1]) > 0
 
 
 def test_an_edit_to_a_scripts_class_is_a_change():
