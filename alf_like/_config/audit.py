@@ -232,9 +232,10 @@ class _Audit:
             and (winner := self._winner(scope, selector, parameter))
         ]
         start = f"{entry.binding.key} has no effect: "
-        if not winners and (inline := self._giving_argument(selector, parameter)):
-            verdict = Verdict.IDLE if inline.position > entry.position else Verdict.MISTAKE
-            return verdict, f"{start}`{inline.binding}` wins over it. Set {parameter} there."
+        if not winners and (inline := giving_argument(self._bindings, entry.binding)):
+            is_later = self._bindings.index(inline) > entry.position
+            reason = f"`{inline}` wins over it. Set {parameter} there."
+            return Verdict.IDLE if is_later else Verdict.MISTAKE, start + reason
         if not winners:
             reason = f"the code that calls {entry.binding.name} passes `{parameter}` itself."
             return Verdict.MISTAKE, f"{start}{reason} {self._advice_for_passed(entry)}"
@@ -242,15 +243,6 @@ class _Audit:
         is_fallback = any(winner.position > entry.position for winner in winners)
         verdict = Verdict.IDLE if is_fallback else Verdict.MISTAKE
         return verdict, f"{start}scoped bindings win over it. Set those instead: {keys}."
-
-    def _giving_argument(self, selector: str, parameter: str) -> _Entry | None:
-        """A binding with `@Name(parameter=...)` in it."""
-        for entry in self._final.values():
-            for call in map(Reference.called, self._references(entry.binding.value)):
-                is_given = parameter in dict(call.arguments) and gin_names.is_loaded(call.name)
-                if is_given and gin_names.lookup(call.name).selector == selector:
-                    return entry
-        return None
 
     def _advice_for_passed(self, entry: _Entry) -> str:
         """A subclass passes all that it takes to its base class."""
@@ -263,6 +255,17 @@ class _Audit:
                 )
                 return f"{own} @{entry.record.name} in place of {record.name}, which is in use."
         return "Set it where that code takes it from."
+
+
+def giving_argument(bindings: list[Binding], other: Binding) -> Binding | None:
+    """The last of `bindings` with `@Name(parameter=...)`, where `other` sets `Name.parameter`."""
+    selector = gin_names.lookup(other.name).selector if other.parameter else None
+    for binding in reversed(bindings):
+        for call in map(Reference.called, references(binding.value)):
+            is_given = other.parameter in dict(call.arguments) and gin_names.is_loaded(call.name)
+            if is_given and gin_names.lookup(call.name).selector == selector:
+                return binding
+    return None
 
 
 def audit(switched_off: Callable[[str], str | None]) -> list[Finding]:

@@ -147,8 +147,8 @@ def lookup(name: str) -> Any:
         advice = f" Did you mean '{last}'?"
     else:
         advice = _suggest(last, known).replace("mean '", f"mean '{prefix}{dot}")
-    if dot and not advice:
-        advice = f" There is no module '{name.partition('.')[0]}' to import it from."
+    if dot:
+        advice = f" There is no module '{name.partition('.')[0]}' to import it from.{advice}"
     advice = advice or f" If it is yours, write it with its module, as in my_module.{name}."
     raise ConfigError(f"unknown name '{name}'.{advice}")
 

@@ -17,7 +17,7 @@ import torch
 from alf_like._config import gin_names, imported
 from alf_like._config.binding import SPREAD
 from alf_like._config.descriptions import Describer
-from alf_like._config.references import check_object
+from alf_like._config.references import check_name, check_object
 from alf_like._config.statements import (
     IN_PYTHON,
     UNNAMED,
@@ -41,7 +41,7 @@ def configuration_of(values: Mapping[str, Any], root_dir: object = None) -> Conf
     recorder = _Recorder(Describer(settings | {"root_dir": root_dir}))
     for key, value in values.items():
         name, _, parameter = key.rpartition(".")
-        recorder.bind(name, gin_names.lookup(name), parameter, value)
+        recorder.bind(name, parameter, value)
     return dataclasses.replace(recorder.result, code=recorder.describe.digests)
 
 
@@ -57,6 +57,7 @@ def edited_classes(bindings: Sequence[Binding], digests: Mapping[str, str], seed
 
 
 def _check(record: Any, parameter: str, value: Any) -> None:
+    check_name(record.name, parameter, record)
     try:
         check_object(record, parameter, value)
     except ConfigError as error:  # Its message spells values as gin does.
@@ -69,9 +70,9 @@ class _Recorder:
         self._instances: list[Any] = []
         self._is_callback = False
 
-    def bind(self, name: str, record: Any, parameter: str, value: Any) -> None:
+    def bind(self, name: str, parameter: str, value: Any) -> None:
         key = f"{name}.{parameter}"
-        _check(record, parameter, value)
+        _check(self._record(name), parameter, value)
         if key in SPREAD and type(value) is functools.partial and self._spread(value.func, value):
             value = value.func
         self._instances, self._is_callback = [], key == _CALLBACKS
@@ -85,11 +86,13 @@ class _Recorder:
         args, kwargs = built.by_name(function, partial.args, partial.keywords)
         if args or (name := self._name(function)) is None:
             return False
-        with gin_names.knowing(self.result.objects):
-            record = gin_names.lookup(name)
         for parameter, value in kwargs.items():
-            self.bind(name, record, parameter, value)
+            self.bind(name, parameter, value)
         return True
+
+    def _record(self, name: str) -> Any:
+        with gin_names.knowing(self.result.objects):
+            return gin_names.lookup(name)
 
     def _statement(self, value: Any, depth: int) -> Any:
         def inner(item: Any) -> Any:
@@ -118,6 +121,8 @@ class _Recorder:
             if call := self._call_of(value):
                 function, args, kwargs = call
                 if name := self._name(function):
+                    for key in kwargs if kind is functools.partial else ():
+                        _check(self._record(name), key, kwargs[key])
                     named = [(key, inner(kwargs[key])) for key in sorted(kwargs)]
                     reference = Reference(name, True, (*(("", inner(a)) for a in args), *named))
                     if kind is not functools.partial and _has_our_constructor(kind):
@@ -184,4 +189,4 @@ class _Recorder:
 
 
 def _has_our_constructor(kind: Any) -> bool:
-    return inspect.unwrap(kind.__init__).__module__.startswith("alf_like.")
+    return getattr(inspect.unwrap(kind.__init__), "__module__", "").startswith("alf_like.")

@@ -144,13 +144,17 @@ def check_object(record: Any, parameter: str, value: Any) -> None:
 def check_arguments(reference: Reference) -> None:
     reference = reference.called()
     record = gin_names.lookup(reference.name)
+    for name, value in reference.arguments:
+        if name:
+            check_name(reference.name, name, record)
+            check_value(record, name, value)
+
+
+def check_name(name: str, parameter: str, record: Any) -> None:
     known = _parameters(record.wrapped)
     takes_any = not known or any(p.kind is p.VAR_KEYWORD for p in known.values())
-    for name, value in reference.arguments:
-        if name and name not in known and not takes_any:
-            raise no_such_parameter(reference.name, name, record)
-        if name:
-            check_value(record, name, value)
+    if parameter not in known and not takes_any:
+        raise no_such_parameter(name, parameter, record)
 
 
 def no_such_parameter(name: str, parameter: str, record: Any) -> ConfigError:

@@ -38,7 +38,7 @@ class Hyperparameter(nn.Module):
 
     def _configure(self, source: float | Scheduler | None) -> None:
         """For a source that comes from the run's configuration, and so comes back on a resume."""
-        super().__setattr__("source", source)
+        object.__setattr__(self, "source", source)
 
     def __setattr__(self, name: str, value: Any) -> None:
         super().__setattr__(name, value)

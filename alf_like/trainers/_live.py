@@ -18,6 +18,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from alf_like._config import gin_names, gin_session
+from alf_like._config.audit import giving_argument
 from alf_like._config.reader import MAX_FILE_BYTES, read_configuration
 from alf_like._config.statements import Binding, Configuration, references, to_text
 from alf_like._runtime.replay import attach_sampler
@@ -238,10 +239,12 @@ class LiveChanges:
                     "the run, and resume it with this binding."
                 )
             if not without.differences(outcome):
+                remedy = "Check its scope, or stop the run and resume it with this binding."
+                if whole := giving_argument(self._base.bindings, binding):
+                    remedy = f"`{whole}` wins over it. Write that line with the new value."
                 raise ConfigError(
                     f"{binding.where}: {binding.key} changes nothing that a running job can "
-                    "change. Check its scope, and that no argument in configured.gin wins over it. "
-                    "Or stop the run, and resume it with this binding."
+                    f"change. {remedy}"
                 )
         return outcome
 

@@ -25,8 +25,9 @@ from alf_like.core import _ranks, _rules
 from alf_like.core._configurable import using_defaults
 from alf_like.core._streams import isolated_streams
 from alf_like.core.errors import ConfigError, TrainingError, _cause
-from alf_like.trainers._bindings import check_bindings, warn_if_unloadable, warn_of_missed_defaults
+from alf_like.trainers._bindings import check_bindings
 from alf_like.trainers._devices import started_device
+from alf_like.trainers._from_python import warn_of_surprises
 from alf_like.trainers._interrupts import Interrupts
 from alf_like.trainers._reporting.console import Console
 from alf_like.trainers._resume.changes import check_changes, current_record
@@ -149,8 +150,7 @@ class Session(contextlib.ExitStack):
                 self.root, stored, self.record, parts.environment_selectors
             )
         self.journal = Journal(self.root)
-        warn_if_unloadable(self.config._is_supervised)
-        warn_of_missed_defaults(parts.agent)
+        warn_of_surprises(parts.agent, self.config._is_supervised, self.start.has_checkpoint)
 
     @contextlib.contextmanager
     def opening(self) -> Iterator[None]:

@@ -15,7 +15,7 @@ from alf_like.core.nest import flatten
 from alf_like.data._loading.settings import DataSettings
 from alf_like.data.samples import DataFormat
 from alf_like.environments import BatchedEnvironment, create_environment
-from alf_like.trainers._bindings import environment_values
+from alf_like.trainers._from_python import environment_values
 from alf_like.trainers._parts import Parts
 from alf_like.trainers._session import Session
 from alf_like.trainers._stages.dataset import Dataset

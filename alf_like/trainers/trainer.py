@@ -17,8 +17,9 @@ from alf_like.algorithms.base import Algorithm
 from alf_like.core._streams import isolated_streams
 from alf_like.core.schedulers import Progress
 from alf_like.core.timing import record_time
-from alf_like.trainers._bindings import bound_from_python, warn_of_bindings_never_used
+from alf_like.trainers._bindings import warn_of_bindings_never_used
 from alf_like.trainers._ending import Ending
+from alf_like.trainers._from_python import bound_from_python, note_trained
 from alf_like.trainers._interrupts import LowMemory, Stop
 from alf_like.trainers._live import LiveChanges
 from alf_like.trainers._parts import Parts
@@ -168,6 +169,7 @@ class Trainer:
             self._reporter.open(is_resumed=checkpoint is not None)
 
     def _run(self) -> None:
+        note_trained(self._parts.agent)
         try:
             self._loop()
             warn_of_bindings_never_used(self._parts.why_unused)

@@ -15,7 +15,7 @@ from alf_like._config.python import configuration_of
 from alf_like._config.statements import Configuration, references
 from alf_like.core.errors import ConfigError, _suggest
 from alf_like.data.sources.datasets import torch_dataset
-from alf_like.trainers._bindings import environment_values
+from alf_like.trainers._from_python import environment_values
 
 _OWNERS = ("TrainerConfig", "create_environment")
 _OF_SB3 = {

@@ -35,7 +35,7 @@ from alf_like.core.specs import is_superpixel_graph
 from alf_like.data.samples import DataFormat
 from alf_like.environments._spaces import Interface
 from alf_like.trainers import TrainerConfig
-from alf_like.trainers._bindings import is_of_agent
+from alf_like.trainers._from_python import is_of_agent
 
 _log = logging.getLogger(__name__)
 

@@ -128,6 +128,15 @@ def test_a_report_groups_by_what_differs_and_not_by_the_seed():
     assert sorted(groups()) == [[f"{n}0", f"{n}1"] for n in "abc"]
 
 
+@alf_like.configurable
+class Quiet(alf_like.Callback):
+    pass
+
+
+def test_a_configurable_without_a_constructor_is_recorded():
+    assert "= [@Quiet()]" in str(configuration_of({"TrainerConfig.callbacks": [Quiet()]}))
+
+
 def test_a_tracker_makes_no_run_another():
     def record(*callbacks):
         configuration = configuration_of({"TrainerConfig.callbacks": list(callbacks)})
@@ -159,6 +168,7 @@ def test_a_runs_policy_keeps_its_variables_and_its_weights_when_the_script_goes_
         )
         policy = run.policy()
         found.append((run, policy, policy.value(OBSERVATION + 1)))
+    assert ["earlier run has trained" in runs.log(n) for n in ("ReLU", "Tanh")] == [False, True]
     for run, policy, value in found:
         assert policy.value(OBSERVATION + 1) == run.policy().value(OBSERVATION + 1) == value
 
@@ -206,9 +216,13 @@ def test_a_run_loads_without_its_environment_and_play_says_what_it_lacks():
 
 
 def test_live_changes_reach_a_run_from_python():
+    edits = []
+
     def edit(trainer):
         if trainer.progress.iteration == 1:
-            Path("run/live.gin").write_text("PPOAlgorithm.optimizer = @Adam(lr=0.5)")
+            Path("run/live.gin").write_text("Adam.lr = 0.5")
+        if "`PPOAlgorithm.optimizer = @Adam(lr=0.01)` wins" in runs.log("run") and not edits:
+            edits.append(Path("run/live.gin").write_text("PPOAlgorithm.optimizer = @Adam(lr=0.5)"))
         if trainer.algorithm._declarations[0].optimizer.lr.source == 0.5:
             raise InterruptedError
 
@@ -254,6 +268,10 @@ shared = functools.cache(lambda: gymnasium.make("CartPole-v1"))
         ),
         (lambda: {"num_env_step": 5}, "Did you mean 'num_env_steps'"),
         (lambda: {"optimizer": Adam()}, r"partial\(PPOAlgorithm, optimizer=...\)"),
+        (
+            lambda: {"algorithm": ppo(value_network_ctor=partial(ValueNetwork, norm="layer"))},
+            "ValueNetwork has no parameter 'norm'",
+        ),
         (lambda: {"n_envs": 4}, "Write num_parallel_environments="),
         (lambda: {"env": None}, "nothing to train on"),
         (lambda: {"algorithm": lambda: PPOAlgorithm()}, "from two specs"),
