@@ -66,7 +66,7 @@ def test_dropout_and_batch_norm_rest_while_the_policy_predicts():
     assert torch.equal(norm.running_mean, before)
 
 
-@pytest.mark.parametrize("name", ONE_OF_EACH_FAMILY)
+@pytest.mark.parametrize("name", runs.slow_unless(ALGORITHMS, {"ppo", "rainbow"}.__contains__))
 def test_trace_in_stretches_matches_eager_code(name, monkeypatch):
     """What a GPU runs, with plain functions in the place of CUDA graphs."""
     turns = itertools.cycle([True] * 7 + [False] * 2)
@@ -85,7 +85,7 @@ def test_cuda_graphs_match_eager_code(name, replay_share, monkeypatch):
     assert_paths_agree(f"{on_classic_control(name)}TrainerConfig.device = 'cuda'", tolerance=2e-4)
 
 
-@pytest.mark.parametrize("name", ["ppo", "sac"])
+@pytest.mark.parametrize("name", ["ppo", pytest.param("sac", marks=pytest.mark.slow)])
 def test_more_summaries_in_a_graph_change_no_bit_of_training(name):
     plain, watched = (
         runs.train(

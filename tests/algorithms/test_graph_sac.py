@@ -29,7 +29,11 @@ STOP_QUALITY = """
 
 @pytest.mark.parametrize(
     "more",
-    ["", EPISODES, "SegmentationEnv.reward = 'subgraph'\nSegmentationEnv.subgraph_size = 3"],
+    [
+        "",
+        pytest.param(EPISODES, marks=pytest.mark.slow),
+        "SegmentationEnv.reward = 'subgraph'\nSegmentationEnv.subgraph_size = 3",
+    ],
     ids=["transitions", "episodes", "subgraphs"],
 )
 def test_agent_learns_to_cut_out_unseen_boxes(more):
@@ -50,7 +54,9 @@ def test_cuda_graphs_match_eager_code_in_both_phases():
     assert_paths_agree(text, tolerance=1e-2)
 
 
-@pytest.mark.parametrize("compiles", [False, True], ids=["eager", "compiled"])
+@pytest.mark.parametrize(
+    "compiles", [False, pytest.param(True, marks=pytest.mark.slow)], ids=["eager", "compiled"]
+)
 def test_resume_is_exact_in_the_warm_start_at_its_end_and_after_it(compiles):
     text = GRAPH_SAC + WARM_START + EPISODES + STOP_QUALITY + "Adam.eps = 1e-3"
     assert_resumes_in_mid_epoch(text, [2, 6, 7, 12], num_iterations=14, compile=compiles)

@@ -11,7 +11,12 @@ import alf_like
 from alf_like import Experience, TensorSpec, TimeStep
 from alf_like.algorithms import DqnAlgorithm, SacAlgorithm, Td3Algorithm
 
-every_algorithm = pytest.mark.parametrize("name", ALGORITHMS)
+
+def every_algorithm(search):
+    """The two forms of MuZero learn alike, so `make test` takes them in turns."""
+    return pytest.mark.parametrize(
+        "name", runs.slow_unless(ALGORITHMS, lambda n: n == search or "muzero" not in n)
+    )
 
 
 def learn(name, text, **settings):
@@ -20,13 +25,13 @@ def learn(name, text, **settings):
     return run, alf_like.load_policy("run")
 
 
-@every_algorithm
+@every_algorithm("gumbel_muzero")
 def test_time_limit_keeps_bootstrapping(name):
     _, policy = learn(name, on_toy(name, "Constant") + f"{ALGORITHMS[name].gamma} = 0.9")
     assert policy.value(np.ones(1, np.float32)) == pytest.approx(10, abs=0.3)
 
 
-@every_algorithm
+@every_algorithm("gumbel_muzero")
 def test_true_ending_stops_bootstrapping(name):
     text = on_toy(name, "Constant", terminates=True) + f"{ALGORITHMS[name].gamma} = 0.9"
     _, policy = learn(name, text)
@@ -34,7 +39,7 @@ def test_true_ending_stops_bootstrapping(name):
     assert 2.3 < policy.value(np.ones(1, np.float32)) < 4.1
 
 
-@every_algorithm
+@every_algorithm("muzero")
 def test_delayed_reward_is_credited_and_discounted(name):
     text = on_toy(name, "Cue", delay=1) + f"{ALGORITHMS[name].gamma} = 0.5"
     run, policy = learn(name, text, evaluate=True, eval_interval=10_000, num_eval_episodes=20)

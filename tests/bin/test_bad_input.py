@@ -29,7 +29,7 @@ def refusal(gin_file="mine.gin", gin_params=(), root_dir=None):
     [
         ("TrainerConfig.unroll_length = 2 * 3", ["syntax error", "2 * 3"]),
         ("ValueNetwork.fc_layer_params = (64, 64", ["never closed"]),
-        ("PPOAlgorithm.optimizer = @Adam(lr=1e-3)", ["optimizer/Adam.lr = 1e-3"]),
+        ("PPOAlgorithm.optimizer = @Adam(rate=1e-3)", ["Adam has no parameter 'rate'"]),
         ("include 'ppo_cartpole.gin'", ["no file", "Did you mean 'ppo_cart_pole.gin'?"]),
         ("import no_such_module", ["cannot import 'no_such_module'"]),
         ("TrainerConfg.unroll_length = 2", ["unknown name", "Did you mean 'TrainerConfig'?"]),

@@ -141,7 +141,7 @@ def test_its_hyperparameter_follows_a_live_change():
 
 
 @alf_like.configurable
-class Counting(Sampler):
+class CountingSampler(Sampler):
     count = 0
 
     def prepare(self, buffer):
@@ -149,12 +149,12 @@ class Counting(Sampler):
 
 
 def test_state_that_no_checkpoint_holds_is_named():
-    runs.train("run", fitting("Counting"), num_iterations=1)
+    runs.train("run", fitting("CountingSampler"), num_iterations=1)
     assert "The sampler's attribute 'count' changes in training" in runs.log("run")
 
 
 @alf_like.configurable
-class Greedy(Sampler):
+class GreedySampler(Sampler):
     """Of two uniform draws, takes the one that last had the higher priority."""
 
     def start(self, buffer, batch_size):
@@ -171,26 +171,28 @@ class Greedy(Sampler):
 
 @both_paths
 def test_a_sampler_learns_from_priorities(compiles):
-    runs.train("run", fitting("Greedy"), num_iterations=5, summary_interval=1, compile=compiles)
+    runs.train(
+        "run", fitting("GreedySampler"), num_iterations=5, summary_interval=1, compile=compiles
+    )
     assert mean_reward() == pytest.approx(4 - 3 * 0.75**2, abs=0.1)
 
 
 @both_paths
 def test_its_state_resumes_exactly(compiles):
-    text = f"{fitting('Greedy')}TrainerConfig.num_updates_per_train_iter = 1"
+    text = f"{fitting('GreedySampler')}TrainerConfig.num_updates_per_train_iter = 1"
     assert_resumes_exactly(f"{text}\nTrainerConfig.mini_batch_size = 5", compile=compiles)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("sampler", ["Corrected", "Greedy"])
+@pytest.mark.parametrize("sampler", ["Corrected", "GreedySampler"])
 def test_it_stays_on_the_cpu_beside_an_algorithm_on_a_gpu(sampler):
     with pretend_gpu():
         assert runs.train("run", fitting(sampler), num_iterations=1, device="'cuda'").updates == 20
 
 
 def test_a_state_that_no_longer_fits_starts_afresh():
-    runs.train("run", fitting("Greedy"), num_iterations=1)
-    runs.train("run", fitting("Greedy"), num_iterations=2, replay_buffer_length=12)
+    runs.train("run", fitting("GreedySampler"), num_iterations=1)
+    runs.train("run", fitting("GreedySampler"), num_iterations=2, replay_buffer_length=12)
     assert "not exact: the sampler's saved state does not fit" in runs.log("run")
 
 
@@ -304,11 +306,14 @@ class Early(Sampler):
     ("text", "message"),
     [
         (fitting("FavourFirst") + "TrainerConfig.priority_replay = True", "FavourFirst.draw"),
-        (fitting("Greedy") + "TrainerConfig.demonstrations = 'shown.npz'", "Greedy.update would"),
-        (fitting("Greedy") + "FitReward.has_priority = False", "Greedy.update needs"),
+        (
+            fitting("GreedySampler") + "TrainerConfig.demonstrations = 'shown.npz'",
+            "GreedySampler.update would",
+        ),
+        (fitting("GreedySampler") + "FitReward.has_priority = False", "GreedySampler.update needs"),
         (fitting("Early"), "constructor gets no `buffer`"),
-        (fitting("Greedy()"), "sampler_ctor must be a class of Sampler"),
-        (on_toy("ppo", "Cue") + "TrainerConfig.sampler_ctor = @Greedy", "take each once"),
+        (fitting("GreedySampler()"), "sampler_ctor must be a class of Sampler"),
+        (on_toy("ppo", "Cue") + "TrainerConfig.sampler_ctor = @GreedySampler", "take each once"),
     ],
     ids=["priorities", "demonstrations", "no_priority", "constructor", "built", "epochs"],
 )

@@ -94,6 +94,7 @@ def has_namespaces():
 
 
 @pytest.mark.skipif(not has_namespaces(), reason="torchrun would listen on every interface")
+@pytest.mark.slow
 def test_two_torchrun_nodes_train_take_signals_and_resume():
     def nodes(**settings):
         flags = runs.train_flags("run", PAYING, **settings)

@@ -129,7 +129,7 @@ RESUMED = {
 }
 
 
-@pytest.mark.parametrize("name", runs.slow_unless(RESUMED, lambda name: name != "sac"))
+@pytest.mark.parametrize("name", runs.slow_unless(RESUMED, lambda name: "sac" not in name))
 def test_two_ranks_resume_exactly(name):
     text, compiles = RESUMED[name]
     settings = {"num_iterations": 24, "num_checkpoints": 4, "compile": compiles}

@@ -36,6 +36,7 @@ def test_bytes_are_read_as_shares_of_their_upper_bound(largest, shape, is_stacke
     torch.testing.assert_close(*outputs)
 
 
+@pytest.mark.slow
 def test_ppo_names_the_row_of_a_lit_cell_and_so_does_its_export():
     text = f"{LIT_CELL}TrainerConfig.algorithm_ctor = @PPOAlgorithm\nAdam.lr = 3e-3"
     runs.train("run", text, num_env_steps=1500, unroll_length=32)

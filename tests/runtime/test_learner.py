@@ -37,7 +37,7 @@ class Scalars(alf_like.Algorithm):
 def train(base=alf_like.OnPolicyAlgorithm, text="", settings=None, **members):
     """Train `Scalars` with some members replaced, on episodes of 3 steps, and return it."""
     kind = type("Probe", (Scalars, base), members | {"__module__": __name__})
-    alf_like.configurable(kind)
+    globals()["Probe"] = alf_like.configurable(kind)
     found = {}
     text = f"""TrainerConfig.algorithm_ctor = @Probe
         create_environment.env_name = 'toy_envs:Constant-v0'

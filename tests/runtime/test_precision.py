@@ -28,9 +28,7 @@ def test_hidden_layers_train_in_bfloat16_while_outputs_and_weights_stay_float32(
     assert {p.dtype for p in alf_like.load_policy("run").algorithm.parameters()} == {torch.float32}
 
 
-@pytest.mark.parametrize(
-    "name", runs.slow_unless(ALGORITHMS, {"ppo", "rainbow", "sac"}.__contains__)
-)
+@pytest.mark.parametrize("name", runs.slow_unless(ALGORITHMS, {"ppo", "rainbow"}.__contains__))
 def test_known_answer_holds_in_bfloat16(name):
     entry = ALGORITHMS[name]
     text = on_toy(name, "Cue", delay=1) + f"{entry.gamma} = 0.5"
@@ -46,7 +44,7 @@ def test_torchs_own_lstm_runs_in_bfloat16_on_any_processor():
     assert torch.backends.mkldnn.enabled
 
 
-@pytest.mark.parametrize("compiles", [False, True])
+@pytest.mark.parametrize("compiles", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_recurrent_run_in_bfloat16_resumes_exactly(compiles):
     text = (
         on_classic_control("ppo") + "ActorDistributionNetwork.lstm_hidden_size = 4\nAdam.lr = 1e-3"
