@@ -12,10 +12,12 @@ _HAVE_MODES = (nn.modules.dropout._DropoutNd, nn.modules.batchnorm._NormBase)
 
 
 class TrainingMode:
-    """`root.train()` for the length of a block, except for the `resting` modules."""
+    """`root.train()` for the length of a block, except for `resting` modules and their targets."""
 
     def __init__(self, root: nn.Module, resting: Iterable[nn.Module]) -> None:
-        self._root, self._resting = root, frozenset(resting)
+        self._root, self._resting = root, set(resting)
+        pairs = [pair for part in root.modules() for pair in vars(part).get("_module_pairs", ())]
+        self._resting |= {target for target, online in pairs if online in self._resting}
 
     def __enter__(self) -> None:
         self._switch(self._root, True)

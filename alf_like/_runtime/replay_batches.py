@@ -29,6 +29,8 @@ class ReplayBatches(BatchSource):
         self._weights = torch.ones(self._size) if self._samplers.weighs else None
         self._intrinsic = agent.algorithm._intrinsic_reward
         self._logs_bonus = replay.preprocessing is None  # Which logs it otherwise.
+        # An on-policy algorithm that preprocesses has had its bonus there, once for the unroll.
+        self._adds_bonus = self._logs_bonus or not agent.algorithm.is_on_policy
         self._prepares = agent.algorithm._overrides("prepare_batch")
         self.draws_ahead = self._prepares or not self._samplers.compiles  # Of the compiled part.
 
@@ -88,7 +90,7 @@ class ReplayBatches(BatchSource):
         if (device := self._agent.device).type != "cpu":
             raw = map_structure(lambda leaf: leaf.to(device), raw)
         batch = self._agent.with_state(self._agent.transformers.transform_experience(raw))
-        if self._intrinsic is None:
+        if self._intrinsic is None or not self._adds_bonus:
             return batch
         with _ranks.pooling():
             return self._intrinsic.add_to(batch, self._logs_bonus)

@@ -120,7 +120,7 @@ class Algorithm(nn.Module):
     def use_intrinsic_reward(self, ctor: IntrinsicRewardCtor | None) -> None:
         """Train on rewards with the bonus of the module that `ctor` builds. Set `window` first."""
         if ctor is not None:
-            attach(ctor(self.observation_spec, self.action_spec), self)
+            attach(ctor, self)
 
     def initial_state(self, batch_size: int) -> Nest:
         """The recurrent state at the start of an episode: a nest of `[batch_size, ...]`."""

@@ -1,6 +1,7 @@
 """A bonus on the reward that is learned from. docs/extending/intrinsic_reward.md has examples."""
 
 import dataclasses
+import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -102,9 +103,19 @@ class IntrinsicReward(nn.Module):
 IntrinsicRewardCtor = Callable[..., IntrinsicReward]
 
 
-def attach(module: IntrinsicReward, algorithm: Any) -> None:
-    """Make `module` part of `algorithm`, with an optimizer and the window that its loss needs."""
-    kind, key = type(module).__name__, f"{type(algorithm).__name__}.intrinsic_reward_ctor"
+def attach(ctor: IntrinsicRewardCtor, algorithm: Any) -> None:
+    """Build the module into `algorithm`, with an optimizer and the window that its loss needs."""
+    key = f"{type(algorithm).__name__}.intrinsic_reward_ctor"
+    specs = algorithm.observation_spec, algorithm.action_spec
+    try:
+        inspect.signature(ctor).bind_partial(*specs)
+    except TypeError:
+        raise ConfigError(
+            f"{key} is called with two specs. Write __init__(self, observation_spec, action_spec), "
+            "and pass both on to super().__init__.",
+            key,
+        ) from None
+    kind = type(module := ctor(*specs)).__name__
     if not isinstance(module, IntrinsicReward):
         raise ConfigError(
             f"{key} built a {kind}. It must build an alf_like.algorithms.IntrinsicReward.", key

@@ -1,5 +1,6 @@
 """Regression with any model, on inputs and targets that are standardised for it."""
 
+import logging
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -11,12 +12,14 @@ from alf_like import configurable, ops
 from alf_like.algorithms.supervised import SupervisedAlgorithm
 from alf_like.core.batch import Batch, Prediction
 from alf_like.core.errors import ConfigError
-from alf_like.core.nest import Nest, flatten, map_structure
+from alf_like.core.nest import Nest, flatten, flatten_with_names, map_structure
 from alf_like.core.specs import TensorSpec
 from alf_like.core.time_step import LossInfo
 from alf_like.networks.classifiers import build_model
 from alf_like.networks.inputs import has_channels_last
 from alf_like.optimizers import Adam, Optimizer
+
+_log = logging.getLogger(__name__)
 
 
 class _Standardizer(nn.Module):
@@ -49,6 +52,12 @@ class _Standardizer(nn.Module):
         self.std.copy_(variance[0].sqrt())
         self.std.masked_fill_(self.std == 0, 1)
 
+    def blurred_columns(self, variance: Tensor) -> list[int]:
+        """Those that vary by few steps of float32. A constant counts if a step is more than 1."""
+        step, std = self.mean.abs() * torch.finfo(torch.float32).eps, variance[0].sqrt()
+        is_blurred = torch.where(std > 0, std < 10 * step, step > 1)
+        return is_blurred.flatten().nonzero().flatten().tolist()
+
     def forward(self, values: Tensor) -> Tensor:
         return (values.float() - self.mean) / self.std
 
@@ -60,9 +69,10 @@ class Regressor(SupervisedAlgorithm):
     The means and deviations are those of the training split, and are saved with the weights.
 
     Args:
-        model_ctor: Builds any `nn.Module`, and is given `input_spec` and `num_outputs` if it has
-            parameters with those names. Unset, it is chosen as for `Classifier`.
-        loss_fn: The loss of each standardised target and its prediction.
+        model_ctor: Builds any `nn.Module`, as `build_model` describes. Unset, it is chosen as for
+            `Classifier`.
+        loss_fn: The loss of each standardised target and its prediction, which it gets in that
+            order. It must not reduce over the batch.
         standardize_inputs: Otherwise inputs reach the model as they are, as token numbers must.
     """
 
@@ -101,8 +111,16 @@ class Regressor(SupervisedAlgorithm):
         for batch in batches:
             leaves = [batch.targets, *flatten(batch.inputs)]
             moments = list(map(_Standardizer.merged, parts, moments, leaves))
-        for part, own in zip(parts, moments):
+        paths = (f"inputs {path}".strip() for path, _ in flatten_with_names(self.input_spec))
+        for part, own, name in zip(parts, moments, ["targets", *paths]):
             part.adopt(*own)
+            if columns := part.blurred_columns(own[2]):
+                _log.warning(
+                    "The columns %s of the %s are too large for how little they vary, so float32 "
+                    "loses their differences. Subtract an offset from them, as from timestamps, "
+                    "in the data and in what you predict for.",
+                    *(columns, name),
+                )
             if not part.std.isfinite().all():
                 raise ConfigError(
                     "the training samples hold NaN or infinity. Fill those values in, or remove "
@@ -132,7 +150,15 @@ class Regressor(SupervisedAlgorithm):
 
     def train_step(self, batch: Batch) -> LossInfo:  # type: ignore[override]
         outputs, targets = self._outputs(batch.inputs), self.targets(batch.targets)
-        loss = self._loss_fn(targets, outputs).reshape(len(outputs), -1).mean(1)
+        loss = self._loss_fn(targets, outputs)
+        if loss.shape[:1] != outputs.shape[:1]:
+            raise ConfigError(
+                "Regressor.loss_fn(targets, predictions) must return a loss for each sample, not "
+                f"the shape {tuple(loss.shape)}. Leave it unreduced, as in "
+                "nn.L1Loss(reduction='none').",
+                "Regressor.loss_fn",
+            )
+        loss = loss.reshape(len(outputs), -1).mean(1)
         error = (outputs.detach() - targets) * self.targets.std
         # The value is the error that evaluation reports, and the gradient is that of `loss`.
         reported = error.square().reshape(len(outputs), -1).mean(1) + (loss - loss.detach())

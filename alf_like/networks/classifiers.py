@@ -1,6 +1,5 @@
 """Networks from a batch of inputs to logits or regressed values, as `head(features(inputs))`."""
 
-import inspect
 import itertools
 import math
 from collections.abc import Callable, Sequence
@@ -14,7 +13,7 @@ from alf_like.core.errors import ConfigError
 from alf_like.core.nest import Nest, flatten
 from alf_like.core.specs import TensorSpec
 from alf_like.networks.encoder import LayerSize
-from alf_like.networks.inputs import FlatInput, has_channels_last
+from alf_like.networks.inputs import FlatInput, build_module, has_channels_last
 from alf_like.networks.layers import Activation, ResidualBlock, linear_head, normalized_convolution
 from alf_like.networks.text import TransformerClassifier
 
@@ -119,24 +118,15 @@ def build_model(
 ) -> nn.Module:
     """The model of a supervised algorithm. Without `ctor`, the built-in one that suits the inputs.
 
-    `ctor` gets those of `input_spec`, `num_outputs` and its synonym `num_classes` that it has
-    parameters for. Errors call it `parameter`.
+    `build_module` says how `ctor` is called. It may also ask for `num_outputs`, or its synonym
+    `num_classes`. Errors call it `parameter`.
     """
     if ctor is None:
         is_image = isinstance(input_spec, TensorSpec) and len(input_spec.shape) == 3
         ctor = TransformerClassifier if input_spec is None else ResNet if is_image else MLP
-    if not isinstance(ctor, nn.Module):
-        parameters = inspect.signature(ctor).parameters
-        known = {"input_spec": input_spec, "num_classes": num_outputs, "num_outputs": num_outputs}
-        try:
-            model = ctor(**{name: value for name, value in known.items() if name in parameters})
-        except ConfigError as error:
-            error.parameter = error.parameter or parameter
-            raise
-        if isinstance(model, nn.Module):
-            return model
-    raise ConfigError(
-        f"{parameter} must build an nn.Module when it is called. Give a class, or a function such "
-        "as `lambda: nn.Linear(4, 2)`. In gin, write @Name without parentheses.",
-        parameter,
-    )
+    sizes = {"num_classes": num_outputs, "num_outputs": num_outputs}
+    try:
+        return build_module(ctor, input_spec, parameter, **sizes)
+    except ConfigError as error:
+        error.parameter = error.parameter or parameter
+        raise

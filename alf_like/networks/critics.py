@@ -18,6 +18,7 @@ from alf_like.networks.encoder import (
     NetworkWithEncoder,
     build_encoder,
     build_layers,
+    warn_of_idle_settings,
 )
 from alf_like.networks.layers import Activation, linear_head
 
@@ -72,6 +73,7 @@ class CriticNetwork(Network):
         self.observation_encoder = build_encoder(observation_spec, arguments)
         features = TensorSpec((self.observation_encoder.output_size,))
         self.encoder = build_layers((features, action_spec), joint_fc_layer_params, arguments)
+        warn_of_idle_settings(self, self.observation_encoder, self.encoder)
         self.head = linear_head(self.encoder.output_size, 1)
 
     def initial_state(self, batch_size: int) -> Nest:

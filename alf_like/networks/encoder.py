@@ -3,6 +3,7 @@
 import functools
 import inspect
 import itertools
+import logging
 import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Annotated, Any
@@ -15,8 +16,10 @@ from alf_like.core.checks import Count, Fraction, Range
 from alf_like.core.errors import ConfigError
 from alf_like.core.nest import Nest, flatten
 from alf_like.core.time_step import StepType
-from alf_like.networks.inputs import Trunk, input_modules
+from alf_like.networks.inputs import ImageInput, Trunk, input_modules
 from alf_like.networks.layers import Activation, Norm, ResidualLayers, hidden_layer
+
+_log = logging.getLogger(__name__)
 
 LayerSize = Annotated[int, Range(1, 1_000_000)]
 FcLayers = Sequence[LayerSize] | None
@@ -64,6 +67,9 @@ class EncodingNetwork(Network):
             layer comes first, and wherever the width changes.
         trunk_ctor: Builds a module of your own, which reads the whole input in place of the
             convolutions. `Trunk` says what it gets.
+
+    Attributes:
+        idle_settings: Those of `norm`, `dropout` and `residual` that are set, and reach no layer.
     """
 
     def __init__(
@@ -100,6 +106,9 @@ class EncodingNetwork(Network):
             if residual:
                 pair = layer(width, width), layer(width, width)
                 self.layers.append(ResidualLayers(*pair, activation))
+        convolves = trunk_ctor is None and any(isinstance(each, ImageInput) for each in inputs)
+        asked = {"norm": norm and not convolves, "dropout": dropout, "residual": residual}
+        self.idle_settings = () if self.layers else tuple(name for name in asked if asked[name])
         self.lstm = nn.LSTMCell(sizes[-1], lstm_hidden_size) if lstm_hidden_size else None
         self.gru = nn.GRUCell(sizes[-1], gru_hidden_size) if gru_hidden_size else None
         self.output_size: int = lstm_hidden_size or gru_hidden_size or sizes[-1]
@@ -225,12 +234,24 @@ def build_layers(
     return ctor(input_spec, **settings | shape)
 
 
+def warn_of_idle_settings(network: nn.Module, *encoders: nn.Module) -> None:
+    """It is no error, since the binding may be meant for the run's other networks."""
+    first, *others = (getattr(encoder, "idle_settings", ()) for encoder in encoders)
+    if idle := [name for name in first if all(name in names for names in others)]:
+        _log.warning(
+            "%s has no layer for EncodingNetwork.%s to act on. Heads, trunks and recurrent layers "
+            "are left as they are, so give its encoder fully connected layers.",
+            *(type(network).__name__, " or ".join(idle)),
+        )
+
+
 class NetworkWithEncoder(Network):
     """Its `encoder` comes from `build_encoder`, and has all of its recurrent state."""
 
     def __init__(self, input_spec: Nest, arguments: Mapping[str, Any]) -> None:
         super().__init__()
         self.encoder = build_encoder(input_spec, arguments)
+        warn_of_idle_settings(self, self.encoder)
 
     def initial_state(self, batch_size: int) -> Nest:
         return self.encoder.initial_state(batch_size)

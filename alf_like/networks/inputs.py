@@ -202,20 +202,19 @@ class Trunk(nn.Module):
     the batch axes as they are, its state and the step types.
 
     Args:
-        ctor: Builds the module. It is given the spec of what the module will get, if its first
-            parameter has no default or has `spec` in its name.
+        ctor: Builds the module, as `build_module` describes, for the spec of what it will get.
         parameter: What errors call `ctor`.
     """
 
     def __init__(self, input_spec: Nest, ctor: Callable[..., nn.Module], parameter: str) -> None:
         super().__init__()
-        self._input_spec, self._parameter = input_spec, parameter
+        self._input_spec = input_spec
         leaves, structure = optree.tree_flatten(input_spec)
         self.inputs = nn.ModuleList(inputs := list(map(_TrunkInput, leaves)))
         spec = structure.unflatten([each.spec for each in inputs])
-        self.module: Any = self._built(ctor, spec)
+        self.module: Any = build_module(ctor, spec, parameter)
         self._is_network = hasattr(self.module, "initial_state")
-        self.size = self._measured(spec)
+        self.size = _num_features(self.module, spec, parameter)
 
     def initial_state(self, batch_size: int) -> Nest:
         return self.module.initial_state(batch_size) if self._is_network else ()
@@ -231,77 +230,102 @@ class Trunk(nn.Module):
             return self.module(inputs, state, step_type)
         return self.module(inputs).reshape(*outer, self.size), state
 
-    def _error(self, problem: str) -> ConfigError:
-        return ConfigError(f"{self._parameter} {problem}", self._parameter)
 
-    def _built(self, ctor: Any, spec: Nest) -> nn.Module:
-        if isinstance(ctor, nn.Module):
-            raise self._error(
-                f"is a built {type(ctor).__name__}, but each network needs a module of its own. "
-                "Give the class, or a function such as `lambda spec: nn.Sequential(...)`. In gin, "
-                "write @Name without parentheses."
-            )
-        first = next(iter(inspect.signature(ctor).parameters.values()), None)
-        takes_spec = first is not None and (first.default is first.empty or "spec" in first.name)
-        is_torchs = getattr(ctor, "__init__", None) is nn.Module.__init__
-        try:
-            module = ctor(spec) if takes_spec and not is_torchs else ctor()
-        except TypeError as error:
-            raise self._error(
-                f"must take the input's spec, or nothing, but calling it raises TypeError: "
-                f"{error}. Write it as in `lambda spec: MyTrunk(spec.shape[0])`."
-            ) from error
-        if not isinstance(module, nn.Module):
-            raise self._error(
-                f"must return an nn.Module, as `lambda spec: nn.Sequential(...)` does, but it "
-                f"returns {module!r:.60}."
-            )
-        return module
+def build_module(ctor: Any, input_spec: Nest, parameter: str, **known: Any) -> nn.Module:
+    """A user's trunk or model, whose lazy layers have their shapes. Errors call `ctor` `parameter`.
 
-    def _measured(self, spec: Nest) -> int:
-        """The number of features, by a call of a copy."""
-        name, zeros = (
-            type(self.module).__name__,
-            map_structure(lambda s: s.zeros(_TRIAL_SIZE), spec),
+    `ctor` gets those of `input_spec` and `known` that it has parameters for. A first parameter
+    that is then still without a value gets the spec, whatever its name.
+    """
+    if isinstance(ctor, nn.Module):
+        raise _error(
+            parameter,
+            f"must build an nn.Module when it is called, but it is a built {type(ctor).__name__}. "
+            "Give the class, or a function such as `lambda spec: nn.Sequential(...)`. In gin, "
+            "write @Name without parentheses.",
         )
-        given = map_structure(lambda s: f"{s.dtype} {['N', *s.shape]}".replace("'", ""), spec)
-        try:
-            if any(map(nn.parameter.is_lazy, (*self.module.parameters(), *self.module.buffers()))):
-                self._try(self.module, zeros)  # Lazy layers draw their weights in the first call.
-            with _keeping_random_streams():
-                output = self._try(copy_of(self.module), zeros)
-        except Exception as error:
-            raise self._error(
-                f"builds a {name} that fails on its input, {given}, with {type(error).__name__}: "
-                f"{str(error).rstrip('.')}. Size its layers by the spec that it is given. "
-                "docs/extending/network.md says what a trunk receives."
-            ) from error
-        if not isinstance(output, Tensor):
-            raise self._error(
-                f"builds a {name} that returns a {type(output).__name__}. It must return one "
-                "tensor [N, features]. For a memory, set lstm_hidden_size, or derive from "
-                "alf_like.networks.Network."
-            )
-        if output.ndim != 2 or len(output) != _TRIAL_SIZE or not output.is_floating_point():
-            raise self._error(
-                f"builds a {name} that returns {output.dtype} {list(output.shape)} for "
-                f"{_TRIAL_SIZE} inputs. It must return floats [{_TRIAL_SIZE}, features]"
-                + (". End it with nn.Flatten()." if output.ndim > 2 else ".")
-            )
-        return output.shape[1]
+    try:
+        module = _called(ctor, input_spec, known | {"input_spec": input_spec})
+    except TypeError as error:
+        raise _error(
+            parameter,
+            f"must take the input's spec, or nothing, but calling it raises TypeError: {error}. "
+            "Write it as in `lambda spec: MyModule(spec.shape[0])`.",
+        ) from error
+    if not isinstance(module, nn.Module):
+        raise _error(
+            parameter,
+            "must build an nn.Module, as `lambda spec: nn.Sequential(...)` does, but it returns "
+            f"{module!r:.60}.",
+        )
+    is_lazy = any(map(nn.parameter.is_lazy, (*module.parameters(), *module.buffers())))
+    if is_lazy and input_spec is not None:
+        _try(module, input_spec, parameter)  # Lazy layers draw their weights in the first call.
+    return module
 
-    @torch.no_grad()
-    def _try(self, module: Any, inputs: Nest) -> Any:
-        modes = {part: part.training for part in module.modules()}
+
+def _called(ctor: Any, spec: Nest, known: dict[str, Any]) -> Any:
+    parameters = inspect.signature(ctor).parameters
+    given = {name: value for name, value in known.items() if name in parameters}
+    first = next(iter(parameters.values()), None)
+    try:
+        return ctor(**given)  # Only a call shows whether gin gives the first parameter a value.
+    except (TypeError, ConfigError) as error:
+        if first is None or first.name in given or first.default is not first.empty:
+            raise
+        if first.kind is not first.VAR_POSITIONAL and first.name not in str(error):
+            raise
+    return ctor(spec, **given)
+
+
+def _error(parameter: str, problem: str) -> ConfigError:
+    return ConfigError(f"{parameter} {problem}", parameter)
+
+
+def _num_features(module: nn.Module, spec: Nest, parameter: str) -> int:
+    with _keeping_random_streams():
+        output, name = _try(module, spec, parameter, on_a_copy=True), type(module).__name__
+    if not isinstance(output, Tensor):
+        raise _error(
+            parameter,
+            f"builds a {name} that returns a {type(output).__name__}. It must return one tensor "
+            "[N, features]. For a memory, set lstm_hidden_size, or derive from "
+            "alf_like.networks.Network.",
+        )
+    if output.ndim != 2 or len(output) != _TRIAL_SIZE or not output.is_floating_point():
+        raise _error(
+            parameter,
+            f"builds a {name} that returns {output.dtype} {list(output.shape)} for "
+            f"{_TRIAL_SIZE} inputs. It must return floats [{_TRIAL_SIZE}, features]"
+            + (". End it with nn.Flatten()." if output.ndim > 2 else "."),
+        )
+    return output.shape[1]
+
+
+@torch.no_grad()
+def _try(module: Any, spec: Nest, parameter: str, on_a_copy: bool = False) -> Any:
+    """Its output for zeros, in evaluation mode."""
+    zeros = map_structure(lambda s: s.zeros(_TRIAL_SIZE), spec)
+    modes = {part: part.training for part in module.modules()}
+    try:
+        module = copy_of(module) if on_a_copy else module
         module.eval()
-        if self._is_network:
-            first = torch.full((_TRIAL_SIZE,), StepType.FIRST)
-            output, _ = module(inputs, module.initial_state(_TRIAL_SIZE), first)
-        else:
-            output = module(inputs)
+        if not hasattr(module, "initial_state"):
+            return module(zeros)
+        first = torch.full((_TRIAL_SIZE,), StepType.FIRST)
+        output, _ = module(zeros, module.initial_state(_TRIAL_SIZE), first)
+        return output
+    except Exception as error:
+        given = map_structure(lambda s: f"{s.dtype} {['N', *s.shape]}".replace("'", ""), spec)
+        raise _error(
+            parameter,
+            f"builds a {type(module).__name__} that fails on its input, {given}, with "
+            f"{type(error).__name__}: {str(error).rstrip('.')}. Size its layers by the spec that "
+            "it is given. docs/extending/network.md says what a trunk receives.",
+        ) from error
+    finally:
         for part, mode in modes.items():
             part.training = mode
-        return output
 
 
 @contextlib.contextmanager

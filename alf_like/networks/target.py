@@ -21,7 +21,7 @@ class TargetNetwork(nn.Module):
 
     Args:
         training: Whether, during an update, its dropout acts and its batch norm uses the batch's
-            statistics, as those of `online` do. Otherwise it is always in evaluation mode.
+            statistics, as far as those of `online` do. Otherwise it is always in evaluation mode.
     """
 
     num_updates: Tensor
@@ -44,9 +44,10 @@ class TargetNetwork(nn.Module):
         self._period = period
         # Plain lists, so that `online` does not become a child of this module.
         self._parameter_pairs = list(zip(self.network.parameters(), online.parameters()))
+        self._module_pairs = list(zip(self.network.modules(), online.modules()))
         self._buffer_owners = [
             (mine, theirs, name)
-            for mine, theirs in zip(self.network.modules(), online.modules())
+            for mine, theirs in self._module_pairs
             for name, _ in mine.named_buffers(recurse=False)
             if mine is not theirs
         ]

@@ -172,7 +172,9 @@ class TorchSegment:
 
     def state_dict(self) -> dict[str, Any]:
         """A checkpoint must agree in the shapes of all tensors but those within a tuple."""
-        layout = dict.fromkeys([*self.parameters, *self._keys], torch.empty(0))
+        # Torch's state goes by position, and those that are spared weight decay come last.
+        names = ("undecayed/" * self.rule._spares(p) + n for n, p in self.parameters.items())
+        layout = dict.fromkeys([*names, *self._keys], torch.empty(0))
         return {self.rule._kind: layout, "state": (self._running.state(),)}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:

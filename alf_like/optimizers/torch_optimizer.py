@@ -65,8 +65,11 @@ class TorchOptimizer(Optimizer):
         sources = {key: hyperparameter.source for key, hyperparameter in self._followed().items()}
         return {key: _first_value(source) for key, source in sources.items() if source is not None}
 
+    def _spares(self, parameter: nn.Parameter) -> bool:
+        return parameter.ndim < 2 and not self.decay_biases_and_norms
+
     def _built(self, parameters: Sequence[nn.Parameter]) -> torch.optim.Optimizer:
-        spared = [p for p in parameters if p.ndim < 2 and not self.decay_biases_and_norms]
+        spared = [p for p in parameters if self._spares(p)]
         given: Any = list(parameters)
         if spared:
             decayed = [p for p in parameters if p.ndim >= 2]

@@ -250,6 +250,26 @@ class Empty(IntrinsicReward):
 
 
 @alf_like.configurable
+class Counted(Tally):
+    def observe(self, now, after):
+        pass
+
+    def reward(self, now, after):
+        return self.count.add_(1).expand_as(after.reward)
+
+
+def test_ppo_asks_for_the_bonus_once_for_each_unroll():
+    runs.train("run", on_toy("ppo", "Cue", delay=1) + bonus("ppo", "Counted"), num_iterations=2)
+    assert runs.saved("run")["weights"]["intrinsic_reward.count"] == 2
+
+
+@alf_like.configurable
+class Specless(One):
+    def __init__(self):
+        super().__init__()
+
+
+@alf_like.configurable
 class Wide(IntrinsicReward):
     def reward(self, now, after):
         return after.observation
@@ -282,6 +302,7 @@ class Weightless(One):
         ("Untrained", "Untrained has parameters, so it must define loss"),
         ("Averaged", r"Averaged.loss must .* not shape \(\)"),
         ("Weightless", "no parameter to train"),
+        ("Specless", "intrinsic_reward_ctor is called with two specs"),
         ("QNetwork", "intrinsic_reward_ctor built a QNetwork"),
     ],
 )

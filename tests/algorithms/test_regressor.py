@@ -1,5 +1,6 @@
 from pathlib import Path
 
+import gin
 import numpy as np
 import pytest
 import runs
@@ -80,6 +81,43 @@ def test_an_image_is_standardised_by_channel(shape, axes):
     regressor.observe_training_data(map(Batch, images.split(4), torch.rand(6).split(4)))
     assert_close(regressor.inputs[0].std.flatten(), images.float().std(axes, correction=0))
     assert regressor.predict(images).output.shape == (6,)
+
+
+def test_columns_that_float32_blurs_are_named(caplog):
+    spans = torch.tensor([1, 60, 1000, 1e7, 0]) * torch.linspace(0, 1, 50).double()[:, None]
+    inputs = (spans + torch.tensor([0, 1.7e9, 1.7e9, 1.7e9, 7])).float()
+    Regressor(TensorSpec((5,)), TensorSpec()).observe_training_data([Batch(inputs, inputs[:, 0])])
+    (message,) = caplog.messages
+    assert "columns [1, 2] of the inputs are too large" in message
+
+
+def test_a_loss_that_is_reduced_is_refused():
+    regressor = Regressor(TensorSpec((2,)), TensorSpec(), loss_fn=nn.L1Loss())
+    with pytest.raises(ConfigError, match=r"Regressor\.loss_fn.*reduction='none'"):
+        regressor.train_step(Batch(torch.zeros(4, 2), torch.zeros(4)))
+
+
+@alf_like.configurable
+def of_width(width, num_outputs):
+    return nn.Linear(width, num_outputs)
+
+
+@pytest.mark.parametrize(
+    "ctor",
+    [
+        lambda spec: nn.Linear(spec.numel, 1),
+        lambda space, num_outputs: nn.Linear(space.numel, num_outputs),
+        lambda num_species=3: nn.Linear(num_species, 1),
+        lambda: nn.LazyLinear(1),
+        of_width,
+    ],
+)
+def test_a_model_is_built_as_a_trunk_is(ctor):
+    gin.bind_parameter("of_width.width", 3)
+    try:
+        assert Regressor(TensorSpec((3,)), TensorSpec(), ctor).model.weight.shape == (1, 3)
+    finally:
+        gin.clear_config()
 
 
 def test_initial_weights_bring_their_statistics_along():

@@ -5,10 +5,12 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from alf_like.core import _rules
 from alf_like.core._table import Table
 from alf_like.core.nest import flatten
 from alf_like.core.specs import TensorSpec
 from alf_like.core.time_step import Experience, StepType, TimeStep, Window
+from alf_like.data._replay.epochs import Epochs
 from alf_like.data.replay_buffer import ReplayBuffer
 
 NUMBER, INDEX = TensorSpec(), TensorSpec((), "int64")
@@ -106,6 +108,17 @@ def test_whole_buffer_windows_train_on_each_step_once(
     assert trained_steps(batch) == real_steps(rows, num_envs)
     stored, trained = batch.observation["row"], batch.valid[:-1]
     assert torch.equal(stored[1:][trained], stored[:-1][trained] + 1)
+
+
+@pytest.mark.parametrize(("rules", "num_distinct"), [(2, 3), (3, 8)])
+def test_an_epochs_last_batch_is_filled_with_distinct_steps_that_do_not_count(rules, num_distinct):
+    buffer = filled([5], 2, 5, Window(1, bootstraps=False))
+    with _rules.following(rules):
+        epochs = Epochs(buffer, 8, torch.Generator().manual_seed(0))
+    (first_count, first), (count, last) = ((n, epochs.read()) for n in epochs.batches(1))
+    assert (first_count, count) == (8, 2) and not last.valid[:, 2:].any()
+    assert trained_steps(first) + trained_steps(last) == real_steps(range(5), 2)
+    assert len((2 * last.observation["row"] + last.time_step.env_id).unique()) == num_distinct
 
 
 def test_clearing_forgets_the_steps_but_keeps_the_history_for_the_next_ones():

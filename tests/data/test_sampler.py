@@ -144,13 +144,17 @@ def test_its_hyperparameter_follows_a_live_change():
 class CountingSampler(Sampler):
     count = 0
 
+    def start(self, buffer, batch_size):
+        self.rng = np.random.default_rng(0)
+
     def prepare(self, buffer):
-        self.count += 1
+        self.count += self.rng.random()
 
 
 def test_state_that_no_checkpoint_holds_is_named():
     runs.train("run", fitting("CountingSampler"), num_iterations=1)
     assert "The sampler's attribute 'count' changes in training" in runs.log("run")
+    assert re.search(r"'rng' changes .* the global np\.random", runs.log("run"))
 
 
 @alf_like.configurable
@@ -262,7 +266,7 @@ class Faulty(Sampler):
     [
         ("floats", r"Faulty.draw must .* int64 of shape \(200,\), not float32 of shape \(200,\)"),
         ("column", r"not int64 of shape \(200, 1\)"),
-        ("array", "starts_at takes a tensor of shares, .* not ndarray"),
+        ("array", "starts_at takes a tensor of shares, .* not ndarray.*from_numpy"),
         ("number", "Faulty.weights must .* not a float"),
         ("time_step", "Faulty.relabel must return an Experience"),
         ("short", r"'action' was int64 of shape \(2, 200\) and is now int64 of shape \(1, 200\)"),

@@ -85,7 +85,7 @@ def test_every_network_takes_a_norm_or_a_trunk(name):
     assert {key for key in normalized.state_dict() if ".norm." not in key} == plain
     own = NETWORKS[name](encoder_ctor=lambda spec: nn.Sequential(nn.Linear(3, 7), nn.Mish()))
     assert count(own, nn.Mish) == 1
-    with pytest.raises(ConfigError, match=rf"^{name}\.encoder_ctor is a built Linear.*lambda spec"):
+    with pytest.raises(ConfigError, match=rf"^{name}\.encoder_ctor .* a built Linear.*lambda spec"):
         NETWORKS[name](encoder_ctor=nn.Linear(3, 7))
 
 
@@ -182,6 +182,20 @@ def test_measuring_a_trunk_changes_no_state_and_no_random_stream():
     assert module.training and module.calls == 0 and not module.norm.running_mean.any()
 
 
+def test_a_setting_that_reaches_no_layer_of_a_network_is_warned_of(caplog):
+    encoder = partial(EncodingNetwork, norm="layer", dropout=0.1)
+    NETWORKS["CriticNetwork"](encoder_ctor=encoder)
+    assert not caplog.messages
+    NETWORKS["CriticNetwork"]((), encoder_ctor=encoder)
+    NETWORKS["QNetwork"]((), head_fc_layer_params=(4,), encoder_ctor=encoder)
+    ValueNetwork(TensorSpec((8, 8, 3), "uint8"), fc_layer_params=(), encoder_ctor=encoder)
+    assert [message.partition(" to act")[0] for message in caplog.messages] == [
+        "CriticNetwork has no layer for EncodingNetwork.norm or dropout",
+        "QNetwork has no layer for EncodingNetwork.norm or dropout",
+        "ValueNetwork has no layer for EncodingNetwork.dropout",
+    ]
+
+
 def test_lazy_layers_start_as_in_a_plain_module():
     def trunk():
         return nn.Sequential(nn.LazyLinear(4), nn.LazyBatchNorm1d(), nn.Dropout())
@@ -203,7 +217,7 @@ def test_lazy_layers_start_as_in_a_plain_module():
             r"fails on its input, float32 \[N, 3, 8, 8\]",
         ),
         ({"encoder_ctor": lambda: nn.Sequential(nn.Flatten(), nn.GRU(192, 2))}, "returns a tuple"),
-        ({"encoder_ctor": lambda spec: torch.relu}, "must return an nn.Module"),
+        ({"encoder_ctor": lambda spec: torch.relu}, "must build an nn.Module"),
         ({"encoder_ctor": nn.Linear}, "must take the input's spec, or nothing"),
         ({"encoder_ctor": nn.Flatten, "conv_layer_params": [(2, 3, 1)]}, "Unset conv_layer_params"),
         ({"encoder_ctor": lambda s: EncodingNetwork(s, None, (), norm="layer")}, "partial"),

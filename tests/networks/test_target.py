@@ -3,6 +3,7 @@ import torch
 from torch import nn
 from torch.testing import assert_close
 
+from alf_like._runtime.modes import TrainingMode
 from alf_like.networks import TargetNetwork
 
 
@@ -63,3 +64,11 @@ def test_a_target_that_trains_follows_its_parents_mode():
         assert torch.equal(parent[0](inputs), expected)
         assert (expected == 0).any() == mode
     assert not any(parameter.requires_grad for parameter in parent.parameters())
+
+
+def test_the_copy_of_a_frozen_module_rests_with_it():
+    online = nn.Sequential(nn.BatchNorm1d(2), nn.BatchNorm1d(2))
+    target = TargetNetwork(online, training=True)
+    with TrainingMode(nn.ModuleList([online, target]), resting=[online[0]]):
+        target(torch.randn(4, 2))
+    assert [norm.num_batches_tracked for norm in target.network] == [0, 1]

@@ -390,6 +390,13 @@ def test_phases_resume_exactly():
     assert_resumes_in_mid_epoch(text, [3, 12, 15], compile=True)
 
 
+def test_sparing_the_biases_cannot_change_on_a_resume():
+    text = f"{NUMBERED}{RMS_PROP}TwoLayers.optimizer = @TorchOptimizer()\n"
+    runs.train("run", text, num_iterations=1)
+    with pytest.raises(ConfigError, match=r"(?s)does not fit.*decay_biases_and_norms"):
+        runs.train("run", f"{text}TorchOptimizer.decay_biases_and_norms = False", num_iterations=2)
+
+
 @pytest.mark.slow
 def test_a_setting_that_needs_other_state_cannot_change_on_a_resume():
     text = f"{NUMBERED}{RMS_PROP}TwoLayers.optimizer = @TorchOptimizer()\n"

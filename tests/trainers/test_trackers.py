@@ -17,7 +17,9 @@ from toy_supervised import NUMBERED, interrupted_at
 from tracking import curves_of, in_mlflow, in_tensorboard, in_wandb, without_timings
 
 from alf_like import summary
+from alf_like._storage.record import RunRecord
 from alf_like._storage.scalars import ScalarFollower
+from alf_like.trainers._reporting.tracker_link import _config_of
 
 RL = f"""import suite
     {on_classic_control("a2c")}
@@ -72,6 +74,18 @@ def test_a_tracker_that_is_added_late_and_outlives_a_checkpoint_has_each_point_o
     assert without_timings(on_the_fake_server()) == without_timings(in_tensorboard("run"))
     assert [step for step, _ in on_the_fake_server()["throughput"]] == list(range(1, 13))
     assert "WARNING" not in runs.log("run")
+
+
+def test_arguments_within_a_value_have_keys_of_their_own():
+    text = f"""{RL}
+        ActorCriticAlgorithm.optimizer = @SplitOptimizer(parts=[%part])
+        part = @Part(optimizer=@SGD(lr=1.5), ndim=1)
+        ActorCriticAlgorithm.value_network_ctor = @ValueNetwork(lstm_hidden_size=2)"""
+    runs.train("run", text, num_iterations=1)
+    config = _config_of(RunRecord.read(Path("run")))
+    assert config["ActorCriticAlgorithm.optimizer.parts.0.optimizer"] == "@SGD(lr=1.5)"
+    assert config["ActorCriticAlgorithm.optimizer.parts.0.optimizer.lr"] == 1.5
+    assert config["ActorCriticAlgorithm.value_network_ctor.lstm_hidden_size"] == 2
 
 
 def test_the_points_of_an_unfinished_epoch_wait_for_its_end(fake_wandb):

@@ -16,7 +16,7 @@ def place_among(count: Tensor, shares: Tensor) -> Tensor:
     if not isinstance(shares, Tensor):
         raise ConfigError(
             "buffer.starts_at takes a tensor of shares, such as torch.rand(batch_size), not "
-            f"{type(shares).__name__}."
+            f"{type(shares).__name__}. With compiles = False, write torch.from_numpy(array)."
         )
     shares = shares.double()
     return (shares * count).floor().long() - (shares == 1).long()

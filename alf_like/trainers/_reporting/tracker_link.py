@@ -6,11 +6,12 @@ import math
 import secrets
 import threading
 import time
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from alf_like._config import gin_session
-from alf_like._config.statements import to_text
+from alf_like._config.statements import Reference, to_text
 from alf_like._process.child import Child, shut_down
 from alf_like._storage.files import replace_text, to_json
 from alf_like._storage.record import RunRecord
@@ -28,11 +29,18 @@ _STOP_SECONDS = 10.0  # What a run that is told to stop gives its tracker in all
 def _config_of(record: RunRecord) -> dict[str, Any]:
     values = gin_session.plain_values(record.default_bindings())
     values |= gin_session.plain_values(record.configuration())
-    return {
-        key: value if isinstance(value, int | float | str | None) else to_text(value)
-        for key, value in sorted(values.items())
-        if key not in record.idle
-    }
+    used = sorted(values.keys() - set(record.idle))
+    return dict(pair for key in used for pair in _flattened(key, values[key]))
+
+
+def _flattened(key: str, value: Any) -> Iterator[tuple[str, Any]]:
+    """The value, and then each argument within it, so that runs can be sorted by those."""
+    yield key, value if isinstance(value, int | float | str | None) else to_text(value)
+    parts: Any = value.called().arguments if isinstance(value, Reference) else ()
+    if isinstance(value, list):
+        parts = [(str(n), item) for n, item in enumerate(value) if isinstance(item, Reference)]
+    for name, part in parts:
+        yield from _flattened(f"{key}.{name}", part) if name else ()
 
 
 def _read_notes(root: Path) -> dict[str, Any]:

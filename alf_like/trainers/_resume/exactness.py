@@ -5,6 +5,7 @@ import logging
 from collections.abc import Callable, Iterable
 from typing import Any
 
+from alf_like._capture.guard.places import Generator
 from alf_like._capture.guard.python_state import Snapshot
 from alf_like._storage.saver import Saver
 from alf_like.trainers._parts import Parts
@@ -15,6 +16,7 @@ _log = logging.getLogger(__name__)
 
 _SCHEDULE_IT = "Use a scheduler, live.gin or a buffer in its place"
 _PUT_IT_BACK = "Have a callback's on_start put it back"
+_DRAW_GLOBALLY = "Draw from the global np.random or from torch, whose state is saved"
 _REMEDIES = {
     "algorithm": "Make it a buffer, or name it in declare_state",
     "data transformer": "Make it a buffer",
@@ -108,9 +110,9 @@ class Exactness:
         """What has changed in a place that no checkpoint holds, each with its remedy."""
         values = self._parts.agent.hyperparameters().items()
         by_hand = {f"the value of {tag}": _SCHEDULE_IT for tag, v in values if v._is_set_by_hand()}
-        return self._named(Snapshot.changes) | by_hand
+        return self._named(Snapshot.changes) | self._named(_drawn_from, _DRAW_GLOBALLY) | by_hand
 
-    def _named(self, find: Callable[[Snapshot], Iterable[str]]) -> dict[str, str]:
+    def _named(self, find: Callable[[Snapshot], Iterable[str]], remedy: str = "") -> dict[str, str]:
         agent = self._parts.agent
         saved = {*agent.declared_names(), *agent.algorithm.state_dict()}
         saved.update(agent.transformers.state_dict())
@@ -119,8 +121,13 @@ class Exactness:
             f"the {owner}'s attribute '{name}'": (
                 _PUT_IT_BACK
                 if name.endswith(("_hooks", ".assigned"))
-                else _REMEDIES.get(owner, _PUT_IT_BACK)
+                else remedy or _REMEDIES.get(owner, _PUT_IT_BACK)
             )
             for owner, snapshot in self._snapshots.items()
             for name in set(find(snapshot)) - saved
         }
+
+
+def _drawn_from(snapshot: Snapshot) -> list[str]:
+    generators = (place for place in snapshot.places if isinstance(place, Generator))
+    return [name for place in generators for name in place.changes()]
