@@ -1,9 +1,7 @@
 """Turns an observation into vectors: flattened, through convolutions, or through a user's trunk."""
 
-import contextlib
 import inspect
-import random
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from alf_like.core import _rules
+from alf_like.core._streams import isolated_streams
 from alf_like.core.errors import ConfigError
 from alf_like.core.nest import Nest, map_structure
 from alf_like.core.specs import TensorSpec, outer_shape
@@ -283,7 +282,7 @@ def _error(parameter: str, problem: str) -> ConfigError:
 
 
 def _num_features(module: nn.Module, spec: Nest, parameter: str) -> int:
-    with _keeping_random_streams():
+    with isolated_streams():
         output, name = _try(module, spec, parameter, on_a_copy=True), type(module).__name__
     if not isinstance(output, Tensor):
         raise _error(
@@ -326,14 +325,3 @@ def _try(module: Any, spec: Nest, parameter: str, on_a_copy: bool = False) -> An
     finally:
         for part, mode in modes.items():
             part.training = mode
-
-
-@contextlib.contextmanager
-def _keeping_random_streams() -> Iterator[None]:
-    python, numpy = random.getstate(), np.random.get_state()
-    try:
-        with torch.random.fork_rng(devices=[]):
-            yield
-    finally:
-        random.setstate(python)
-        np.random.set_state(numpy)

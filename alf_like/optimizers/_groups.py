@@ -213,7 +213,7 @@ class ParameterGroup:
 
     def _clipped(self, flat: Tensor, segment: Segment | TorchSegment, norm: Tensor) -> Tensor:
         """`flat` is the segment's share of a gradient, and `norm` is that of the whole."""
-        rule = self._main if segment.rule.gradient_clipping is None else segment.rule
+        rule = segment.rule if segment.rule._has_own_clipping else self._main
         limit = rule.gradient_clipping
         if limit is None or (not is_traced() and norm.item() <= limit):
             return flat

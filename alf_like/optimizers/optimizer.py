@@ -30,6 +30,7 @@ class Optimizer(nn.Module):
 
     _takes_many_counts = False  # Whether the state's `count` may be one for each number.
     _fixed: Collection[str] = ()  # Settings that assigning to would not change.
+    _defaulted: frozenset[str] = frozenset()  # Settings that only an algorithm's defaults gave.
 
     def __init__(
         self,
@@ -74,6 +75,8 @@ class Optimizer(nn.Module):
                 f"{type(self).__name__}.{key} cannot be assigned to. Pass {key}={value!r} to the "
                 "constructor of the optimizer that is to use it."
             )
+        if key == "gradient_clipping" and key in self._defaulted:
+            self._defaulted -= {key}
         rate = vars(self).get("_modules", {}).get("lr") if key == "lr" else None
         if rate is None or isinstance(value, nn.Module):
             return super().__setattr__(key, value)
@@ -81,6 +84,10 @@ class Optimizer(nn.Module):
             rate.source = checked(value, ScheduledWeight)
         except BadValue as problem:
             raise ConfigError(f"{type(self).__name__}.lr {problem}") from None
+
+    @property
+    def _has_own_clipping(self) -> bool:
+        return self.gradient_clipping is not None and "gradient_clipping" not in self._defaulted
 
     @property
     def _kind(self) -> str:

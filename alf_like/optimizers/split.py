@@ -80,8 +80,8 @@ class Part:
 class SplitOptimizer(Optimizer):
     """Each parameter goes to the first of `parts` that takes it, and otherwise to `rest`.
 
-    `rest` is `Adam()` by default. Its clipping also holds for each part that has none of its own,
-    and a global norm is that of the gradient of all parts together.
+    `rest` is `Adam()` by default. Its clipping also holds for each part that was given none,
+    whatever the algorithm's default. A global norm is that of the gradient of all parts together.
     """
 
     def __init__(self, parts: Sequence[Part], rest: Optimizer | None = None) -> None:
@@ -127,7 +127,8 @@ class SplitOptimizer(Optimizer):
                     ),
                     "SplitOptimizer.parts",
                 )
-            borrows = self.rest.gradient_clipping and part.optimizer.gradient_clipping is None
+            either = self.rest.gradient_clipping or part.optimizer.gradient_clipping
+            borrows = either and not part.optimizer._has_own_clipping
             clipping = ", clipped as the rest is" if borrows else ""
             title = f"{label}, for {part._conditions()}{clipping}: {part.optimizer}"
             shares.append(_Share(title, f"part {number}/", part.optimizer, chosen))

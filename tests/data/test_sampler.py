@@ -158,6 +158,21 @@ def test_state_that_no_checkpoint_holds_is_named():
 
 
 @alf_like.configurable
+class Rebinding(Sampler):
+    def start(self, buffer, batch_size):
+        self.register_buffer("count", torch.zeros(()))
+
+    def draw(self, buffer, batch_size):
+        self.count = self.count + 1
+        return super().draw(buffer, batch_size)
+
+
+def test_a_buffer_that_is_assigned_to_should_be_changed_in_place():
+    with pytest.raises(ConfigError, match=r"'count' of Rebinding; .* change it in place"):
+        runs.train("run", fitting("Rebinding"), num_iterations=20, compile=True)
+
+
+@alf_like.configurable
 class GreedySampler(Sampler):
     """Of two uniform draws, takes the one that last had the higher priority."""
 

@@ -10,6 +10,7 @@ from torch.testing import assert_close
 
 from alf_like import ConfigError
 from alf_like.algorithms import DqnAlgorithm, PPOAlgorithm, SacAlgorithm
+from alf_like.core._configurable import using_defaults
 from alf_like.core.specs import TensorSpec
 from alf_like.networks import QNetwork
 from alf_like.optimizers import SGD, Part, SplitOptimizer, TorchOptimizer
@@ -137,6 +138,21 @@ def test_parts_step_as_in_a_plain_loop_that_clips_them_all_together(model, own_l
         for optimizer in optimizers:
             optimizer.step()
     assert_close(model.state_dict(), theirs.state_dict())
+
+
+@pytest.mark.parametrize(
+    ("own", "rests", "moved"), [({}, 2.0, 2.0), ({}, None, 4.0), ({"gradient_clipping": 1}, 2.0, 1)]
+)
+def test_an_algorithms_default_clipping_is_not_a_parts_own(own, rests, moved):
+    layer = nn.Linear(1, 1)
+    start = layer.bias.item()
+    with using_defaults({"SGD.gradient_clipping": 1}):
+        part, rest = Part(SGD(1.0, **own), names="bias"), SGD(1.0, gradient_clipping=rests)
+    group = group_of(layer, part, rest=rest)
+    gradient = group.gradient(4 * layer(torch.zeros(1)).sum(), False)
+    with torch.no_grad():
+        group.apply(gradient, None)
+    assert start - layer.bias.item() == pytest.approx(moved)
 
 
 PPO = f"""{on_classic_control("ppo")}

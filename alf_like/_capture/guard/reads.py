@@ -116,7 +116,8 @@ class Reads:
                     self.changed = self.changed or (
                         f"it draws from Python's or NumPy's random numbers ({names[0]})"
                         if isinstance(place, places.Generator)
-                        else f"it changes the Python value {names[0]}; use a buffer"
+                        else f"it changes the Python value {names[0]}; use a buffer, and change it "
+                        "in place, as with copy_ or add_"
                     )
 
     def undo(self, repeated: Reads) -> None:

@@ -94,6 +94,7 @@ def _checking(
         except TypeError as error:
             raise TypeError(f"{owner}() {error}") from None
         given, defaults = bound.arguments, _defaults.get({})
+        named = set(given)
         for name, parameter in signature.parameters.items():
             key = f"{owner}.{name}"
             if parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD):
@@ -117,6 +118,8 @@ def _checking(
                     remedy = f"To pass the class, write @{owner} without parentheses."
                 raise ConfigError(f"{key} is not set. {remedy}", key)
         result = function(*bound.args, **bound.kwargs)
+        if hasattr(target, "_defaulted"):  # It asks which arguments came from `using_defaults`.
+            args[0]._defaulted |= given.keys() - named
         if is_class and not defaults and not is_traced():
             built.remember(function, args, kwargs)
         return result
