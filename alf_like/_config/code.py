@@ -41,6 +41,8 @@ def words_of(function: types.FunctionType) -> Iterator[tuple[str, Any]]:
             yield kind, step.argrepr.removeprefix("bool(").removesuffix(")")
         elif kind and kind != "operator" and step.argval is not None:
             yield kind, step.argval
+        elif step.opname.startswith(("LOAD_FAST", "CALL")):
+            yield "unknown", None  # What follows does not belong to the word before.
 
 
 def written_by(functions: Iterable[types.FunctionType]) -> set[str]:

@@ -10,6 +10,7 @@ import dataclasses
 import functools
 import hashlib
 import inspect
+import itertools
 import os
 import re
 import types
@@ -164,8 +165,12 @@ class Describer:
         variables = function.__globals__ | code.closure_of(function)
         written = written | code.written_by([function])
         read = [self._unless_of_run(*each) for each in code.defaults_of(function).items()]
-        for kind, value in code.words_of(function):
-            owner = read[-1] if read else None
+        for earlier, (kind, value) in itertools.pairwise(
+            [("unknown", None), *code.words_of(function)]
+        ):
+            owner = read[-1] if earlier[0] != "unknown" else None
+            if kind == "unknown":
+                continue
             if kind == "variable" and value in variables and value not in written:
                 read.append(self._unless_of_run(value, variables[value]))
             elif kind == "attribute" and _has_field(owner, value):  # Of `args.size`, only that.

@@ -45,6 +45,7 @@ def recorded(code, value):
         "import types; m = types.ModuleType('m'); m.SIZE = X; x = lambda: make(m.SIZE)",
         "class Box:\n  def __init__(self): self._v = X\nbox = Box(); x = lambda: make(box)",
         "class T:\n  def to_numpy(self): return np.full(2, X)\nt = T(); x = lambda: make(t)",
+        "args = argparse.Namespace(size=1, rate=X); x = lambda spec: make(args, spec.size)",
         "seed = 7 + X; x = lambda: make(seed)",
         "def helper(): return X\nx = lambda: helper()",
         "SIZES = [X]\nclass x:\n  def f(self): return SIZES",

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from alf_like._config.statements import map_leaves, to_text
+from alf_like._config.statements import UNNAMED, Reference, map_leaves, to_text
 from alf_like._storage.journal import Journal
 from alf_like._storage.record import RunRecord
 from alf_like._storage.run_folder import read_status
@@ -75,7 +75,9 @@ class Run:
             "text_table.path",
             "torch_dataset.train",
         )
-        return " ".join(t.strip("'@") for t in (name, *filter(None, map(self.bound.get, sources))))
+        return " ".join(
+            t.strip("'@\"") for t in (name, *filter(None, map(self.bound.get, sources)))
+        )
 
     def score(self, metric: str) -> float:
         """At its end or, for one that has not finished, so far."""
@@ -106,9 +108,11 @@ def read_runs(roots: Sequence[str]) -> tuple[list[Run], list[str]]:
     return runs, notes
 
 
-def _text(value: Any) -> str:
-    """0.0 is no other setting than 0."""
-    return to_text(map_leaves(lambda x: int(x) if type(x) is float and x % 1 == 0 else x, value))
+def _shown(leaf: Any) -> Any:
+    """0.0 is no other setting than 0, and an object without a name goes by its description."""
+    if isinstance(leaf, Reference) and leaf.name == UNNAMED and leaf.arguments:
+        return leaf.arguments[0][1]
+    return int(leaf) if type(leaf) is float and leaf % 1 == 0 else leaf
 
 
 def _read(folder: Path, name: str) -> Run:
@@ -116,7 +120,8 @@ def _read(folder: Path, name: str) -> Run:
     if record is None:
         raise ConfigError(status.get("error") or "its run.json is damaged.")
     bound, defaults = (
-        {key: _text(value) for key, value in values.items()} for values in record.values()
+        {key: to_text(map_leaves(_shown, value)) for key, value in values.items()}
+        for values in record.values()
     )
     bound = {k: text for k, text in bound.items() if k not in INCIDENTAL and k not in record.idle}
     changes = [
