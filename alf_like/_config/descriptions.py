@@ -166,7 +166,7 @@ class Describer:
         written = written | code.written_by([function])
         read = [self._unless_of_run(*each) for each in code.defaults_of(function).items()]
         for earlier, (kind, value) in itertools.pairwise(
-            [("unknown", None), *code.words_of(function)]
+            [("unknown", ""), *code.words_of(function)]
         ):
             owner = read[-1] if earlier[0] != "unknown" else None
             if kind == "unknown":
