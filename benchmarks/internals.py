@@ -28,7 +28,7 @@ def actor_traffic(trainer):
     from alf_like._distributed.actors.worker import packed
 
     source = trainer._parts.stage.collector.source
-    unrolls = source._settings.publish_interval
+    unrolls = source._interval
     return unrolls, len(packed(trainer._parts.agent)), unrolls * stored_bytes(source.latest)
 
 
