@@ -92,7 +92,7 @@ def implied_imports(configuration: Configuration) -> dict[str, str]:
     found = {}
     for name in (name for name in names if "." in name and gin_names.is_loaded(name)):
         module, selector = name.rpartition(".")[0], gin_names.lookup(name).selector
-        is_users = not selector.startswith(("alf_like.", "torch.", imported.PREFIX))
+        is_users = not gin_names.is_built_in(selector) and not imported.written_path(selector)
         if is_users and module in sys.modules and module != "__main__":
             found[module] = ""
     return found | configuration.imports

@@ -28,9 +28,10 @@ def _steps(code: types.CodeType) -> Iterator[dis.Instruction]:
     for step in dis.get_instructions(code):
         if isinstance(step.argval, types.CodeType):
             yield from _steps(step.argval)
+        elif step.opname == "KW_NAMES":  # Python 3.11 does not look its value up.
+            yield step._replace(argval=code.co_consts[step.arg or 0])
         else:
-            is_hidden = step.opname == "KW_NAMES" and step.arg is not None  # In Python 3.11.
-            yield step._replace(argval=code.co_consts[step.arg or 0]) if is_hidden else step
+            yield step
 
 
 def words_of(function: types.FunctionType) -> Iterator[tuple[str, Any]]:

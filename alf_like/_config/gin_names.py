@@ -99,7 +99,7 @@ def has_object(description: str) -> bool:
     return f"@{description}" in _objects
 
 
-def _from_python(description: str) -> Any:
+def object_of(description: str) -> Any:
     if not has_object(description):
         raise ConfigError(
             f"the run was given `{description}` in Python, which has no name to import it by. "
@@ -127,14 +127,14 @@ def lookup(name: str) -> Any:
     if name in _objects:
         return imported.record_of(_objects[name], name)
     if name == UNNAMED:
-        return imported.record_of(_from_python, name)
+        return imported.record_of(object_of, name)
     module = BUILT_IN.get(name.rpartition(".")[2])
     if module is not None and module not in sys.modules:
         importlib.import_module(module)
     registry = gin.config._REGISTRY
     selectors = registry.matching_selectors(name)
     # A user's name wins, so that a new built-in name cannot break an existing file.
-    selectors = [s for s in selectors if not s.startswith(("alf_like.", "torch."))] or selectors
+    selectors = [s for s in selectors if not is_built_in(s)] or selectors
     if len(selectors) == 1:
         return registry[selectors[0]]
     if selectors:
@@ -153,16 +153,20 @@ def lookup(name: str) -> Any:
     raise ConfigError(f"unknown name '{name}'.{advice}")
 
 
+def is_built_in(selector: str) -> bool:
+    """Some of torch's functions are registered with ours."""
+    return selector.startswith(("alf_like.", "torch."))
+
+
 def is_of_script(name: str) -> bool:
     """Whether another process could not import what the name stands for."""
     record = lookup(name)
-    is_built_in = record.selector.startswith(("alf_like.", "torch."))
-    return not is_built_in and imported.is_of_script(record.wrapped)
+    return not is_built_in(record.selector) and imported.is_of_script(record.wrapped)
 
 
 def short_name(record: Any) -> str:
     """The name to write in a file."""
-    if record.wrapped is _from_python:
+    if record.wrapped is object_of:
         return UNNAMED
     if path := imported.written_path(record.selector):
         return path

@@ -59,15 +59,22 @@ def _alone() -> Iterator[None]:
         )
     try:
         yield
+    finally:
+        _lock.release()
+
+
+@contextlib.contextmanager
+def _picklable_errors() -> Iterator[None]:
+    """Gin wraps an error in a class that a pool of processes could not send back."""
+    try:
+        yield
     except Exception as error:
-        original: Any = error  # Gin wraps an error in a class that a pool could not send back.
+        original: Any = error
         while "ExceptionProxy" in type(original).__init__.__qualname__ and original.__context__:
             original = original.__context__
         if original is not error:
             type(error).__reduce__ = original.__reduce__  # type: ignore[method-assign]
         raise
-    finally:
-        _lock.release()
 
 
 @contextlib.contextmanager
@@ -84,7 +91,7 @@ def activated(
     With `loaded_names_only`, bindings that would import more of alf_like are left out. With
     `on_top`, what has been bound stays.
     """
-    with _alone(), _own_tables(configuration, on_top) as outer:
+    with _alone(), _picklable_errors(), _own_tables(configuration, on_top) as outer:
         try:
             with (
                 gin.unlock_config(),

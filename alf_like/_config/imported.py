@@ -11,7 +11,7 @@ import gin
 from alf_like.core.errors import ConfigError, _suggest
 
 # Their selectors have no dots after this, so that `Adam` never matches `torch.optim.Adam`.
-PREFIX = "_imported."
+_PREFIX = "_imported."
 SPAWNED_SCRIPT = "__mp_main__"  # The module of a script, in a pool of spawned processes.
 _paths: dict[str, str] = {}
 
@@ -58,9 +58,7 @@ def path_of(value: Any) -> str | None:
     for outer in (".".join(parts[:length]) for length in range(1, len(parts) + 1)):
         for inner in (name.rpartition(".")[2], name):
             found: Any = sys.modules.get(outer)
-            for step in inner.split(
-                "."
-            ):  # Not `getattr`, which a lazy module answers by importing.
+            for step in inner.split("."):  # A lazy module would answer `getattr` by importing.
                 found = getattr(found, "__dict__", {}).get(step)
             if found is value and all(map(str.isidentifier, outer.split("."))):
                 return f"{outer}.{inner}"
@@ -81,7 +79,7 @@ def record_of(value: Any, path: str) -> Any:
     if is_decorated(value):
         return gin.config._inverse_lookup(value)
     path = path if is_of_script(value) else path_of(value) or path
-    selector, name = PREFIX + path.replace(".", "__"), path.rpartition(".")[2]
+    selector, name = _PREFIX + path.replace(".", "__"), path.rpartition(".")[2]
     if getattr(gin.config._REGISTRY.get(selector), "wrapped", None) is not value:
         _paths[selector] = path
         record = gin.config.Configurable(value, value, name, None, None, None, None, selector)

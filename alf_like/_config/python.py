@@ -25,7 +25,6 @@ from alf_like._config.statements import (
     Configuration,
     Given,
     Reference,
-    references,
 )
 from alf_like.core._configurable import built
 from alf_like.core.errors import ConfigError
@@ -51,8 +50,8 @@ def edited_classes(bindings: Sequence[Binding], digests: Mapping[str, str], seed
     for binding in bindings:
         for name in filter(gin_names.is_of_script, set(binding.names) - {UNNAMED}):
             describe(gin_names.lookup(name).wrapped)
-        for each in (each for each in references(binding.value) if each.name == UNNAMED):
-            describe(gin_names.lookup(UNNAMED).wrapped(each.arguments[0][1]))
+        for description in binding.descriptions:
+            describe(gin_names.object_of(description))
     return [name for name, now in describe.digests.items() if digests.get(name, now) != now]
 
 
@@ -73,7 +72,7 @@ class _Recorder:
     def bind(self, name: str, parameter: str, value: Any) -> None:
         key = f"{name}.{parameter}"
         _check(self._record(name), parameter, value)
-        if key in SPREAD and type(value) is functools.partial and self._spread(value.func, value):
+        if key in SPREAD and type(value) is functools.partial and self._spread(value):
             value = value.func
         self._instances, self._is_callback = [], key == _CALLBACKS
         statement = self._statement(value, 0)
@@ -82,9 +81,9 @@ class _Recorder:
             given = None  # By its name it takes the bindings of its arguments.
         self.result.bindings.append(Binding("", name, parameter, statement, IN_PYTHON, given))
 
-    def _spread(self, function: Any, partial: functools.partial[Any]) -> bool:
-        args, kwargs = built.by_name(function, partial.args, partial.keywords)
-        if args or (name := self._name(function)) is None:
+    def _spread(self, partial: functools.partial[Any]) -> bool:
+        args, kwargs = built.by_name(partial.func, partial.args, partial.keywords)
+        if args or (name := self._name(partial.func)) is None:
             return False
         for parameter, value in kwargs.items():
             self.bind(name, parameter, value)
@@ -158,7 +157,7 @@ class _Recorder:
             return None
         record = imported.record_of(value, path)
         name = gin_names.short_name(record)
-        if record.selector.startswith(("alf_like.", "torch.")):
+        if gin_names.is_built_in(record.selector):
             return name
         if not is_own:
             self._note_module(value.__module__, imported.is_decorated(value))

@@ -87,6 +87,11 @@ class Binding:
         """Of what it configures, and of all that it refers to."""
         return [self.name] * bool(self.parameter) + [each.name for each in references(self.value)]
 
+    @property
+    def descriptions(self) -> list[str]:
+        """Of the objects without a name that it refers to."""
+        return [each.arguments[0][1] for each in references(self.value) if each.name == UNNAMED]
+
     def __str__(self) -> str:
         return f"{self.key} = {to_text(self.value)}"
 

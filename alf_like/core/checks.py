@@ -64,13 +64,6 @@ def checked(value: Any, annotation: Any) -> Any:
 
     An annotation that is missing (None) or not understood accepts anything.
     """
-    if (
-        inspect.isclass(value)
-        and hasattr(value, "forward")
-        and "Tensor], torch.Tensor]" in str(annotation)
-    ):
-        name = value.__name__
-        raise BadValue(f"takes a function or a built module, not the class {name}. Write {name}().")
     try:
         return _fit(value, annotation)
     except _WrongType:
@@ -140,12 +133,24 @@ def _derives_from(kind: type, ours: type) -> bool:
     )
 
 
+def _refuse_class_of_module(value: Any, signature: tuple[Any, ...]) -> None:
+    """Where a function of tensors is expected, `nn.Tanh` is callable but is none."""
+    takes, gives = signature or ([], None)
+    is_of_tensors = (
+        getattr(gives, "__name__", "") == "Tensor" and takes != ... and gives in takes[-1:]
+    )
+    if is_of_tensors and inspect.isclass(value) and hasattr(value, "forward"):
+        name = value.__name__
+        raise BadValue(f"takes a function or a built module, not the class {name}. Write {name}().")
+
+
 def _accepts(value: Any, origin: Any, arguments: tuple[Any, ...]) -> bool:
     if origin is Literal:
         return any(type(value) is type(choice) and value == choice for choice in arguments)
     if origin is collections.abc.Callable:
         product = arguments[-1] if arguments else None
         if not _is_ours(product):
+            _refuse_class_of_module(value, arguments)
             return callable(value)
         if inspect.isclass(value):
             return _derives_from(value, typing.cast(type, product))

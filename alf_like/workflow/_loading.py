@@ -19,7 +19,6 @@ from alf_like._config.statements import (
     Binding,
     Configuration,
     Reference,
-    references,
     to_text,
 )
 from alf_like._runtime.agent import Agent, saved_interface
@@ -90,15 +89,15 @@ def loaded_run(
             "predict command, or alf_like.load_model."
         )
     record = RunRecord(**checkpoint.manifest["run"])
-    with isolated_streams():  # The user's modules may draw or seed as they are imported.
-        overlay = checkpoint.manifest["overlay"]
-        configuration = _configuration(root, record, overlay, given or Configuration())
+    overlay = checkpoint.manifest["overlay"]
+    configuration = _configuration(root, record, overlay, given or Configuration())
+    # The user's modules may draw or seed as they are imported.
     with isolated_streams(), _rules.following(record.rules), gin_session.activated(configuration):
         config = TrainerConfig()  # type: ignore[call-arg]
         with isolated_streams(seed=0):
             agent = config._agent(interface, torch.device("cpu"))
         own = [b for b in configuration.bindings if is_of_agent(b, configuration.bindings)]
-        if any(UNNAMED in binding.names for binding in own):
+        if any(binding.descriptions for binding in own):
             agent = copy.deepcopy(agent)  # It may hold a module that the script has built.
         for name in edited_classes(own, record.code, record.seed) if record.code else ():
             _log.warning("%s, or a variable that it reads, has changed since it was trained.", name)
@@ -129,8 +128,7 @@ def _configuration(
     replaced = [
         b for b in needed if b.key in keys or (_ALGORITHM in keys and b.key != _TRANSFORMERS)
     ]
-    with gin_session.activated(dataclasses.replace(stored, bindings=[])):
-        missing = [b for b in own if b not in replaced and not _is_at_hand(b)]
+    missing = _not_at_hand([binding for binding in own if binding not in replaced], stored)
     if lacking := [binding for binding in missing if binding in needed]:
         argument = "data_transformer_ctor" if lacking[0].key == _TRANSFORMERS else "algorithm"
         raise ConfigError(
@@ -153,9 +151,17 @@ def _configuration(
     return configuration
 
 
-def _is_at_hand(binding: Binding) -> bool:
-    unnamed = [each.arguments[0][1] for each in references(binding.value) if each.name == UNNAMED]
-    return all(map(gin_names.exists, binding.names)) and all(map(gin_names.has_object, unnamed))
+def _not_at_hand(bindings: list[Binding], stored: Configuration) -> list[Binding]:
+    """Those that name something which is missing even with the imports of `stored`."""
+    if not bindings:
+        return []
+    with isolated_streams(), gin_session.activated(dataclasses.replace(stored, bindings=[])):
+        return [
+            binding
+            for binding in bindings
+            if not all(map(gin_names.exists, binding.names))
+            or not all(map(gin_names.has_object, binding.descriptions))
+        ]
 
 
 def _warn_of_differences(stored: list[Binding], given: list[Binding]) -> None:
