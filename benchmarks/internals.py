@@ -62,7 +62,7 @@ def wrap_parts(wrap):
 
 def matrix_kernel():
     """The C function with which compiled updates multiply matrices."""
-    from alf_like._capture.cpu.program import matmul
+    from alf_like._capture.cpu.products import matmul
 
     return matmul()
 

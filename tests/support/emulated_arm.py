@@ -52,7 +52,7 @@ class Emulator:
             file.truncate(MEMORY_BYTES)
             self.memory = torch.frombuffer(mmap.mmap(file.fileno(), 0), dtype=torch.uint8)
         libc = subprocess.check_output([GCC, "-print-file-name=libc.so.6"], text=True).strip()
-        matmul = self.build(program._bundled("matmul.cpp"), fuses_multiply_add=True)
+        matmul = self.build(library.bundled("matmul.cpp"), fuses_multiply_add=True)
         command = ["qemu-aarch64", "-cpu", "max", "-L", Path(libc).resolve().parents[1]]
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
         self.process = subprocess.Popen([*command, server, memory, matmul], **pipes)
@@ -109,7 +109,7 @@ def on_arm(with_an_empty_cache):
     with tempfile.TemporaryDirectory() as folder, pytest.MonkeyPatch.context() as patch:
         emulator = Emulator(Path(folder))
         patch.setattr(program, "load", functools.partial(Library, emulator))
-        patch.setattr(program, "matmul", lambda: None)  # The emulator has its own.
+        patch.setattr(program, "runtime", lambda: None)  # The emulator has its own.
         patch.setattr(program.Program, "__init__", link)
         with emulator.process:
             yield

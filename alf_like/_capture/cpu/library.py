@@ -17,6 +17,7 @@ import secrets
 import shutil
 import subprocess
 import tempfile
+from importlib import resources
 from pathlib import Path
 
 from alf_like._process.signals import blocking_signals
@@ -33,6 +34,11 @@ _FLAGS = (
     *("-fno-math-errno", "-fno-trapping-math", "-fno-strict-aliasing", "-fwrapv"),
     "-fno-exceptions",
 )
+
+
+def bundled(name: str) -> str:
+    """A C++ file of this package."""
+    return resources.files(__package__).joinpath(name).read_text(encoding="utf-8")
 
 
 def _compiler() -> tuple[str, ...]:

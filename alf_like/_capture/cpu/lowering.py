@@ -2,7 +2,6 @@
 
 import dataclasses
 import math
-import platform
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -10,6 +9,7 @@ import torch
 
 from alf_like._capture.cpu.elementwise import NAMES, elementwise
 from alf_like._capture.cpu.elementwise import lower as lower_elementwise
+from alf_like._capture.cpu.products import product
 from alf_like._capture.cpu.statements import (
     C_TYPES,
     Check,
@@ -25,8 +25,6 @@ from alf_like._capture.refusals import REQUIRE
 from alf_like._capture.trace import Call, View, views_in
 
 # Sizes from which torch's own kernels are the better ones.
-_LARGE_PRODUCT = 2**28  # Multiplications.
-_PRODUCT_FOR_THREADS = 2**22
 _LOOP_FOR_THREADS = 2**20  # Elements.
 _LONGEST_PLAIN_SUM = 4096  # Across rows, torch keeps more precision than a running sum does.
 _MOST_ACTIONS_ON_STACK = 2**15
@@ -93,39 +91,15 @@ def _walk(name: str, call: Call) -> Statement:
         f"p{views.index(v)}" if isinstance(v, View) else literal(v, torch.float64) for v in values
     )
     body = f"{name}<{', '.join(map(str, shape))}>({', '.join(arguments)});"
-    return Routine(body, views, call.reads, call.writes)
+    return Routine(body, views, call.reads, call.writes, "tree.h")
 
 
 # Matrix products.
 
 
-def _product(out: View, left: View, right: View, start: View | None = None) -> _Statements:
-    """`out = start + left @ right`, with or without a batch axis."""
-    has_better_blas = torch.get_num_threads() > 1 or platform.machine() != "x86_64"
-    limit = _PRODUCT_FOR_THREADS if has_better_blas else _LARGE_PRODUCT
-    if out.dtype != torch.float32 or math.prod(out.shape[-2:]) * left.shape[-1] >= limit:
-        raise Unsupported
-    if left.shape[-1] == 1:  # An outer product, which can be fused with what follows it.
-        template = "{left} * {right}" + (" + {start}" if start else "")
-        yield elementwise(out, template, left=left, right=right, start=start)
-        return
-    batch = out.shape[:-2] or (1,)
-    operands = (left, right, (start or out).expand(out.shape), out)
-    views = [view.expand(batch + view.shape[-2:]) for view in operands]
-    strides = ", ".join(str(stride) for view in views for stride in view.strides[1:])
-    pointers = [f"p{n} + i * {view.strides[0]}" for n, view in enumerate(views)]
-    pointers[2] = pointers[2] if start else "0"
-    (rows, columns), depth = out.shape[-2:], left.shape[-1]
-    body = (
-        f"static const long strides[] = {{{strides}}};\nfor (long i = 0; i < {batch[0]}; i++) "
-        f"matmul({rows}, {columns}, {depth}, {', '.join(pointers)}, strides);"
-    )
-    yield Routine(body, views, views[: 3 if start else 2], views[3:])
-
-
 @_rule("mm", "bmm")
 def _mm(out: View, self: View, mat2: View, **_: Any) -> _Statements:
-    return _product(out, self, mat2)
+    return product(out, self, mat2)
 
 
 @_rule("addmm", "baddbmm")
@@ -133,7 +107,7 @@ def _addmm(out: View, self: View, beta: float, alpha: float, **factors: Any) -> 
     if (beta, alpha) != (1, 1) or out.buffer is self.buffer:
         raise Unsupported
     left, right = (factors[name] for name in sorted(factors)[:2])
-    return _product(out, left, right, self)
+    return product(out, left, right, self)
 
 
 # Reductions.
@@ -357,11 +331,10 @@ def _scatter_add(out: View, self: View, dim: int, index: View, src: View) -> _St
     yield Scatter(table, "{table}[{0}] += {1}", (offsets.out, values), table)
 
 
-@_rule("index_add")
-def _index_add(
-    out: View, self: View, dim: int, index: View, source: View, alpha: float
+def _write_along(
+    out: View, self: View, dim: int, index: View, source: View, sign: str
 ) -> _Statements:
-    if alpha != 1 or out.dtype == torch.bool or index.ndim != 1 or not out.ndim:
+    if index.ndim != 1 or not out.ndim or source.ndim != out.ndim:
         raise Unsupported
     dim %= out.ndim
     offsets = _offsets(index.shape, "checked", (index, out.axes[dim]))
@@ -371,4 +344,20 @@ def _index_add(
     if out != self:
         yield _copy(out, self)
     yield offsets
-    yield Scatter(table, "{table}[{0}] += {1}", (offsets.out.with_axes(axes), source), table)
+    yield Scatter(
+        table, f"{{table}}[{{0}}] {sign} {{1}}", (offsets.out.with_axes(axes), source), table
+    )
+
+
+@_rule("index_add")
+def _index_add(
+    out: View, self: View, dim: int, index: View, source: View, alpha: float
+) -> _Statements:
+    if alpha != 1 or out.dtype == torch.bool:
+        raise Unsupported
+    return _write_along(out, self, dim, index, source, "+=")
+
+
+@_rule("index_copy")
+def _index_copy(out: View, self: View, dim: int, index: View, source: View) -> _Statements:
+    return _write_along(out, self, dim, index, source, "=")

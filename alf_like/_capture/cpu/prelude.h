@@ -7,7 +7,6 @@ typedef __INT32_TYPE__ int32;
 typedef __INT64_TYPE__ int64;
 typedef float float32;
 typedef double float64;
-typedef void (*Matmul)(long, long, long, float *, float *, float *, float *, const long *);
 
 #define INLINE static inline __attribute__((always_inline))
 #define KERNEL static __attribute__((noinline)) int

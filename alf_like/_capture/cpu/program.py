@@ -4,7 +4,6 @@ import ctypes
 import functools
 import itertools
 from collections.abc import Callable, Sequence
-from importlib import resources
 from typing import Any
 
 import torch
@@ -12,23 +11,15 @@ from torch import Tensor
 
 from alf_like._capture.cpu import lowering, schedule
 from alf_like._capture.cpu.kernels import write
-from alf_like._capture.cpu.library import load
+from alf_like._capture.cpu.library import bundled, load
+from alf_like._capture.cpu.products import runtime
 from alf_like._capture.cpu.schedule import Kernel
-from alf_like._capture.cpu.statements import C_TYPES, Check
+from alf_like._capture.cpu.statements import C_TYPES, Check, Routine
 from alf_like._capture.trace import Buffer, Call, Trace, View, with_tensors
 
 
 class GraphFault(Exception):
     """A compiled graph stopped where torch would have raised an error."""
-
-
-def _bundled(name: str) -> str:
-    return resources.files(__package__).joinpath(name).read_text(encoding="utf-8")
-
-
-@functools.cache
-def matmul() -> Any:
-    return load(_bundled("matmul.cpp"), fuses_multiply_add=True).matmul
 
 
 class Program:
@@ -52,10 +43,10 @@ class Program:
             members: Any = list(run)
             parts += [k.statements[0] for k in members] if is_torch else [self._segment(members)]
         self.left_to_torch = [part.operation for part in parts if isinstance(part, Call)]
-        searches = any(call.operation.namespace == "alf_like" for call in trace.calls)
-        library = load(self._source(["prelude.h", *["tree.h"] * searches], parts))
+        headers = {each.header for each in statements if isinstance(each, Routine) and each.header}
+        library = load(self._source(["prelude.h", "runtime.h", *sorted(headers)], parts))
         storages: Any = [self._arena, *(buffer.storage for buffer in self._lasting)]
-        addresses = [ctypes.cast(matmul(), ctypes.c_void_p), *(s.data_ptr() for s in storages)]
+        addresses = [runtime(), *(s.data_ptr() for s in storages)]
         table = (ctypes.c_void_p * len(addresses))(*addresses)
         self._steps = [
             self._torch_step(part)
@@ -93,9 +84,11 @@ class Program:
                 continue
             body, views = write(kernel)
             parameters = "".join(f", {C_TYPES[v.dtype]} *p{n}" for n, v in enumerate(views))
-            function = f"(Matmul matmul{parameters}) {{\nint fault = 0;\n{body}\nreturn fault;\n}}"
+            function = (
+                f"(Runtime runtime{parameters}) {{\nint fault = 0;\n{body}\nreturn fault;\n}}"
+            )
             name = self._functions.setdefault(function, f"kernel{len(self._functions)}")
-            call = f"{name}((Matmul)memory[0], {', '.join(map(self._pointer, views))})"
+            call = f"{name}((Runtime)memory[0], {', '.join(map(self._pointer, views))})"
             lines.append(f"if ({call}) return 1;" if "fault" in body else f"{call};")
         return "\n".join(lines)
 
@@ -106,7 +99,7 @@ class Program:
             for number, part in enumerate(parts)
             if isinstance(part, str)
         )
-        return "\n\n".join([*map(_bundled, headers), *kernels, *segments])
+        return "\n\n".join([*map(bundled, headers), *kernels, *segments])
 
     def _torch_step(self, call: Call) -> Callable[[], None]:
         args, kwargs = with_tensors((call.args, call.kwargs), self._tensor)

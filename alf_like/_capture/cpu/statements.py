@@ -84,12 +84,13 @@ class Reduce(Map):
 
 @dataclasses.dataclass(frozen=True)
 class Routine:
-    """C++ that calls `matmul.cpp` or `tree.h`. In it `p0`, `p1`, ... point to `views`."""
+    """C++ that calls `runtime` or a bundled `header`. In it `p0`, `p1`, ... point to `views`."""
 
     body: str
     views: list[View]
     reads: list[View]
     writes: list[View]
+    header: str | None = None
 
 
 class Check(Call):

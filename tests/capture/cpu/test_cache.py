@@ -11,7 +11,7 @@ import runs
 import torch
 from graphs import compiled
 
-from alf_like._capture.cpu import library, program
+from alf_like._capture.cpu import library, products
 
 GIN = """
 import my_loss
@@ -35,7 +35,7 @@ def error(target, prediction):
 
 @pytest.fixture
 def cache(tmp_path, monkeypatch):
-    program.matmul()
+    products.matmul()
     monkeypatch.setenv("ALF_LIKE_CACHE_DIR", str(tmp_path / "cache"))
     return tmp_path / "cache"
 

@@ -11,12 +11,12 @@ from graphs import assert_matches_torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from alf_like._capture.cpu import library, program
+from alf_like._capture.cpu import library
 
 
 @functools.cache
 def kernel(lanes):
-    source = f"#define LANES {lanes}\n{program._bundled('matmul.cpp')}"
+    source = f"#define LANES {lanes}\n{library.bundled('matmul.cpp')}"
     return library.load(source, fuses_multiply_add=True).matmul
 
 
