@@ -2,15 +2,17 @@
 PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
-SBX_VENV := .venv-sbx
+# Each has an environment of its own for the benchmarks, which `make sbx` and so on set up.
+PEERS := sbx rltools rejax
 SETUP := pyproject.toml setup.py constraints.txt
 # The tests start many processes, each of which would compile the package again.
 unexport PYTHONDONTWRITEBYTECODE
 # With --no-compile, only the modules that are used get compiled.
 INSTALL := $(BIN)/python -m pip install --quiet --no-compile --constraint constraints.txt --editable
 # What `make benchmark` runs, for hours. `make benchmark SUITES=speed` runs one.
-SUITES := speed off_policy_speed search_speed replay_size collection learning muzero atari epoch_speed \
-	supervised scaling probes sweeps examples hypernetwork segmentation graph_scaling
+SUITES := speed whole_loop off_policy_speed search_speed replay_size collection \
+	learning muzero atari epoch_speed supervised scaling probes sweeps examples hypernetwork \
+	segmentation graph_scaling
 # What `make portability` tries. OLDEST also gets the oldest versions of the other packages.
 OLDEST := py3.12-torch2.10
 NEWEST := py3.13-torch2.14
@@ -26,7 +28,7 @@ NO_SIMULATOR := not (mujoco or box2d or atari or Breakout or envpool)
 DEPENDENCY_TESTS := tests/storage tests/data/sources tests/segmentation tests/workflow tests/bin \
 	$(patsubst %,tests/environments/test_%.py,creating spaces time_steps workers)
 
-.PHONY: train test test-all conformance gpu-check lint reference benchmark sbx
+.PHONY: train test test-all conformance gpu-check lint reference benchmark $(PEERS)
 .PHONY: portability test-oldest-packages test-clang test-arm wheel
 .PRECIOUS: $(ENVS)/py%/bin/python
 
@@ -84,16 +86,16 @@ lint: $(VENV)/.installed-dev
 reference: $(VENV)/.installed-dev
 	$(BIN)/python docs/make_reference.py > docs/reference/gin_names.md
 
-benchmark: $(VENV)/.installed-benchmark sbx
+benchmark: $(VENV)/.installed-benchmark $(PEERS)
 	$(BIN)/python -m pip install --quiet --no-deps mlxtend==0.25.0 scattertext==0.2.2 stardist==0.9.2
 	failed=0; for suite in $(SUITES); do $(BIN)/python -m benchmarks $$suite || failed=1; done; \
 	$(BIN)/python -m benchmarks docs && exit $$failed
 
-sbx: $(SBX_VENV)/.installed
+$(PEERS): %: .venv-%/.installed
 
-$(SBX_VENV)/.installed: benchmarks/peers/requirements-sbx.txt constraints.txt
-	$(PYTHON) -m venv $(SBX_VENV)
-	$(SBX_VENV)/bin/python -m pip install --quiet --constraint constraints.txt --requirement $<
+.venv-%/.installed: benchmarks/peers/requirements-%.txt constraints.txt
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/python -m pip install --quiet --constraint constraints.txt --requirement $<
 	@touch $@
 
 # conda-forge has CPU builds of torch, which are small.

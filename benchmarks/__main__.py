@@ -8,6 +8,7 @@ import time
 
 from benchmarks import suites
 from benchmarks.harness import pages, store
+from benchmarks.harness.options import PEERS
 from benchmarks.harness.processes import Failure
 from benchmarks.harness.tables import Table, markdown
 
@@ -24,7 +25,7 @@ stored figures alone. A suite exits with 1 if it misses a target. Timings need a
 The times below are estimates. `pip install -c constraints.txt -e ".[dev,benchmark]"` installs every
 extra. A suite that needs another package for its data says how to install it."""
 # These say where things are, and do not change what is measured.
-PLACES = {"sbx_python", "root_dir"}
+PLACES = {"root_dir", *(f"{peer}_python" for peer in PEERS)}
 
 
 def listing() -> str:

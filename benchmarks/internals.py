@@ -60,6 +60,16 @@ def wrap_parts(wrap):
     Captured.__call__ = wrap(Captured.__call__, lambda step: parts.get(step._name, "replay"))
 
 
+def wrap_compiling_and_saving(wrap):
+    """Replaces each function that traces or compiles a graph, or saves, by `wrap(function)`."""
+    from alf_like._capture.graph_cache import GraphCache
+    from alf_like.trainers._resume.checkpointer import Checkpointer
+
+    for name in ("_new_graph", "_traced", "_compile"):
+        setattr(GraphCache, name, wrap(getattr(GraphCache, name)))
+    Checkpointer.save = wrap(Checkpointer.save)
+
+
 def matrix_kernel():
     """The C function with which compiled updates multiply matrices."""
     from alf_like._capture.cpu.products import matmul

@@ -8,6 +8,7 @@ from pathlib import Path
 from benchmarks.harness.processes import ROOT, Failure
 
 Parser = argparse.ArgumentParser
+PEERS = ("sbx", "rltools", "rejax")  # Each has an environment of its own.
 
 
 def count(text: str) -> int:
@@ -46,11 +47,21 @@ def add_root_dir(parser: Parser) -> None:
     parser.add_argument("--root_dir", type=Path, help=words)
 
 
-def add_sbx_python(parser: Parser) -> None:
-    default = str(ROOT / ".venv-sbx/bin/python")
-    parser.add_argument("--sbx_python", default=default, help="by default that of `make sbx`")
+def add_clock(parser: Parser) -> None:
+    words = "cpu_seconds suits a busy machine"
+    parser.add_argument(
+        "--clock", choices=["seconds", "cpu_seconds"], default="seconds", help=words
+    )
 
 
-def require_sbx(options: argparse.Namespace) -> None:
-    if not shutil.which(options.sbx_python):
-        raise Failure(f"there is no {options.sbx_python}. Run `make sbx`, or give --sbx_python.")
+def add_python(parser: Parser, peer: str) -> None:
+    default = str(ROOT / f".venv-{peer}/bin/python")
+    parser.add_argument(f"--{peer}_python", default=default, help=f"by default of `make {peer}`")
+
+
+def python_of(peer: str, options: argparse.Namespace) -> str:
+    """The interpreter of a peer's own environment."""
+    python = getattr(options, f"{peer}_python")
+    if not shutil.which(python):
+        raise Failure(f"there is no {python}. Run `make {peer}`, or give --{peer}_python.")
+    return python

@@ -1,12 +1,16 @@
 """Starting a measured process, and what such a process measures of itself."""
 
+import contextlib
 import json
 import os
 import resource
 import shlex
 import subprocess
 import sys
+import tempfile
+import threading
 import time
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +24,7 @@ ONE_THREAD = {
     "VECLIB_MAXIMUM_THREADS": "1",
     "XLA_FLAGS": "--xla_cpu_multi_thread_eigen=false intra_op_parallelism_threads=1",
 }
+TURN_MARK = "End of turn: "  # Peers print other lines too.
 Folder = Path | str | None
 
 
@@ -69,6 +74,47 @@ def measure(name: str, *arguments: Any, python: str = sys.executable, **options:
     last_line = output_of(call, **options).splitlines()[-1]
     print(*call[-2:], last_line[:2000], file=sys.stderr)
     return json.loads(last_line)
+
+
+def hand_over(result: Any) -> None:
+    """Ends a program's turn. It returns when the next one begins, and exits if there is none."""
+    print(f"\n{TURN_MARK}{json.dumps(result)}", flush=True)
+    if not sys.stdin.readline():
+        sys.exit()
+
+
+def turns(call: list[str], cache: Folder, timeout: float = 1800) -> Iterator[Any]:
+    """What a program hands over. It runs only while the caller waits for its next result."""
+    pipes: dict[str, Any] = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    with (
+        tempfile.TemporaryFile("w+") as errors,
+        subprocess.Popen(call, stderr=errors, env=environment(cache), **pipes) as process,
+    ):
+        watchdog = threading.Timer(timeout, process.kill)
+        watchdog.start()
+        printed = []
+        try:
+            for line in process.stdout:
+                if not line.startswith(TURN_MARK):
+                    printed.append(line)
+                    continue
+                print(*call[-2:], result := line.removeprefix(TURN_MARK).strip(), file=sys.stderr)
+                yield json.loads(result)
+                print(file=process.stdin, flush=True)
+        finally:
+            watchdog.cancel()
+        errors.seek(0)
+        raise Failure(f"{shlex.join(call)} failed:\n{''.join(printed)}{errors.read()}")
+
+
+def in_turns(calls: dict[str, list[str]], rounds: int, cache: Folder = None) -> dict[str, list]:
+    """Each program's results. One runs at a time, and each starts up only once."""
+    results: dict[str, list] = {name: [] for name in calls}
+    with contextlib.ExitStack() as stack:
+        sides = {n: stack.enter_context(contextlib.closing(turns(calls[n], cache))) for n in calls}
+        for name in list(calls) * rounds:
+            results[name].append(next(sides[name]))
+    return results
 
 
 def play(root_dir: str, checkpoint: str | int, episodes: int, opponent: str | None = None) -> dict:

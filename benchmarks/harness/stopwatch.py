@@ -1,8 +1,51 @@
-"""Times the steady state of a training run, from readings taken between its iterations."""
+"""Times a stretch of work, or the steady state of a training run."""
 
 import time
 
 from benchmarks.harness.processes import peak_megabytes, seconds_since_start
+
+
+class Clock:
+    """Wall and CPU seconds from `start` to `stop`, or of a `with` block."""
+
+    def __init__(self):
+        self._seconds = self._cpu_seconds = 0.0
+        self._is_running = False
+
+    def start(self):
+        self._seconds = self._cpu_seconds = 0.0
+        self._switch(True)
+
+    def stop(self):
+        self._switch(False)
+
+    def __enter__(self):
+        self.start()
+
+    def __exit__(self, *error):
+        self.stop()
+
+    def _switch(self, is_running):
+        sign = self._is_running - is_running
+        self._seconds += sign * time.perf_counter()
+        self._cpu_seconds += sign * time.process_time()
+        self._is_running = is_running
+
+    def pausing(self, function):
+        """`function`, during which the clock stands still."""
+
+        def paused(*arguments, **options):
+            was_running = self._is_running
+            self._switch(False)
+            try:
+                return function(*arguments, **options)
+            finally:
+                self._switch(was_running)
+
+        return paused
+
+    def results(self):
+        return {"seconds": self._seconds, "cpu_seconds": self._cpu_seconds}
 
 
 class TimeIsUp(Exception):

@@ -1,1 +1,1 @@
-"""The peers' side of each comparison. SBX and mctx run in the environment of `make sbx`."""
+"""The peers' side of each comparison. All but SB3 run in environments that `make` sets up."""

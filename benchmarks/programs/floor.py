@@ -14,6 +14,7 @@ from torch.utils.flop_counter import flop_registry
 from benchmarks import internals
 from benchmarks.programs.training import train_alf_like
 from benchmarks.workloads import WORKLOADS
+from benchmarks.workloads.whole_loop import TRAININGS
 
 MATRIX_SIZES = (128, 256, 512, 1024)
 FLOPS_PER_TRIAL = 2e9
@@ -63,6 +64,12 @@ def best_gigaflops(back_end):
         product, flops = back_end(torch.randn(size, size), torch.randn(size, size)), 2 * size**3
         rates.append(flops / best_seconds(product, max(1, int(FLOPS_PER_TRIAL / flops))))
     return max(rates) / 1e9
+
+
+def gigaflops():
+    """Of each back end, on one thread."""
+    torch.set_num_threads(1)
+    return {name: best_gigaflops(back_end) for name, back_end in BACK_ENDS.items()}
 
 
 def step_microseconds(env_name):
@@ -122,5 +129,24 @@ def floors(names):
         }
         for name in names
     }
-    rates = {name: best_gigaflops(back_end) for name, back_end in BACK_ENDS.items()}
-    return {"gigaflops": rates, "workloads": workloads}
+    return {"gigaflops": gigaflops(), "workloads": workloads}
+
+
+def flops_per_update(workload):
+    """Of a whole eager iteration, so acting and preprocessing count too."""
+    settings = {"compile": False, "num_iterations": 1}
+    with FlopCounter() as counter:
+        run = train_alf_like(workload, settings, "create_environment.backend = 'gymnasium'")
+    return counter.flops / run.updates
+
+
+def whole_loops(names):
+    """The best GFLOP/s, and the least seconds of each training's products and Gymnasium steps."""
+    rate, seconds = max(gigaflops().values()), {}
+    for name in names:
+        training = TRAININGS[name]
+        seconds[name] = {
+            "products": flops_per_update(name) * training.updates / rate / 1e9,
+            "steps": step_microseconds(training.env_name) * training.env_steps / 1e6,
+        }
+    return {"gigaflops": rate, "seconds": seconds}

@@ -32,7 +32,7 @@ def add_options(parser):
     parser.add_argument("--batch_sizes", nargs="+", type=flags.count, default=[1, 16, 256])
     flags.add_repeats(parser)
     flags.add_seconds(parser, 1)
-    flags.add_sbx_python(parser)
+    flags.add_python(parser, "sbx")
 
 
 def race(network, options):
@@ -48,7 +48,7 @@ def race(network, options):
 
 
 def run(options):
-    flags.require_sbx(options)
+    flags.python_of("sbx", options)
     pin_to_one_core()
     rows, agreements = [], []
     for network in options.networks:

@@ -48,7 +48,7 @@ def add_options(parser):
     parser.add_argument(
         "--device", choices=["cpu", "cuda"], default="cpu", help="cuda: no SBX, floor or targets"
     )
-    flags.add_sbx_python(parser)
+    flags.add_python(parser, "sbx")
 
 
 def race(workload, cache, options):
@@ -134,7 +134,7 @@ def run(options):
     on_cpu = options.device == "cpu"  # The instruments would time a GPU's queue, not its work.
     pin_to_one_core()
     if on_cpu:
-        flags.require_sbx(options)
+        flags.python_of("sbx", options)
         floors = measure("floor.floors", options.workloads)
         rates = floors["gigaflops"]
         yield Table("matrix_products", ["Unit", *rates], [["GFLOP/s", *map(round, rates.values())]])

@@ -1,0 +1,1 @@
+"""The programs of the suites that measure the compiler: whole loops, and single kernels."""
