@@ -31,15 +31,22 @@ template <class T> INLINE T lerp(T start, T end, T weight) {
   return choose(is_near, start, end) + choose(is_near, weight, weight - 1) * (end - start);
 }
 
-#define FROM_LIBM(name)                                           \
-  INLINE float name##_(float x) { return __builtin_##name##f(x); } \
-  INLINE double name##_(double x) { return __builtin_##name(x); }
-FROM_LIBM(sqrt) FROM_LIBM(log) FROM_LIBM(log1p) FROM_LIBM(expm1) FROM_LIBM(sin) FROM_LIBM(cos)
-FROM_LIBM(floor) FROM_LIBM(ceil) FROM_LIBM(trunc) FROM_LIBM(rint) FROM_LIBM(atanh) FROM_LIBM(erf)
-INLINE float pow_(float x, float y) { return __builtin_powf(x, y); }
-INLINE double pow_(double x, double y) { return __builtin_pow(x, y); }
-INLINE double exp_(double x) { return __builtin_exp(x); }
-INLINE double tanh_(double x) { return __builtin_tanh(x); }
+#define DOUBLE_FROM_LIBM(name) INLINE double name##_(double x) { return __builtin_##name(x); }
+#define FROM_LIBM(name) \
+  DOUBLE_FROM_LIBM(name) INLINE float name##_(float x) { return __builtin_##name##f(x); }
+FROM_LIBM(sqrt) FROM_LIBM(floor) FROM_LIBM(ceil) FROM_LIBM(trunc) FROM_LIBM(rint)
+FROM_LIBM(asin) FROM_LIBM(acos) FROM_LIBM(atan) FROM_LIBM(sinh) FROM_LIBM(cosh)
+FROM_LIBM(log2) FROM_LIBM(log10) FROM_LIBM(exp2) FROM_LIBM(lgamma)
+DOUBLE_FROM_LIBM(exp) DOUBLE_FROM_LIBM(expm1) DOUBLE_FROM_LIBM(log) DOUBLE_FROM_LIBM(log1p)
+DOUBLE_FROM_LIBM(sin) DOUBLE_FROM_LIBM(cos) DOUBLE_FROM_LIBM(tan)
+DOUBLE_FROM_LIBM(tanh) DOUBLE_FROM_LIBM(atanh) DOUBLE_FROM_LIBM(erf)
+#define BINARY_FROM_LIBM(name)                                                 \
+  INLINE float name##_(float x, float y) { return __builtin_##name##f(x, y); } \
+  INLINE double name##_(double x, double y) { return __builtin_##name(x, y); }
+BINARY_FROM_LIBM(pow) BINARY_FROM_LIBM(atan2) BINARY_FROM_LIBM(copysign)
+
+// The C library's functions would keep a loop from being vectorised, so float32 has its own, with
+// no branch. Each is within a few units of the last place. The coefficients are minimax fits.
 
 #ifdef __FP_FAST_FMAF
 INLINE float multiply_add(float a, float b, float c) { return __builtin_fmaf(a, b, c); }
@@ -47,36 +54,148 @@ INLINE float multiply_add(float a, float b, float c) { return __builtin_fmaf(a, 
 INLINE float multiply_add(float a, float b, float c) { return a * b + c; }
 #endif
 
-// exp and tanh follow whole layers, and the C library's would keep their loops from being
-// vectorised. Both write x as n ln 2 + r, with |r| <= ln 2 / 2, and sum the series of exp(r) - 1.
-INLINE float reduced_expm1(float x, int32 &n) {
-  float whole = __builtin_rintf(x * 1.44269504f);
-  float r = (x - whole * 0.693359375f) + whole * 2.12194440e-4f;  // ln 2, in two parts.
-  n = (int32)whole;
-  float sum = multiply_add(multiply_add(r, 1.f / 5040, 1.f / 720), r, 1.f / 120);
-  sum = multiply_add(multiply_add(multiply_add(sum, r, 1.f / 24), r, 1.f / 6), r, 1.f / 2);
-  return multiply_add(sum, r * r, r);
+INLINE float polynomial(float x, float last) { return last; }
+template <class... Rest> INLINE float polynomial(float x, float first, Rest... rest) {
+  return multiply_add(polynomial(x, rest...), x, first);
 }
 
-INLINE float power_of_two(int32 n) {
-  union { int32 bits; float value; } result = {(n + 127) << 23};
-  return result.value;
+union Bits { float value; int32 bits; };
+INLINE int32 bits_of(float x) { return Bits{x}.bits; }
+INLINE float from_bits(int32 bits) { Bits both; both.bits = bits; return both.value; }
+INLINE float power_of_two(int32 n) { return from_bits((n + 127) << 23); }
+
+// A NaN stays. Through its bits, the compiler does not make a branch of it for the constant.
+INLINE float at_most(float x, float most) {
+  int32 is_over = -(x > most);
+  return from_bits((bits_of(x) & ~is_over) | (bits_of(most) & is_over));
+}
+INLINE float within(float x, float low, float high) { return at_most(-at_most(-x, -low), high); }
+
+// Writes x as n ln 2 + r, with |r| <= ln 2 / 2, and returns exp(r) - 1.
+INLINE float reduced_expm1(float x, int32 &n) {
+  const float rounder = 0x1.8p23f;  // Adding it leaves a whole number, in the lowest bits.
+  float shifted = multiply_add(x, 1.44269504f, rounder), whole = shifted - rounder;
+  float r = multiply_add(whole, 2.12194440e-4f, multiply_add(whole, -0.693359375f, x));
+  n = bits_of(shifted) - bits_of(rounder);
+  float q = polynomial(r, 0.49999997f, 0.16666542f, 0.0416672044f, 0.00836669467f, 0.00138824969f);
+  return multiply_add(q, r * r, r);
 }
 
 INLINE float exp_(float x) {
   int32 n;
-  float bounded = x > 89.f ? 89.f : x;
-  float near_one = 1 + reduced_expm1(bounded < -104.f ? -104.f : bounded, n);
+  float near_one = 1 + reduced_expm1(within(x, -104, 89), n);
   return near_one * power_of_two(n >> 1) * power_of_two(n - (n >> 1));  // Each stays in range.
+}
+
+INLINE float expm1_(float x) {
+  int32 n;
+  float small = reduced_expm1(within(x, -20, 89), n), half = power_of_two(n - 1);
+  return choose(absolute(x) < 1e-30f, x, 2 * multiply_add(small, half, half - 0.5f));
 }
 
 INLINE float tanh_(float x) {
   int32 n;
-  float size = absolute(x);
-  float small = reduced_expm1(2 * (size > 10.f ? 10.f : size), n), scale = power_of_two(n);
-  float grown = small * scale + (scale - 1);
-  return __builtin_copysignf(grown / (grown + 2), x);
+  float small = reduced_expm1(at_most(2 * absolute(x), 20), n), scale = power_of_two(n);
+  float grown = multiply_add(small, scale, scale - 1);
+  return copysign_(grown / (grown + 2), x);
 }
+
+// With x = 2^n (1 + f) and 1 + f within a factor of sqrt 2 of 1, log(1 + f) = 2 atanh(f / (2 + f)).
+INLINE float log_(float x) {
+  bool is_tiny = x < 0x1p-126f;
+  int32 bits = bits_of(x * choose(is_tiny, 0x1p23f, 1.f)), n = (bits - bits_of(0.70710678f)) >> 23;
+  float f = from_bits(bits - (n << 23)) - 1, s = f / (2 + f), z = s * s;
+  float rest = z * polynomial(z, 0.666667759f, 0.399775237f, 0.298722237f);
+  float result = multiply_add(n - choose(is_tiny, 23.f, 0.f), 0.693147181f, f - s * (f - rest));
+  float at_edge = choose(x == 0, -float(INF), choose(x < 0, __builtin_nanf(""), x));
+  return choose((x > 0) & (x < float(INF)), result, at_edge);
+}
+
+INLINE float log1p_(float x) {
+  float sum = 1 + x, lost = (x - (sum - 1)) / sum;
+  return copysign_(log_(sum) + choose(lost == lost, lost, 0.f), x);
+}
+
+INLINE float atanh_(float x) {
+  return copysign_(0.5f * log1p_(2 * absolute(x) / (1 - absolute(x))), x);
+}
+
+INLINE float erf_(float x) {
+  float size = at_most(absolute(x), 3.92f), z = size * size;
+  float above = polynomial(z, 1.12837911f, 0.190408424f, 0.0527489632f, 0.00376569596f,
+                           0.000284883572f, 2.05005949e-06f);
+  float below = polynomial(z, 1.f, 0.502077818f, 0.114109904f, 0.014969375f, 0.00116255297f,
+                           3.80914717e-05f);
+  return copysign_(choose(size == 3.92f, 1.f, at_most(size * above / below, 1)), x);
+}
+
+// x / (2 pi), less the nearest whole number. The constant comes in pieces of 29 bits, whose
+// products with x are exact, so the result is right however large x is.
+INLINE double fraction(double x) { return x - rint_(x); }
+INLINE double turns(double x) {
+  double sum = fraction(fraction(x * 0x1.45f306dp-3) + fraction(x * 0x1.9391054p-32));
+  sum = fraction(sum + fraction(x * 0x1.4fe13abp-61) + fraction(x * 0x1.d1f534dp-90));
+  return fraction(sum + fraction(x * 0x1.b81b6c5p-119) + x * 0x1.5993c439041fep-150);
+}
+
+INLINE float sine_within_a_quarter(double turn) {
+  float r = turn * 6.283185307179586, z = r * r;
+  float sum = polynomial(z, -0.166666597f, 0.00833306648f, -0.000198096008f, 2.60577599e-06f);
+  return within(multiply_add(sum, z * r, r), -1, 1);
+}
+
+INLINE float sin_(float x) {
+  double turn = turns(absolute(x)), size = absolute(turn);
+  double near = copysign_(choose(size > 0.25, 0.5 - size, size), turn);
+  return sine_within_a_quarter(near) * copysign_(1.f, x);
+}
+INLINE float cos_(float x) { return sine_within_a_quarter(0.25 - absolute(turns(x))); }
+INLINE float tan_(float x) { return sin_(x) / cos_(x); }
+
+template <class T> INLINE T normal_below(T x) {
+  return T(0.5) * (1 + erf_(x * T(0.7071067811865476)));
+}
+template <class T> INLINE T gelu(T x) { return x * normal_below(x); }
+template <class T> INLINE T gelu_slope(T x) {
+  return normal_below(x) + x * T(0.3989422804014327) * exp_(T(-0.5) * x * x);
+}
+
+template <class T> INLINE T gelu_gate(T x) {
+  return tanh_(T(0.7978845608028654) * (x + T(0.044715) * x * x * x));
+}
+template <class T> INLINE T tanh_gelu(T x) { return T(0.5) * x * (1 + gelu_gate(x)); }
+template <class T> INLINE T tanh_gelu_slope(T x) {
+  T gate = gelu_gate(x), inner_slope = T(0.7978845608028654) * (1 + T(3 * 0.044715) * x * x);
+  return T(0.5) * (1 + gate + x * (1 - gate * gate) * inner_slope);
+}
+
+// Division with a remainder. `modulo` and `quotient` round down, as Python does.
+
+INLINE double fmod_(double a, double b) { return __builtin_fmod(a, b); }
+INLINE float fmod_(float a, float b) {
+  double whole = trunc_(double(a) / b), rest = a - whole * b;  // Exact, for a moderate quotient.
+  bool is_moderate = absolute(whole) < 0x1p28 && rest == rest;
+  return is_moderate ? copysign_(float(rest), a) : __builtin_fmodf(a, b);
+}
+
+template <class T> INLINE bool is_rounded_up(T rest, T b) {
+  return (rest != 0) & ((rest < 0) != (b < 0));
+}
+
+template <class T> INLINE T modulo(T a, T b) {
+  T rest = fmod_(a, b);
+  return choose(is_rounded_up(rest, b), rest + b, rest);
+}
+
+template <class T> INLINE T quotient(T a, T b) {
+  T rest = fmod_(a, b), near = (a - rest) / b - is_rounded_up(rest, b), whole = floor_(near);
+  return b == 0 ? a / b : near == 0 ? copysign_(T(0), a / b) : whole + (near - whole > T(0.5));
+}
+
+// A shift by a negative count, or by too many bits, moves all bits out.
+template <class T> INLINE bool is_shift(T count) { return count >= 0 && count < T(8 * sizeof(T)); }
+template <class T> INLINE T shift_left(T a, T n) { return is_shift(n) ? a << n : 0; }
+template <class T> INLINE T shift_right(T a, T n) { return is_shift(n) ? a >> n : -(a < 0); }
 
 // These set `fault`, and give a harmless value, where torch would raise an error.
 INLINE int64 checked(int64 index, int64 size, int &fault) {
@@ -89,13 +208,17 @@ INLINE int64 wrapped(int64 index, int64 size, int &fault) {
   return checked(index < 0 ? index + size : index, size, fault);
 }
 
-INLINE int64 modulo(int64 a, int64 b, int &fault) {
+INLINE int64 leftover(int64 a, int64 b, int &fault) {
   fault |= b == 0;
-  int64 rest = b == 0 || b == -1 ? 0 : a % b;
-  return rest != 0 && (rest < 0) != (b < 0) ? rest + b : rest;
+  return b == 0 || b == -1 ? 0 : a % b;
+}
+
+INLINE int64 modulo(int64 a, int64 b, int &fault) {
+  int64 part = leftover(a, b, fault);
+  return is_rounded_up(part, b) ? part + b : part;
 }
 
 INLINE int64 quotient(int64 a, int64 b, int &fault) {
-  int64 rest = modulo(a, b, fault);
-  return b == 0 ? 0 : b == -1 ? 0 - (__UINT64_TYPE__)a : a / b - (rest != a % b);
+  int64 part = leftover(a, b, fault);
+  return b == 0 ? 0 : b == -1 ? 0 - (__UINT64_TYPE__)a : a / b - is_rounded_up(part, b);
 }

@@ -19,11 +19,14 @@ UNARY = [
     *(torch.sin, torch.cos, torch.erf, torch.floor, torch.ceil, torch.trunc, torch.round),
     *(torch.square, torch.isnan, torch.isfinite, torch.logical_not, torch.ones_like),
     *(functional.softplus, functional.leaky_relu, functional.silu, functional.hardtanh),
+    *(torch.tan, torch.asin, torch.acos, torch.atan, torch.sinh, torch.cosh, torch.lgamma),
+    *(torch.log2, torch.log10, torch.exp2, torch.isinf, torch.nan_to_num),
     lambda x: torch.stack([x.clamp(min=0), x.clamp(max=0.5), x.clamp(-1, 1), x**3, x**1.5, 2 - x]),
 ]
 BINARY = [
     *(torch.add, torch.sub, torch.mul, torch.div, torch.maximum, torch.minimum),
     *(torch.eq, torch.ne, torch.lt, torch.le, torch.gt, torch.ge, torch.logical_and),
+    *(torch.atan2, torch.logical_xor, lambda a, b: a.div(b, rounding_mode="trunc")),
     lambda a, b: torch.where(a > 0, a, b),
     lambda a, b: a.clamp(b, b + 1),
 ]
@@ -40,6 +43,15 @@ DIFFERENTIABLE = {
     "joining": lambda x: torch.cat(
         [x[:, 1::3], torch.stack([x[:, -1], x[:, 0]], -1), torch.ones(0)], 1
     ),
+    "moments": lambda x: x.var(0) + x.std(1, correction=0, keepdim=True) + sum(torch.var_mean(x)),
+    "best": lambda x: sum(x.max(0)) + sum(x.min(-1, keepdim=True)) + x.logsumexp(0),
+    "running": lambda x: x.cumsum(1) + x.detach().cumprod(0) + x.detach().prod(0),
+    "moving": lambda x: x.flip(0, 1) + x.roll(3) + x.roll((1, -12), (0, 1)) + x[0, :5].repeat(4, 2),
+    "padding": lambda x: functional.pad(
+        x.tril(1) - x.triu(2) + torch.eye(4, 10), (2, -3, 0, 1), value=2
+    ),
+    "scatter": lambda x: x.scatter(0, INDEX, x[:1, :4].exp()) + x.scatter(1, INDEX.T, 2.0),
+    "look_up": lambda x: x[INDEX, INDEX.T] + functional.embedding(INDEX, x, 1)[..., :4],
     "gather": lambda x: x.gather(0, INDEX) + x.gather(1, INDEX.T),
     "products": lambda x: functional.linear(x, x, x[:, 0]) @ x + x[:, :1] @ x[:1],
     "batches": lambda x: x.view(2, 2, 10) @ x.view(2, 10, 2),
@@ -59,11 +71,51 @@ def test_elementwise_maths_treats_zeros_infinities_and_nans_as_torch_does(dtype)
     assert not program.left_to_torch
 
 
-def test_exp_and_tanh_are_within_a_few_units_of_the_last_place():
-    x = torch.cat([torch.linspace(-87, 88, 100_001), torch.logspace(-30, 1.2, 100_001)])
-    found = compiled(lambda: [x.exp(), x.tanh()])()
-    for ours, exact in zip(found, (x.double().exp(), x.double().tanh())):
-        torch.testing.assert_close(ours.double(), exact, rtol=3 * 2**-23, atol=0)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_division_with_a_remainder_is_exact(dtype):
+    values = torch.tensor([*SPECIAL[:5], *SPECIAL[6:], 0.1, -0.3, 2 * math.pi, 1e12], dtype=dtype)
+    a, b = values[:, None], values
+
+    def function():
+        return [a % b, a.fmod(b), a // b, a.div(b, rounding_mode="floor"), 7.5 % b, a % 0.7]
+
+    assert not assert_matches_torch(function, rtol=0, atol=0).left_to_torch
+
+
+def test_float32_functions_are_within_a_few_units_of_the_last_place():
+    sizes = torch.cat([torch.linspace(0, 10, 50_001), torch.logspace(-44, 38.5, 50_001)])
+    x = torch.cat(
+        [sizes, -sizes, torch.linspace(-104, 89, 50_001), torch.arange(999) * math.pi / 2]
+    )
+    names = ("exp", "expm1", "tanh", "log", "log1p", "atanh", "sin", "cos", "tan", "erf")
+    program = compiled(lambda: [getattr(x, name)() for name in names])
+    found = dict(zip(names, program()))
+    exact = {name: getattr(x.double(), name)().float() for name in names}
+    torch.testing.assert_close(found, exact, rtol=3 * 2**-23, atol=3e-45, equal_nan=True)
+    assert not program.left_to_torch
+    assert max(found[name].abs().max() for name in ("tanh", "sin", "cos", "erf")) == 1
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_activations_and_their_gradients_match_everywhere(dtype):
+    x = torch.cat([torch.tensor(SPECIAL), torch.linspace(-9, 9, 100)]).to(dtype).requires_grad_()
+    activations = [
+        *(functional.gelu, functional.silu, functional.mish, functional.selu, functional.relu6),
+        lambda x: functional.gelu(x, approximate="tanh"),
+        lambda x: functional.elu(x * 1, 0.5, inplace=True),
+    ]
+
+    def function():
+        values = [activation(x) for activation in activations]
+        return values + [torch.autograd.grad(value.sum(), x)[0] for value in values]
+
+    assert not assert_matches_torch(function).left_to_torch
+
+
+def test_equal_numbers_have_no_spread():
+    x = torch.full((3, 100), 0.1)
+    spreads = compiled(lambda: [x.std(1), x.var(), x[0, :1].var(correction=0)])()
+    assert not any(spread.any() for spread in spreads)
 
 
 def test_types_are_promoted_and_converted_as_in_torch():
@@ -84,6 +136,15 @@ def test_types_are_promoted_and_converted_as_in_torch():
             whole // -2,
             whole // -1,
             whole & 6,
+            whole.fmod(-3),
+            whole.div(-3, rounding_mode="trunc"),
+            *(kind << kind.flip(0) for kind in kinds[1:5]),
+            *(kind >> kind.flip(0) for kind in kinds[1:5]),
+            whole.clone().__ilshift__(2),
+            whole**2,
+            whole.prod(),
+            kinds[0].prod(),
+            kinds[0].sum(dtype=torch.bool),
             kinds[0].sum(),
             whole * 0.5,
         ]
@@ -107,7 +168,23 @@ def test_indexing_matches():
     x, rows = torch.arange(120).reshape(4, 5, 6), torch.tensor([[3], [-1], [0]])
 
     def function():
-        return [x[rows], x[:, rows], x[rows, INDEX], x[:, rows, INDEX], x.index_select(2, INDEX[0])]
+        apart = [x[rows, :, INDEX], x.index_select(2, INDEX[0])]
+        return [x[rows], x[:, rows], x[rows, INDEX], x[:, rows, INDEX], *apart]
+
+    assert not assert_matches_torch(function).left_to_torch
+
+
+def test_assigning_at_indices_and_masks_matches():
+    x, rows = torch.rand(4, 10, 3), torch.tensor([3, -4, 1])
+
+    def function():
+        results = [x.clone() for _ in range(5)]
+        results[0][rows] = x[0]
+        results[1][:, rows, 1] = 2.0
+        results[2][rows, :, INDEX[0, :3]] = x[:3, :, 0]
+        results[3][MASK] = -1.0
+        results[4][:, MASK[0]] = x[0, 0, 0]
+        return [*results, x.index_put([INDEX, INDEX], x[0, 0], accumulate=True)]
 
     assert not assert_matches_torch(function).left_to_torch
 
@@ -145,7 +222,8 @@ def test_argmax_takes_the_first_nan_or_else_the_first_of_the_best():
 
 def test_long_sum_keeps_its_precision():
     x = torch.full((3_000_000,), 0.1)
-    assert compiled(lambda: [x.sum()])()[0].item() == pytest.approx(300_000, rel=3e-6)
+    total, columns = compiled(lambda: [x.sum(), x.view(-1, 10).sum(0)])()
+    assert [total.item(), *(columns * 10).tolist()] == pytest.approx([300_000] * 11, rel=3e-6)
 
 
 def test_operations_without_a_kernel_run_in_torch_between_the_others():
@@ -164,13 +242,14 @@ def test_operations_without_a_kernel_run_in_torch_between_the_others():
     "use",
     [
         lambda x, i: x[i],
+        lambda x, i: x.take(i),
         lambda x, i: functional.embedding(i, x[:, None]),
         lambda x, i: x.gather(0, i),
         lambda x, i: x.scatter_add(0, i, x),
         lambda x, i: x.index_add(0, i, x[: len(i)]),
         lambda x, i: i % (i - 10**9),
     ],
-    ids=["index", "in_torch", "gather", "scatter", "index_add", "modulo"],
+    ids=["index", "in_torch", "embedding", "gather", "scatter", "index_add", "modulo"],
 )
 def test_bad_index_or_divisor_stops_the_graph_before_it_writes(use):
     x, index, out = torch.ones(3), torch.tensor([1]), torch.zeros(())
