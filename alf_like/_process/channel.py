@@ -41,6 +41,18 @@ class Channel:
         code, size = _HEADER.unpack(self._read(_HEADER.size))
         return code, pickle.loads(self._read(size)) if size else None
 
+    def send_socket(self, end: socket.socket) -> None:
+        try:
+            socket.send_fds(self._socket, [b"\0"], [end.fileno()])
+        except OSError:
+            raise HungUp from None
+
+    def receive_socket(self) -> int:
+        """Its descriptor in this process."""
+        with contextlib.suppress(OSError, IndexError):
+            return socket.recv_fds(self._socket, 1, 1)[1][0]
+        raise HungUp
+
     def _read(self, size: int) -> bytes:
         pieces = []
         while size:  # A signal ends the wait early.
@@ -52,6 +64,10 @@ class Channel:
                 raise HungUp
             size -= len(piece)
         return b"".join(pieces)
+
+    def let_go(self) -> None:
+        """In a fork: close its copy, and leave the connection to the original."""
+        self._socket.close()
 
     def hang_up(self) -> None:
         """Shutting down reaches the copies in forks too, and wakes a thread that sends."""

@@ -26,12 +26,13 @@ class Lost(TrainingError):
 
 
 class Child:
-    """The trainer's end of a new interpreter. `fork.Fork` is a child that starts as a copy.
+    """The trainer's end of a new interpreter. `fork` and `template` start children as copies.
 
     Args:
         module: Runs with `python -m`, and calls `connect`.
         timeout_setting: The gin parameter that gives the child more time.
         files: Descriptors that it inherits.
+        limits_threads: Whether its libraries use one thread, unless the user has said otherwise.
     """
 
     def __init__(
@@ -41,6 +42,7 @@ class Child:
         timeout_setting: str = "",
         files: Sequence[int] = (),
         has_own_session: bool = False,
+        limits_threads: bool = True,
     ) -> None:
         self.name, self._timeout_setting = name, timeout_setting
         ours, theirs = socket.socketpair()
@@ -51,7 +53,7 @@ class Child:
         # With -P it searches for modules in the order of this process.
         numbers = (os.getpid(), int(from_main_thread), *files)
         command = [sys.executable, "-P", "-m", module, *map(str, numbers)]
-        variables = {"OMP_NUM_THREADS": "1"} | os.environ
+        variables = ({"OMP_NUM_THREADS": "1"} if limits_threads else {}) | os.environ
         variables["PYTHONPATH"] = os.pathsep.join(entry or os.getcwd() for entry in sys.path)
         with theirs, blocking_signals():
             self.process = subprocess.Popen(

@@ -45,10 +45,11 @@ def free_bytes() -> int:
 
 
 def _free_under_limits() -> Iterator[int]:
-    for folder, limit_file, usage_file in _control_groups(_PROC_CGROUP, _CGROUP_ROOT):
+    for folder, is_unified in control_groups("memory"):
+        names = ("max", "current") if is_unified else ("limit_in_bytes", "usage_in_bytes")
         # An unlimited group says "max". Its file cache counts as used, but is given up on demand.
         with contextlib.suppress(OSError, ValueError):
-            limit, used = (int((folder / name).read_text()) for name in (limit_file, usage_file))
+            limit, used = (int((folder / f"memory.{name}").read_text()) for name in names)
             counts = dict(
                 line.split() for line in (folder / "memory.stat").read_text().splitlines()
             )
@@ -56,21 +57,20 @@ def _free_under_limits() -> Iterator[int]:
             yield limit - used + sum(map(int, cache))
 
 
+def control_groups(controller: str) -> list[tuple[Path, bool]]:
+    """This process's cgroup and those above it, and for each whether it is of version 2."""
+    return _control_groups(controller, _PROC_CGROUP, _CGROUP_ROOT)
+
+
 @functools.cache
-def _control_groups(membership: Path, root: Path) -> list[tuple[Path, str, str]]:
-    """This process's memory cgroup and those above it, with the names of their two files."""
+def _control_groups(controller: str, membership: Path, root: Path) -> list[tuple[Path, bool]]:
     groups = []
     for line in membership.read_text().splitlines() if membership.exists() else []:
         _, controllers, path = line.split(":", 2)
-        if controllers == "":
-            top, names = root, ("memory.max", "memory.current")
-        elif "memory" in controllers.split(","):
-            top, names = root / "memory", ("memory.limit_in_bytes", "memory.usage_in_bytes")
-        else:
-            continue
-        own = Path(path.lstrip("/"))
-        groups += [(top / part, *names) for part in (own, *own.parents)]
-    return [group for group in groups if (group[0] / group[1]).exists()]
+        if not controllers or controller in controllers.split(","):
+            top, own = root / controller if controllers else root, Path(path.lstrip("/"))
+            groups += [(top / part, not controllers) for part in (own, *own.parents)]
+    return [group for group in groups if group[0].is_dir()]
 
 
 def describe_bytes(size: float) -> str:

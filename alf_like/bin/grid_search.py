@@ -20,16 +20,18 @@ def main(arguments: list[str] | None = None) -> None:
         if not flags.search_config or not (flags.gin_file or flags.gin_param):
             raise ConfigError("give a --gin_file, and the --search_config with the values to try.")
         from alf_like._config.reader import read_configuration
+        from alf_like.workflow._sweep.pool import launching
         from alf_like.workflow._sweep.space import read_space
 
         with handling_signals() as requests:
             space = read_space(flags.search_config)
             base = read_configuration(flags.gin_file, flags.gin_param)
             root = Path(os.path.expanduser(flags.root_dir or Path("runs", Path(space.path).stem)))
-            with permanent_imports():
-                from alf_like.workflow._sweep.sweep import Sweep
+            with launching(space.is_on_ray) as launcher:
+                with permanent_imports():
+                    from alf_like.workflow._sweep.sweep import Sweep
 
-            table, code = Sweep(base, space, root, requests).run()
+                table, code = Sweep(base, space, root, requests, launcher).run()
         print(table)
         if code > 1:
             print("The sweep is not complete. Run the same command to continue.")

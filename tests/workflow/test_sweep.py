@@ -41,7 +41,7 @@ class InThisProcess:
 
     started = []
 
-    def __init__(self, configuration, root, *_):
+    def __init__(self, launcher, configuration, root, *_):
         self.started.append(root)
         self._failure = ""
         try:
@@ -65,7 +65,7 @@ def sweep(monkeypatch):
     def run(text, root="sweep", settings=QUICK, **content):
         InThisProcess.started = []
         base = read_configuration([], runs.bindings(text, **settings))
-        return Sweep(base, space(**content), Path(root), Requests()).run()
+        return Sweep(base, space(**content), Path(root), Requests(), pool.Launcher()).run()
 
     return run
 
@@ -314,8 +314,8 @@ def test_any_json_is_read_or_refused(values, key, value):
 def test_numbers_of_gpus_count_those_that_the_sweep_was_given(inherited, given, monkeypatch):
     monkeypatch.setattr(os, "environ", {"CUDA_VISIBLE_DEVICES": inherited} if inherited else {})
     monkeypatch.setattr(pool, "Process", lambda *job: job[-1]["CUDA_VISIBLE_DEVICES"])
-    with pool.pool(space(parameters={}, use_gpu=True, gpus=[1, 0])) as start:
+    with pool.pool(space(parameters={}, use_gpu=True, gpus=[1, 0]), None) as start:
         assert [start(None, Path(), worker) for worker in range(2)] == (given or ["GPU-b", "GPU-a"])
     if inherited:
         with pytest.raises(ConfigError, match='"gpus" has 2, but CUDA_VISIBLE_DEVICES'):
-            pool.pool(space(parameters={}, use_gpu=True, gpus=[2])).__enter__()
+            pool.pool(space(parameters={}, use_gpu=True, gpus=[2]), None).__enter__()

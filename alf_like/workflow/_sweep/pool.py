@@ -1,8 +1,10 @@
-"""Where trials run: in processes of this machine, or of Ray's."""
+"""Where trials run: in processes of this machine, or of Ray's. It does not load torch."""
 
 import contextlib
 import os
 import signal
+import sys
+import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -11,19 +13,70 @@ from alf_like._config.statements import Configuration
 from alf_like._distributed import ray_setup
 from alf_like._process.child import Child, shut_down
 from alf_like._process.signals import HANDLED_SIGNALS
+from alf_like._process.template import Template
 from alf_like.core.errors import ConfigError, TrainingError
 from alf_like.workflow._sweep.space import Space
 
+_NAME = "the trial"
 _VISIBLE = "CUDA_VISIBLE_DEVICES"
 _STOPPED = (0, 128 + signal.SIGTERM, 128 + signal.SIGINT)
+
+
+class Launcher:
+    """Starts each trial of this machine in a new interpreter.
+
+    Args:
+        limits_threads: As for `Child`. NumPy rounds a long sum by the number of its threads.
+    """
+
+    def __init__(self, limits_threads: bool = True) -> None:
+        self._limits_threads = limits_threads
+
+    def prepare_to_compile(self) -> None:
+        """Do ahead what every compiled trial would, if they can share it."""
+
+    def child(self) -> Child:
+        return Child(_NAME, f"{__package__}.trial_main", limits_threads=self._limits_threads)
+
+    def wait(self, seconds: float) -> None:
+        """It may return as soon as a trial has ended."""
+        time.sleep(seconds)
+
+
+class _Copier(Launcher):
+    """Starts them as copies of a template, which takes milliseconds."""
+
+    def __init__(self, template: Template) -> None:
+        self._template, self._is_prepared = template, False
+
+    def prepare_to_compile(self) -> None:
+        if not self._is_prepared:
+            self._template.warm_up()
+        self._is_prepared = True
+
+    def child(self) -> Child:
+        return self._template.copy(_NAME)
+
+    def wait(self, seconds: float) -> None:
+        self._template.wait(seconds)
+
+
+@contextlib.contextmanager
+def launching(is_on_ray: bool = False, limits_threads: bool = True) -> Iterator[Launcher]:
+    """Enter it before importing torch, so that the template imports it in the meantime."""
+    if is_on_ray or sys.platform != "linux":  # The libraries of macOS break in a fork.
+        yield Launcher(limits_threads)
+        return
+    with contextlib.closing(Template(f"{__package__}.template_main", limits_threads)) as template:
+        yield _Copier(template)
 
 
 class Process:
     """A trial's process, which dies with this one."""
 
-    def __init__(self, *job: Any) -> None:
+    def __init__(self, launcher: Launcher, *job: Any) -> None:
         ray_setup.return_home()
-        self._child = Child("the trial", f"{__package__}.trial_main")
+        self._child = launcher.child()
         self._child.send(0, job)
 
     def poll(self, number: int | None = None) -> str | None:
@@ -37,7 +90,7 @@ class Process:
             if process.returncode not in _STOPPED:
                 self._child.receive(0, 0)
         except (ConfigError, TrainingError) as error:
-            return str(error).removeprefix("the trial ").removeprefix("failed: ")
+            return str(error).removeprefix(f"{_NAME} ").removeprefix("failed: ")
         finally:
             shut_down([self._child])
         return ""
@@ -88,12 +141,12 @@ def _gpu_names(space: Space) -> list[str]:
 
 
 @contextlib.contextmanager
-def pool(space: Space) -> Iterator[Starter]:
+def pool(space: Space, launcher: Launcher) -> Iterator[Starter]:
     def job(configuration: Configuration, root: Path, gpu: str | None) -> tuple[Any, ...]:
         variables = {} if gpu is None else {_VISIBLE: gpu}
-        return configuration, str(root), os.getcwd(), variables
+        return launcher, configuration, str(root), os.getcwd(), variables
 
-    if not space.use_ray and space.ray_address is None:
+    if not space.is_on_ray:
         gpus: Any = _gpu_names(space) if space.use_gpu else [None]
         yield lambda given, root, worker: Process(*job(given, root, gpus[worker % len(gpus)]))
         return

@@ -63,6 +63,10 @@ class Space:
     ray_address: str | None = None
 
     @property
+    def is_on_ray(self) -> bool:
+        return self.use_ray or self.ray_address is not None
+
+    @property
     def size(self) -> float:
         """How many settings there are to choose from."""
         sizes = [len(v) if isinstance(v, list) else v.size for v in self.parameters.values()]

@@ -23,7 +23,7 @@ from alf_like.trainers._reporting.console import Console
 from alf_like.workflow._scores import final_metrics, note_sweep, read_sweep, sign_of
 from alf_like.workflow._status import progress_of
 from alf_like.workflow._sweep import search
-from alf_like.workflow._sweep.pool import Starter, pool
+from alf_like.workflow._sweep.pool import Launcher, Starter, pool
 from alf_like.workflow._sweep.results import Ranking, Result
 from alf_like.workflow._sweep.space import Setting, Space
 from alf_like.workflow._sweep.trials import Trials
@@ -35,9 +35,11 @@ _UNFINISHED = "has not finished"
 
 
 class Sweep:
-    def __init__(self, base: Configuration, space: Space, root: Path, requests: Requests) -> None:
-        self._space, self._root, self._requests = space, root, requests
-        self._trials = Trials(base, space, root)
+    def __init__(
+        self, base: Configuration, space: Space, root: Path, requests: Requests, launcher: Launcher
+    ) -> None:
+        self._space, self._root, self._requests, self._launcher = space, root, requests, launcher
+        self._trials = Trials(base, space, root, launcher.prepare_to_compile)
         self._results: list[Result] = []
         self._console = Console()
 
@@ -59,7 +61,7 @@ class Sweep:
         self._metric = self._trials.metric or ""
         sign = self._sign = {"max": 1, "min": -1}.get(space.goal or "") or sign_of(self._metric)
         folder = RunFolder(self._root)
-        with folder.locked(), pool(space) as start, self._bar():
+        with folder.locked(), pool(space, self._launcher) as start, self._bar():
             note_sweep(folder.inside, metric=self._metric, sign=sign)
             for generation in self._generations() if is_adaptive else [settings]:
                 self._run_trials(generation, start)
@@ -87,7 +89,7 @@ class Sweep:
         space = self._space
         if space.search == "optuna" and importlib.util.find_spec("optuna") is None:
             raise _missing_extra("a search by Optuna", "optuna")
-        if (space.use_ray or space.ray_address) and importlib.util.find_spec("ray") is None:
+        if space.is_on_ray and importlib.util.find_spec("ray") is None:
             raise _missing_extra("a sweep on Ray", "ray")
         if RunRecord.read(self._root) is not None:
             raise ConfigError(f"{self._root} holds a single run. Give the sweep a new --root_dir.")
@@ -133,7 +135,7 @@ class Sweep:
                         result, seed = waiting.popleft()
                         given = self._trials.configuration(result.setting, seed)
                         running[worker] = result, seed, start(given, result.root(seed), worker)
-                time.sleep(_POLL_SECONDS)
+                self._launcher.wait(_POLL_SECONDS)
                 self._poll(running)
         finally:
             for *_, process in running.values():

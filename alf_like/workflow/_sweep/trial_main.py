@@ -25,5 +25,9 @@ def _train(job: Any) -> None:
         _trainer(Path(root)).train()
 
 
-if __name__ == "__main__":
+def main() -> None:
     train_as_child(_train)
+
+
+if __name__ == "__main__":
+    main()

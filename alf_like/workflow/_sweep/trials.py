@@ -5,6 +5,7 @@ import dataclasses
 import hashlib
 import json
 import re
+from collections.abc import Callable
 from pathlib import Path
 
 from alf_like._config import gin_session
@@ -38,13 +39,19 @@ def _folder_name(setting: Setting) -> str:
 
 class Trials:
     """
+    Args:
+        expect_compiling: Is called before a setting is tried that may compile for the CPU.
+
     Attributes:
         metric: What they are ranked by, once a setting has been checked.
         notices: What the checks have to say that is no mistake, each once.
     """
 
-    def __init__(self, base: Configuration, space: Space, root: Path) -> None:
+    def __init__(
+        self, base: Configuration, space: Space, root: Path, expect_compiling: Callable[[], None]
+    ) -> None:
         self._base, self._space, self._root = base, space, root
+        self._expect_compiling = expect_compiling
         self.metric = space.metric
         self.notices: dict[str, None] = {}
         self._num_built = 0
@@ -84,6 +91,8 @@ class Trials:
             self._errors.append(error)
 
     def _try(self, trainer: Trainer) -> None:
+        if trainer.config.compile is not False and trainer.config.device == "cpu":
+            self._expect_compiling()
         trainer._is_quiet = True
         try:
             trainer.check()
