@@ -2,6 +2,7 @@
 
 from alf_like._process.startup import permanent_imports
 from alf_like.bin._command import Command
+from alf_like.bin._seeds import one_run
 from alf_like.core.errors import ConfigError
 
 _COMMAND = Command("export", __doc__)
@@ -22,7 +23,7 @@ def main(arguments: list[str] | None = None) -> None:
             from alf_like.workflow._export.export import export
 
         checkpoint = flags.checkpoint_step and flags.checkpoint_step.lower()
-        print(export(flags.root_dir, checkpoint or None, flags.output))
+        print(export(one_run(flags.root_dir), checkpoint or None, flags.output))
 
 
 if __name__ == "__main__":

@@ -4,6 +4,7 @@ import json
 
 from alf_like._process.startup import permanent_imports
 from alf_like.bin._command import Command
+from alf_like.bin._seeds import one_run
 from alf_like.core.errors import ConfigError
 
 _COMMAND = Command("play", __doc__)
@@ -37,7 +38,7 @@ def main(arguments: list[str] | None = None) -> None:
 
         checkpoint = flags.checkpoint_step.lower()
         results = play(
-            flags.root_dir,
+            one_run(flags.root_dir),
             checkpoint,
             flags.num_episodes or (1 if flags.opponent == "human" or flags.record_file else 10),
             flags.random_seed,

@@ -2,6 +2,7 @@
 
 from alf_like._process.startup import permanent_imports
 from alf_like.bin._command import Command
+from alf_like.bin._seeds import one_run
 from alf_like.core.errors import ConfigError
 
 _COMMAND = Command("predict", __doc__)
@@ -30,7 +31,7 @@ def main(arguments: list[str] | None = None) -> None:
             from alf_like.workflow._predict.predict import predict
 
         checkpoint = flags.checkpoint_step and flags.checkpoint_step.lower()
-        predict(flags.root_dir, checkpoint, flags.input, flags.output)
+        predict(one_run(flags.root_dir), checkpoint, flags.input, flags.output)
 
 
 if __name__ == "__main__":

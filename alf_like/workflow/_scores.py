@@ -1,6 +1,7 @@
 """What a finished run is judged by, in sweeps and reports."""
 
 import json
+import math
 import re
 from collections.abc import Collection
 from pathlib import Path
@@ -8,6 +9,7 @@ from typing import Any
 
 from alf_like._storage.checkpoints import CheckpointStore
 from alf_like._storage.files import replace_text, to_json
+from alf_like.core.errors import ConfigError
 
 # The test split is not among them, so that no choice is made by it.
 PREFERRED = {
@@ -60,3 +62,23 @@ def read_sweep(root: Path) -> dict[str, Any]:
 def note_sweep(root: Path, **changes: Any) -> None:
     content = read_sweep(root) | changes | {"format_version": _FORMAT_VERSION}
     replace_text(root / "sweep.json", to_json(content))
+
+
+def seed_folders(root: Path) -> dict[int, Path]:
+    """The runs that `train --seeds` has begun in `root`, in the order of their seeds."""
+    found = (re.fullmatch(r"seed_(0|[1-9][0-9]*)", each.name) for each in root.glob("seed_*"))
+    return dict(sorted((int(match[1]), root / match[0]) for match in found if match))
+
+
+def best_seed_folder(root: Path) -> Path | None:
+    """Of the seeds that have finished. None if `root` is not the folder of `train --seeds`."""
+    if "seeds" not in (stored := read_sweep(root)):
+        return None
+    folders = seed_folders(root).values()
+    scores = {each: final_metrics(each).get(stored["metric"], math.nan) for each in folders}
+    if not (finished := [each for each in folders if math.isfinite(scores[each])]):
+        raise ConfigError(
+            f"no seed in {root} has finished with a score. Give the folder of one as --root_dir, "
+            f"such as {next(iter(folders), root / 'seed_0')}."
+        )
+    return max(finished, key=lambda each: stored["sign"] * scores[each])

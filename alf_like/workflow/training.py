@@ -15,6 +15,7 @@ from alf_like.core.errors import ConfigError
 from alf_like.trainers import RLTrainer, Run, SLTrainer, Trainer, TrainerConfig
 from alf_like.workflow._arguments import folder_name, from_arguments
 from alf_like.workflow._nproc import further_ranks
+from alf_like.workflow._scores import read_sweep, seed_folders
 
 _Path = str | os.PathLike[str]
 
@@ -71,6 +72,24 @@ def _configured(
     given: Configuration | None = None,
 ) -> Iterator[Trainer]:
     """The trainer for a command's arguments. Their bindings are active in the block."""
+    configuration, root = _resolved(gin_file, gin_params, root_dir, given)
+    if seeds := read_sweep(root).get("seeds"):
+        raise ConfigError(
+            f"{root} holds several seeds. To go on with them, give the train command --seeds "
+            f"{seeds}. For a single run, choose another --root_dir."
+        )
+    with gin_session.activated(configuration):
+        yield _trainer(root)
+
+
+def _resolved(
+    gin_file: _Path | Sequence[_Path] | None,
+    gin_params: str | Sequence[str],
+    root_dir: _Path | None,
+    given: Configuration | None = None,
+    of_seeds: bool = False,
+) -> tuple[Configuration, Path]:
+    """The configuration and the folder that a command's arguments come to."""
     files, params = _as_lists(gin_file, gin_params)
     given = given or Configuration()
     name = Path(files[-1]).name.removesuffix(".gin") if files else folder_name(given)
@@ -82,13 +101,13 @@ def _configured(
     configuration = read_configuration(files, params, given)
     root = Path(root_dir or Path("runs", name)).expanduser()
     if not name:
-        stored = RunRecord.read(root)
+        folders = [root, *seed_folders(root).values()] if of_seeds else [root]
+        stored = next(filter(None, map(RunRecord.read, folders)), None)
         if stored is not None:
             configuration = stored.configuration() + configuration
-        elif not params:
+        elif not params and (of_seeds or "seeds" not in read_sweep(root)):
             raise ConfigError(f"{root} holds no run to resume. Give a --gin_file to start one.")
-    with gin_session.activated(configuration):
-        yield _trainer(root)
+    return configuration, root
 
 
 def _trainer(root: Path) -> Trainer:

@@ -30,6 +30,9 @@ class Result:
     def root(self, seed: int) -> Path:
         return self.folder / f"seed_{seed}"
 
+    def best_seed(self, sign: int) -> int:
+        return max(sorted(self.scores), key=lambda seed: sign * self.scores[seed])
+
     @property
     def mean(self) -> float:
         return statistics.fmean(self.scores.values()) if self.scores else math.nan
@@ -54,16 +57,13 @@ class Ranking:
             results, key=lambda r: (-len(r.scores), -sign * r.mean if r.scores else 0)
         )
 
-    def _best_seed(self, result: Result) -> int:
-        return max(sorted(result.scores), key=lambda seed: self._sign * result.scores[seed])
-
     def _rows(self) -> list[list[Any]]:
         names, seeds = list(self._space.parameters), self._space.seeds
         rows: list[list[Any]] = [["rank", *names, "mean", "standard error", "seeds", "best seed"]]
         for rank, result in enumerate(self._results, 1):
             values = [result.setting[name] for name in names]
             count = f"{len(result.scores)} of {len(seeds)}"
-            best = self._best_seed(result) if result.scores else math.nan
+            best = result.best_seed(self._sign) if result.scores else math.nan
             rows.append([rank, *values, result.mean, result.standard_error, count, best])
         return rows
 
@@ -73,7 +73,7 @@ class Ranking:
         lines += [f"{self._metric} at the end of each run, {order} mean first:", ""]
         lines += [aligned(self._rows()), ""]
         if self._results and (best := self._results[0]).scores:
-            seed = self._best_seed(best)
+            seed = best.best_seed(self._sign)
             setting = ", ".join(f"{name} = {text}" for name, text in best.setting.items())
             lines += [
                 f"Best setting: {printable(setting) or 'the only one'} (mean {number(best.mean)})",
@@ -101,7 +101,8 @@ class Ranking:
             self._write_hparams(root / "hparams" / result.folder.name, result)
 
     def _write_hparams(self, folder: Path, result: Result) -> None:
-        metrics = {"sweep/mean": result.mean, "sweep/best": result.scores[self._best_seed(result)]}
+        best = result.scores[result.best_seed(self._sign)]
+        metrics = {"sweep/mean": result.mean, "sweep/best": best}
         file = _EventFile(folder, 0)
         # Without an experiment's summary, TensorBoard takes the columns from all settings.
         for summary in protos.hparams(self._values(result), metrics)[1:]:

@@ -1,4 +1,4 @@
-"""Reads a search's JSON. Nothing in it is evaluated, and nothing here loads torch."""
+"""Reads a search's JSON, and `--seeds`. Nothing is evaluated, and nothing here loads torch."""
 
 import collections
 import dataclasses
@@ -6,7 +6,7 @@ import json
 import math
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Annotated, Any, Literal
 
 from alf_like._config.reader import MAX_FILE_BYTES, parse_configuration
@@ -242,3 +242,41 @@ def _seeds(seeds: Any, repeats: int | None, parameters: dict[str, Any]) -> list[
     if repeats not in (None, 1, len(seeds)):
         raise ConfigError(f'"repeats" is {repeats}, but there are {len(seeds)} seeds. Remove it.')
     return list(seeds)
+
+
+def read_seeds(text: str) -> list[int]:
+    """The value of `--seeds`. A number alone counts them."""
+    if re.fullmatch(r"\s*[0-9]{1,19}\s*", text):
+        spans = [range(int(text))]
+    else:
+        spans = list(map(_span, text.strip().removesuffix(",").split(",")))
+    if not all(spans):
+        raise ConfigError(
+            f"--seeds cannot be {text[:200]!r}. Give their number (10 for seeds 0 to 9), a range "
+            "from low to high (100-109), or a list (1,2,5). For seed 7 alone, write 7-7."
+        )
+    if sum(span.stop - span.start for span in spans) > MOST_TRIALS:
+        raise ConfigError(
+            f"--seeds {text[:200]} asks for more than {MOST_TRIALS:,} seeds. A number alone says "
+            "how many; for one seed, write a range such as 7-7."
+        )
+    seeds = [seed for span in spans for seed in span]
+    if max(seeds) > 2**63:
+        raise ConfigError(f"--seeds has {max(seeds)}, but a seed can be 2**63 at most.")
+    if repeated := [seed for seed, count in collections.Counter(seeds).items() if count > 1]:
+        raise ConfigError(f"--seeds has seed {repeated[0]} twice. Keep one.")
+    return seeds
+
+
+def _span(text: str) -> range:
+    """Empty if it is neither a seed nor a range of them."""
+    match = re.fullmatch(r"\s*([0-9]{1,19})\s*(?:-\s*([0-9]{1,19})\s*)?", text)
+    return range(int(match[1]), int(match[2] or match[1]) + 1) if match else range(0)
+
+
+def seeds_text(seeds: Collection[int]) -> str:
+    """What `read_seeds` reads as them."""
+    firsts = sorted(seed for seed in seeds if seed - 1 not in seeds)
+    lasts = sorted(seed for seed in seeds if seed + 1 not in seeds)
+    pairs = zip(firsts, lasts)
+    return ",".join(f"{a}-{b}" if a < b or len(seeds) == 1 else str(a) for a, b in pairs)

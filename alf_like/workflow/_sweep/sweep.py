@@ -35,11 +35,13 @@ _UNFINISHED = "has not finished"
 
 
 class Sweep:
+    _trials_class = Trials
+
     def __init__(
         self, base: Configuration, space: Space, root: Path, requests: Requests, launcher: Launcher
     ) -> None:
         self._space, self._root, self._requests, self._launcher = space, root, requests, launcher
-        self._trials = Trials(base, space, root, launcher.prepare_to_compile)
+        self._trials = self._trials_class(base, space, root, launcher.prepare_to_compile)
         self._results: list[Result] = []
         self._console = Console()
 
@@ -47,6 +49,7 @@ class Sweep:
         """The table, and the command's exit code."""
         space = self._space
         self._check_tools()
+        self._check_folder()
         is_adaptive = space.search == "optuna"
         settings = (
             list(search.samples_to_check(space)) if is_adaptive else search.fixed_settings(space)
@@ -59,26 +62,46 @@ class Sweep:
         for notice in self._trials.notices:
             self._say(notice)
         self._metric = self._trials.metric or ""
-        sign = self._sign = {"max": 1, "min": -1}.get(space.goal or "") or sign_of(self._metric)
+        self._sign = {"max": 1, "min": -1}.get(space.goal or "") or sign_of(self._metric)
         folder = RunFolder(self._root)
         with folder.locked(), pool(space, self._launcher) as start, self._bar():
-            note_sweep(folder.inside, metric=self._metric, sign=sign)
+            self._note_start(folder.inside)
             for generation in self._generations() if is_adaptive else [settings]:
                 self._run_trials(generation, start)
                 if self._is_cut_short:
                     break
-            ranking = Ranking(space, self._results, self._metric, sign)
             try:
-                ranking.write(folder.inside)
+                table = self._sum_up(folder.inside)
             except OSError as error:
                 raise TrainingError(f"cannot write to {self._root}: {error.strerror}.") from None
-        listed = {result.root(seed) for result in self._results for seed in space.seeds}
-        if count := len(set(self._root.glob("*/seed_*")) - listed):
-            self._say(f"The table is of this search. It leaves out {count:,} more in {self._root}.")
+        if count := self._left_out():
+            self._say(
+                f"The table is of this command. It leaves out {count:,} more in {self._root}."
+            )
         if self._requests.stop_signal is not None:
-            return ranking.text(), 128 + self._requests.stop_signal
+            return table, 128 + self._requests.stop_signal
         has_failures = any(result.problems for result in self._results)
-        return ranking.text(), 75 if self._is_cut_short else int(has_failures)
+        return table, 75 if self._is_cut_short else int(has_failures)
+
+    def _check_folder(self) -> None:
+        if RunRecord.read(self._root) is not None:
+            raise ConfigError(f"{self._root} holds a single run. Give the sweep a new --root_dir.")
+        if "seeds" in read_sweep(self._root):
+            raise ConfigError(f"{self._root} is of train --seeds. Give the sweep a new --root_dir.")
+
+    def _note_start(self, folder: Path) -> None:
+        note_sweep(folder, metric=self._metric, sign=self._sign)
+
+    def _sum_up(self, folder: Path) -> str:
+        """Write the results, and return their table."""
+        ranking = Ranking(self._space, self._results, self._metric, self._sign)
+        ranking.write(folder)
+        return ranking.text()
+
+    def _left_out(self) -> int:
+        """How many trials of earlier commands the table lacks."""
+        listed = {result.root(seed) for result in self._results for seed in self._space.seeds}
+        return len(set(self._root.glob("*/seed_*")) - listed)
 
     @property
     def _is_cut_short(self) -> bool:
@@ -91,8 +114,6 @@ class Sweep:
             raise _missing_extra("a search by Optuna", "optuna")
         if space.is_on_ray and importlib.util.find_spec("ray") is None:
             raise _missing_extra("a sweep on Ray", "ray")
-        if RunRecord.read(self._root) is not None:
-            raise ConfigError(f"{self._root} holds a single run. Give the sweep a new --root_dir.")
 
     def _generations(self) -> Iterator[list[Setting]]:
         """Optuna's settings, as many at a time as keep the workers busy. They are stored before
@@ -157,7 +178,8 @@ class Sweep:
             elif self._trials.is_finished(result, seed):
                 self._note_score(result, seed)
             outcome = result.problems.get(seed) or f"scores {number(result.scores[seed])}"
-            self._say(f"{result.folder.name}/seed_{seed} {outcome.splitlines()[0].rstrip('.')}.")
+            name = result.root(seed).relative_to(self._root)
+            self._say(f"{name} {outcome.splitlines()[0].rstrip('.')}.")
         statuses = (read_status(result.root(seed)) for result, seed, _ in running.values())
         self._show(sum(progress_of(status).fraction for status in statuses), len(running))
 

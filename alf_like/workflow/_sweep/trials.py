@@ -45,6 +45,7 @@ class Trials:
     Attributes:
         metric: What they are ranked by, once a setting has been checked.
         notices: What the checks have to say that is no mistake, each once.
+        description: What `train --check` prints of the setting that was checked last.
     """
 
     def __init__(
@@ -54,6 +55,7 @@ class Trials:
         self._expect_compiling = expect_compiling
         self.metric = space.metric
         self.notices: dict[str, None] = {}
+        self.description = ""
         self._num_built = 0
         self._idle: collections.Counter[str] = collections.Counter()
         self._errors: list[Exception] = []
@@ -78,7 +80,7 @@ class Trials:
     def check(self, setting: Setting) -> None:
         result, first = self.result(setting), self._space.seeds[0]
         try:
-            for seed in (s for s in self._space.seeds if s == first or result.root(s).exists()):
+            for seed in dict.fromkeys([first, *self._begun(result)]):
                 with gin_session.activated(self.configuration(setting, seed)):
                     trainer = _trainer(result.root(seed))
                     _check_plan(trainer.config, seed, trainer.root_dir)
@@ -90,12 +92,15 @@ class Trials:
         except Exception as error:  # No bad input, so the trial will fail and be reported.
             self._errors.append(error)
 
+    def _begun(self, result: Result) -> list[int]:
+        return [seed for seed in self._space.seeds if result.root(seed).exists()]
+
     def _try(self, trainer: Trainer) -> None:
         if trainer.config.compile is not False and trainer.config.device == "cpu":
             self._expect_compiling()
         trainer._is_quiet = True
         try:
-            trainer.check()
+            self.description = trainer.check()
         finally:  # What fails only in its first update has been built all the same.
             if trainer._metric_tags:
                 self._note(trainer)
