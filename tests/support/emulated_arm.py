@@ -17,7 +17,7 @@ from unittest import mock
 import pytest
 import torch
 
-from alf_like._capture.cpu import library, program
+from alf_like._capture.cpu import library, products, program
 
 GCC = "aarch64-linux-gnu-g++"
 MEMORY_BYTES = 2**31
@@ -32,7 +32,7 @@ int main(int, char **arguments) {
   int file = open(arguments[1], O_RDWR), count;
   char *shared = (char *)mmap(0, %dL, PROT_READ | PROT_WRITE, MAP_SHARED, file, 0);
   static char path[4096], name[64], *memory[65536];
-  memory[0] = (char *)dlsym(dlopen(arguments[2], RTLD_NOW), "matmul");
+  memory[0] = (char *)dlsym(dlopen(arguments[2], RTLD_NOW), "shared");
   while (scanf(" %%4095[^\n] %%63s %%d", path, name, &count) == 3) {
     for (long n = 1, offset; n <= count && scanf("%%ld", &offset); n++) memory[n] = shared + offset;
     printf("%%d\n", ((int (*)(char **))dlsym(dlopen(path, RTLD_NOW), name))(memory));
@@ -52,15 +52,15 @@ class Emulator:
             file.truncate(MEMORY_BYTES)
             self.memory = torch.frombuffer(mmap.mmap(file.fileno(), 0), dtype=torch.uint8)
         libc = subprocess.check_output([GCC, "-print-file-name=libc.so.6"], text=True).strip()
-        matmul = self.build(library.bundled("matmul.cpp"), fuses_multiply_add=True)
+        shared = self.build(products.source(), fuses_multiply_add=True)
         command = ["qemu-aarch64", "-cpu", "max", "-L", Path(libc).resolve().parents[1]]
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
-        self.process = subprocess.Popen([*command, server, memory, matmul], **pipes)
+        self.process = subprocess.Popen([*command, server, memory, shared], **pipes)
 
     def build(self, source, **options):
-        """With the flags of a real run, except for the one that asks for this processor."""
+        """With the flags of a real run, except for those that ask for this processor."""
         compiler = tuple(os.environ.get("ARM_CXX", GCC).split())
-        flags = tuple(flag for flag in library._FLAGS if not flag.endswith("=native"))
+        flags = tuple(flag for flag in library._FLAGS if flag not in library._PROCESSOR)
         with mock.patch.multiple(library, _FLAGS=flags, _compiler=lambda: compiler, _opened=bytes):
             content = library.load(source, **options)
         if not (path := self.folder / f"{library._digest(content)}.so").exists():

@@ -1,5 +1,6 @@
 """Writes the C++ of one kernel. Sizes and strides are constants, and memory comes as pointers."""
 
+import math
 from collections.abc import Sequence
 from typing import NamedTuple, cast
 
@@ -7,10 +8,13 @@ import torch
 
 from alf_like._capture.cpu.schedule import Kernel, squeezed
 from alf_like._capture.cpu.statements import C_TYPES, Map, Reduce, Routine, Scatter
+from alf_like._capture.cpu.threads import in_parts, num_parts
 from alf_like._capture.trace import View
 
 _SIMD = '_Pragma("omp simd")'
+_UNROLL = '_Pragma("GCC unroll 8")'
 _SHORT = 8  # A loop below this length is not worth vectorising.
+_MOST_UNROLLED = 4
 _SUM_BLOCK = 256
 
 
@@ -46,6 +50,7 @@ class _Space:
             if self.axes and self.axes[-1][1] == [size * stride for stride in strides]:
                 size *= self.axes.pop()[0]
             self.axes.append((size, strides))
+        self._shared, self._parts = 0, 1
 
     def element(self, view: View) -> str:
         number = self.views.index(squeezed(view))
@@ -56,11 +61,39 @@ class _Space:
         ]
         return f"p{number}[{' + '.join(terms) or 0}]"
 
+    def share(self, axis: int, cost: int) -> None:
+        """Divide `axis` among threads, if it pays. `cost` is the work at one position."""
+        work = cost * math.prod(size for size, _ in self.axes)
+        self._shared, self._parts = axis, num_parts(work, self.axes[axis][0])
+
+    def code(self, body: str) -> Code:
+        if self._parts > 1:
+            body = in_parts(self._parts, self.axes[self._shared][0], body)
+        return Code(body, self.views)
+
     def loops(self, axes: Sequence[int], body: str, is_parallel: bool = False) -> str:
-        lines = [f"for (long i{n} = 0; i{n} < {self.axes[n][0]}; i{n}++)" for n in axes]
-        if is_parallel and lines and self.axes[axes[-1]][0] >= _SHORT:
-            lines.insert(-1, _SIMD)
+        """With `is_parallel`, the innermost long loop is vectorised."""
+        lines = []
+        vectorised = self.innermost_long(axes) if is_parallel else None
+        for n in axes:
+            if n == vectorised:
+                lines.append(_SIMD)
+            elif vectorised is not None and n > vectorised:
+                lines.append(_UNROLL)
+            is_shared = self._parts > 1 and n == self._shared
+            first, stop = ("first", "stop") if is_shared else (0, self.axes[n][0])
+            lines.append(f"for (long i{n} = {first}; i{n} < {stop}; i{n}++)")
         return "\n".join([*lines, "{", body, "}"])
+
+    def innermost_long(self, axes: Sequence[int]) -> int | None:
+        """None if the short loops within it are too much to unroll."""
+        inside = 1
+        for axis in reversed(axes):
+            if self.axes[axis][0] >= _SHORT:
+                return axis
+            if (inside := inside * self.axes[axis][0]) > _MOST_UNROLLED:
+                break
+        return None
 
     def along(self, view: View) -> list[int]:
         number = self.views.index(squeezed(view))
@@ -94,9 +127,9 @@ def _loop(statements: list[Map], kernel: Kernel) -> Code:
             stores[space.element(each.out)] = f"v{number}"
     body = "\n".join(lines + [f"{element} = {value};" for element, value in stores.items()])
     is_parallel = not is_in_order and "fault" not in body
-    return Code(
-        "\n".join([*before, space.loops(range(len(space.axes)), body, is_parallel)]), space.views
-    )
+    if is_parallel and space.axes:
+        space.share(0, len(lines) // 2 + 1)
+    return space.code("\n".join([*before, space.loops(range(len(space.axes)), body, is_parallel)]))
 
 
 class _Reduction:
@@ -112,16 +145,18 @@ class _Reduction:
 
     def code(self) -> Code:
         each, space = self._each, self._space
+        if self._kept:
+            space.share(self._kept[0], 1)
         if each.kind.startswith("arg"):
             total = self._place_of_best()
         elif len(space.axes) - 1 in self._kept and space.axes[-1][0] >= _SHORT:
-            return Code(self._by_whole_rows(), space.views)
+            return space.code(self._by_whole_rows())
         elif each.kind == "sum" and each.out.dtype == torch.float32:
             total = self._sum_in_blocks()
         else:
             total = f"{self._at_first} {C_TYPES[each.out.dtype]} total = {self._initial};\n"
             total += space.loops(self._reduced, self._combine("total"))
-        return Code(space.loops(self._kept, f"{total}\n{self._out} = total;"), space.views)
+        return space.code(space.loops(self._kept, f"{total}\n{self._out} = total;"))
 
     def _combine(self, total: str) -> str:
         if self._each.kind == "sum":

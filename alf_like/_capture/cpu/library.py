@@ -26,8 +26,13 @@ _log = logging.getLogger(__name__)
 
 MAX_CACHE_BYTES = 100_000_000
 _OWN_FILE = re.compile(r"[0-9a-f]{32}-[0-9a-f]{32}\.(so|part)")
+_PROCESSOR = {
+    **dict.fromkeys(("arm64", "aarch64"), ("-mcpu=native",)),
+    # Or compilers use half of each AVX-512 register, and Clang's tiles of a product do not fit.
+    "x86_64": ("-march=native", "-mprefer-vector-width=512"),
+}.get(platform.machine(), ("-march=native",))
 _FLAGS = (
-    "-mcpu=native" if platform.machine() in ("arm64", "aarch64") else "-march=native",
+    *_PROCESSOR,
     *("-x", "c++", "-std=c++17", "-O2", "-ftree-vectorize", "-fopenmp-simd", "-fPIC", "-w"),
     # None of these gives up infinities, NaNs or the order of a sum.
     *("-fno-fast-math", "-fno-finite-math-only"),  # They come last, and undo those in `CXX`.

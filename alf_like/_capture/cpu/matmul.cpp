@@ -12,289 +12,405 @@
 #define LANES 4
 #endif
 
+#if LANES == 16 || defined(__aarch64__)
+#define REGISTERS 32
+#else
+#define REGISTERS 16
+#endif
+
 #define UNROLL _Pragma("GCC unroll 16")
+#define INLINE inline __attribute__((always_inline))
+#define APART __attribute__((noinline))
 
 namespace {
 
 typedef float Vector __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
+typedef int Integers __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
 typedef float Quad __attribute__((vector_size(16), aligned(4), may_alias));
 
-constexpr long TILE_ROWS = 6, TILE_COLUMNS = 2 * LANES;  // A tile of `c` fills the registers.
-constexpr long DEPTH = 256;                              // A panel of `b` fits the first cache.
-constexpr long BLOCK_ROWS = 43 * TILE_ROWS;              // A block of `a` fits the second.
-constexpr long FEW = 4;
+// A tile of `c` fills three quarters of the registers.
+constexpr long TILE_ROWS = 6, TILE_VECTORS = REGISTERS / 8, TILE_COLUMNS = TILE_VECTORS * LANES;
+constexpr long DEPTH = LANES == 16 ? 128 : 256;  // A panel of `b` fits the first cache.
+constexpr long BLOCK_ROWS = 43 * TILE_ROWS;      // A block of `a` fits the second.
+constexpr long STAGGERED = DEPTH + 16;           // Rows so far apart share no cache set.
+constexpr long IN_FLIGHT = 8;                    // So many separate sums keep a core busy.
+constexpr long FEW = 8;
 
 struct Matrix {
   float *data;
   long row, column;  // Strides.
   float &at(long i, long j) const { return data[i * row + j * column]; }
+  Vector *vectors(long i, long j = 0) const { return (Vector *)(data + i * row + j); }
   Matrix from(long i, long j) const { return {data ? &at(i, j) : data, row, column}; }
   Matrix transposed() const { return {data, column, row}; }
 };
 
-long least(long a, long b) { return a < b ? a : b; }
+// c = start + a @ b, for `a` of [m, k]. `start` may be null, or `c` itself.
+struct Product {
+  long m, n, k;
+  Matrix a, b, start, c;
 
-template <int ROWS, int VECTORS>
-void tile(long depth, const Matrix &a, const Matrix &b, const Matrix &start, const Matrix &c) {
-  Vector sums[ROWS][VECTORS];
-  UNROLL for (int i = 0; i < ROWS; i++) UNROLL for (int j = 0; j < VECTORS; j++)
-    sums[i][j] = start.data ? ((Vector *)(start.data + i * start.row))[j] : Vector{};
-  const float *left = a.data, *right = b.data;
-  const long a_row = a.row, a_step = a.column, b_step = b.row;
-  _Pragma("GCC unroll 4") for (long k = 0; k < depth; k++, left += a_step, right += b_step)
-    UNROLL for (int i = 0; i < ROWS; i++) UNROLL for (int j = 0; j < VECTORS; j++)
-      sums[i][j] += left[i * a_row] * ((const Vector *)right)[j];
-  float *out = c.data;
-  const long c_row = c.row;
-  UNROLL for (int i = 0; i < ROWS; i++) UNROLL for (int j = 0; j < VECTORS; j++)
-    ((Vector *)(out + i * c_row))[j] = sums[i][j];
-}
-
-constexpr decltype(&tile<1, 1>) TILES[2][TILE_ROWS] = {
-    {tile<1, 1>, tile<2, 1>, tile<3, 1>, tile<4, 1>, tile<5, 1>, tile<6, 1>},
-    {tile<1, 2>, tile<2, 2>, tile<3, 2>, tile<4, 2>, tile<5, 2>, tile<6, 2>},
+  INLINE Product rows(long i, long count) const {
+    return {count, n, k, a.from(i, 0), b, start.from(i, 0), c.from(i, 0)};
+  }
+  INLINE Product columns(long j, long count) const {
+    return {m, count, k, a, b.from(0, j), start.from(0, j), c.from(0, j)};
+  }
+  INLINE Product terms(long first, long count) const {
+    return {m, n, count, a.from(0, first), b.from(first, 0), first ? c : start, c};
+  }
+  // A tile for one row would be no faster, and GCC may round its single chain of sums differently.
+  INLINE Product row_repeated(long i) const {
+    Product p = rows(i, 1);
+    p.a.row = p.start.row = p.c.row = 0;
+    return p;
+  }
+  INLINE Product transposed() const {
+    return {n, m, k, b.transposed(), a.transposed(), start.transposed(), c.transposed()};
+  }
+  bool has_contiguous_rows() const { return c.column == 1 && (!start.data || start.column == 1); }
 };
 
-void copy(long rows, long columns, Matrix from, Matrix to) {
-  for (long i = 0; i < rows; i++)
-    for (long j = 0; j < columns; j++) to.at(i, j) = from.at(i, j);
+long least(long a, long b) { return a < b ? a : b; }
+
+void in_blocks(const Product &p, long depth, void (*part)(Product)) {
+  for (long i = 0; i < p.m; i += BLOCK_ROWS)
+    for (long first = 0; first < p.k; first += depth)
+      part(p.rows(i, least(BLOCK_ROWS, p.m - i)).terms(first, least(depth, p.k - first)));
 }
 
-void transpose_quads(const float *from, long from_stride, float *to, long to_stride) {
-  Quad a = *(Quad *)from, b = *(Quad *)(from + from_stride);
-  Quad c = *(Quad *)(from + 2 * from_stride), d = *(Quad *)(from + 3 * from_stride);
+// Shuffles.
+
+template <int... LANE> struct Lanes {
+  static INLINE Integers numbers() { return Integers{LANE...}; }
+
+  // The even or the odd parts of `x`, and then those of `y`. The parts are the quads, or else the
+  // numbers within each quad.
+  template <bool OF_QUADS, int ODD> static INLINE Vector alternate(Vector x, Vector y) {
+#define SOURCE                                  \
+  (OF_QUADS ? LANE / 4 * 8 + ODD * 4 + LANE % 4 \
+            : LANE / 2 % 2 * LANES + LANE / 4 * 4 + LANE % 2 * 2 + ODD)
 #ifdef __clang__
-#define SHUFFLE(x, y, ...) __builtin_shufflevector(x, y, __VA_ARGS__)
+    return __builtin_shufflevector(x, y, SOURCE...);
 #else
-  typedef int Order __attribute__((vector_size(16)));
-#define SHUFFLE(x, y, ...) __builtin_shuffle(x, y, Order{__VA_ARGS__})
+    return __builtin_shuffle(x, y, Integers{SOURCE...});
 #endif
-  Quad low_ab = SHUFFLE(a, b, 0, 4, 1, 5), high_ab = SHUFFLE(a, b, 2, 6, 3, 7);
-  Quad low_cd = SHUFFLE(c, d, 0, 4, 1, 5), high_cd = SHUFFLE(c, d, 2, 6, 3, 7);
-  *(Quad *)to = SHUFFLE(low_ab, low_cd, 0, 1, 4, 5);
-  *(Quad *)(to + to_stride) = SHUFFLE(low_ab, low_cd, 2, 3, 6, 7);
-  *(Quad *)(to + 2 * to_stride) = SHUFFLE(high_ab, high_cd, 0, 1, 4, 5);
-  *(Quad *)(to + 3 * to_stride) = SHUFFLE(high_ab, high_cd, 2, 3, 6, 7);
+  }
+};
+#if LANES == 16
+typedef Lanes<0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15> All;
+#elif LANES == 8
+typedef Lanes<0, 1, 2, 3, 4, 5, 6, 7> All;
+#else
+typedef Lanes<0, 1, 2, 3> All;
+#endif
+
+template <int DISTANCE = 1> INLINE void transpose(Vector *square) {
+  UNROLL for (int i = 0; i < LANES; i++) {
+    if (i & DISTANCE) continue;
+    Vector x = square[i], y = square[i + DISTANCE];
+    square[i] = All::alternate<DISTANCE >= 4, 0>(x, y);
+    square[i + DISTANCE] = All::alternate<DISTANCE >= 4, 1>(x, y);
+  }
+  if constexpr (2 * DISTANCE < LANES) transpose<2 * DISTANCE>(square);
+}
+
+INLINE Vector add_neighbours(Vector x, Vector y) {
+  return All::alternate<false, 0>(x, y) + All::alternate<false, 1>(x, y);
+}
+
+// The sum of each of four vectors.
+INLINE Quad totals(Vector a, Vector b, Vector c, Vector d) {
+  Vector parts = add_neighbours(add_neighbours(a, b), add_neighbours(c, d));
+  Quad sums = {parts[0], parts[1], parts[2], parts[3]};
+  UNROLL for (int i = 4; i < LANES; i += 4)
+    sums += Quad{parts[i], parts[i + 1], parts[i + 2], parts[i + 3]};
+  return sums;
+}
+
+// Copies. The last vector of a row may overlap the one before it.
+
+APART void copy(long rows, long columns, Matrix from, Matrix to) {
+  if (to.column != 1 && to.row == 1) return copy(columns, rows, from.transposed(), to.transposed());
+  bool has_vectors = to.column == 1 && columns >= LANES;
+  if (has_vectors && from.column == 1) {
+    for (long i = 0; i < rows; i++)
+      for (long j = 0; j < columns; j += LANES)
+        *to.vectors(i, least(j, columns - LANES)) = *from.vectors(i, least(j, columns - LANES));
+  } else if (has_vectors && from.row == 1 && rows >= LANES) {
+    for (long next_j = 0; next_j < columns; next_j += LANES)
+      for (long next_i = 0; next_i < rows; next_i += LANES) {
+        long i = least(next_i, rows - LANES), j = least(next_j, columns - LANES);
+        Vector square[LANES];
+        UNROLL for (int v = 0; v < LANES; v++) square[v] = *from.transposed().vectors(j + v, i);
+        transpose(square);
+        UNROLL for (int v = 0; v < LANES; v++) *to.vectors(i + v, j) = square[v];
+      }
+  } else {
+    if (rows > columns) {
+      long longer = rows;
+      rows = columns, columns = longer, from = from.transposed(), to = to.transposed();
+    }
+    for (long i = 0; i < rows; i++)
+      _Pragma("GCC unroll 4") for (long j = 0; j < columns; j++) to.at(i, j) = from.at(i, j);
+  }
 }
 
 // Copy `from` into rows of WIDTH, padded with zeros.
-template <long WIDTH>
-Matrix pack(long rows, long columns, Matrix from, float *memory) {
+template <long WIDTH> Matrix pack(long rows, long columns, Matrix from, float *memory) {
   Matrix to{memory, WIDTH, 1};
-  if (columns < WIDTH) __builtin_memset(memory, 0, 4 * rows * WIDTH);
   if (from.column == 1 && columns == WIDTH) {
-    for (long i = 0; i < rows; i++) UNROLL for (int j = 0; j < WIDTH / LANES; j++)
-      ((Vector *)&to.at(i, 0))[j] = ((Vector *)&from.at(i, 0))[j];
+    for (long i = 0; i < rows; i++)
+      UNROLL for (int v = 0; v < WIDTH / LANES; v++) to.vectors(i)[v] = from.vectors(i)[v];
     return to;
   }
-  long whole_rows = from.row == 1 ? rows & ~3 : 0, whole_columns = columns & ~3;
-  for (long j = 0; j < whole_columns; j += 4)
-    for (long i = 0; i < whole_rows; i += 4)
-      transpose_quads(from.data + i + j * from.column, from.column, &to.at(i, j), WIDTH);
-  copy(whole_rows, columns - whole_columns, from.from(0, whole_columns), to.from(0, whole_columns));
-  copy(rows - whole_rows, columns, from.from(whole_rows, 0), to.from(whole_rows, 0));
+  if (columns < WIDTH) __builtin_memset(memory, 0, 4 * rows * WIDTH);
+  copy(rows, columns, from, to);
   return to;
 }
 
-// Copy `a`, whose columns are contiguous, so that each tile's part of it is contiguous.
-void pack_block(long rows, long depth, Matrix a, float *memory) {
-  constexpr long RUN = 8;  // So many steps at once fill whole cache lines of the copy.
-  long whole = rows - rows % TILE_ROWS;
-  for (long first = 0; first < depth; first += RUN)
-    for (long i = 0; i < whole; i += TILE_ROWS)
-      for (long k = first; k < least(first + RUN, depth); k++)
-        __builtin_memcpy(memory + i * depth + k * TILE_ROWS, &a.at(i, k), 4 * TILE_ROWS);
-  copy(rows - whole, depth, a.from(whole, 0), {memory + whole * depth, 1, TILE_ROWS});
+// Room for a copy of a block of `a`, which would be too much for a small stack.
+APART float *block_memory() {
+  alignas(64) static thread_local float memory[BLOCK_ROWS * STAGGERED];
+  return memory;
 }
 
-void multiply_block(long m, long n, long depth, Matrix a, Matrix b, Matrix start, Matrix c) {
-  alignas(64) static thread_local float block[BLOCK_ROWS * DEPTH];
-  alignas(64) float panel_memory[DEPTH * TILE_COLUMNS], edge_memory[TILE_ROWS * TILE_COLUMNS] = {};
-  Matrix edge{edge_memory, TILE_COLUMNS, 1};
-  bool packs_a = a.row == 1 && a.column > TILE_ROWS && m > TILE_ROWS && n > TILE_COLUMNS;
-  float *packed = block;
-  if (packs_a) pack_block(m, depth, a, packed);
-  for (long j = 0; j < n; j += TILE_COLUMNS) {
-    long columns = least(TILE_COLUMNS, n - j);
-    bool is_whole = columns % LANES == 0;
-    Matrix panel = b.from(0, j);
-    if (m > TILE_ROWS || b.column != 1 || !is_whole)
-      panel = pack<TILE_COLUMNS>(depth, columns, panel, panel_memory);
-    for (long i = 0; i < m; i += TILE_ROWS) {
-      long rows = least(TILE_ROWS, m - i);
-      auto run = TILES[columns > LANES][rows - 1];
-      Matrix left = packs_a ? Matrix{packed + i * depth, 1, TILE_ROWS} : a.from(i, 0);
-      Matrix first = start.from(i, j), out = c.from(i, j);
-      if (first.data && !(is_whole && first.column == 1)) {
-        copy(rows, columns, first, edge);
-        first = edge;
-      }
-      bool is_direct = is_whole && c.column == 1;
-      run(depth, left, panel, first, is_direct ? out : edge);
-      if (!is_direct) copy(rows, columns, edge, out);
+// Vectors along the rows of `c`.
+
+// For the rows from `first` to `stop`, which make whole tiles.
+template <int ROWS, int VECTORS> APART void tiles(const Product &p, long first, long stop) {
+  const long a_row = p.a.row, a_step = p.a.column, b_step = p.b.row, depth = p.k;
+  for (; first < stop; first += ROWS) {
+    Vector sums[ROWS][VECTORS];
+    UNROLL for (int i = 0; i < ROWS; i++) UNROLL for (int v = 0; v < VECTORS; v++)
+      sums[i][v] = p.start.data ? p.start.vectors(first + i)[v] : Vector{};
+    const float *left = &p.a.at(first, 0), *right = p.b.data;
+    _Pragma("GCC unroll 2") for (long k = depth; k; k--, left += a_step, right += b_step)
+      UNROLL for (int i = 0; i < ROWS; i++) UNROLL for (int v = 0; v < VECTORS; v++)
+        sums[i][v] += left[i * a_row] * ((const Vector *)right)[v];
+    Matrix c = p.c.from(first, 0);
+    UNROLL for (int i = 0; i < ROWS; i++) UNROLL for (int v = 0; v < VECTORS; v++)
+      c.vectors(i)[v] = sums[i][v];
+  }
+}
+
+template <int VECTORS = TILE_VECTORS> void panel(const Product &p) {
+  if constexpr (VECTORS > 1)
+    if (p.n <= (VECTORS - 1) * LANES) return panel<VECTORS - 1>(p);
+  long sixes = p.m - p.m % TILE_ROWS;
+  if (sixes && p.m - sixes < 4 && p.m - sixes >= 2) sixes -= TILE_ROWS;  // 4 + 4 beats 6 + 2.
+  long fours = p.m - (p.m - sixes) % 4;
+  if (sixes) tiles<TILE_ROWS, VECTORS>(p, 0, sixes);
+  if (sixes < fours) tiles<4, VECTORS>(p, sixes, fours);
+  if (p.m - fours == 3) return tiles<3, VECTORS>(p, fours, p.m);
+  for (long i = fours; i < p.m; i++) tiles<3, VECTORS>(p.row_repeated(i), 0, 3);
+}
+
+void dense_block(Product block) {
+  alignas(64) float panel_memory[DEPTH * TILE_COLUMNS];
+  constexpr long EDGE_ROWS = 8 * TILE_ROWS;
+  alignas(64) float edge[EDGE_ROWS * TILE_COLUMNS];
+  // With longer steps, the cache lines of a tile's part of `a` evict each other.
+  if (block.a.column >= 128 && block.m > TILE_ROWS && block.n > 2 * TILE_COLUMNS) {
+    Matrix near{block_memory(), STAGGERED, 1};
+    copy(block.m, block.k, block.a, near);
+    block.a = near;
+  }
+  for (long j = 0; j < block.n; j += TILE_COLUMNS) {
+    Product p = block.columns(j, least(TILE_COLUMNS, block.n - j));
+    bool is_whole = p.n % LANES == 0;
+    if (p.m > FEW || p.b.column != 1 || !is_whole)
+      p.b = pack<TILE_COLUMNS>(p.k, p.n, p.b, panel_memory);
+    if (is_whole && p.has_contiguous_rows()) {
+      panel(p);
+      continue;
+    }
+    for (long i = 0; i < p.m; i += EDGE_ROWS) {
+      Product part = p.rows(i, least(EDGE_ROWS, p.m - i));
+      Matrix c = part.c;
+      if (part.start.data) part.start = pack<TILE_COLUMNS>(part.m, p.n, part.start, edge);
+      part.c = {edge, TILE_COLUMNS, 1};
+      panel(part);
+      copy(part.m, p.n, part.c, c);
     }
   }
 }
 
-// Inner products of ROWS contiguous rows of `a` with one contiguous vector.
-template <int ROWS>
-void inner_products(long depth, Matrix a, const float *vector, Matrix start, Matrix c) {
-  Vector sums[ROWS] = {};
-  long whole = depth - depth % LANES;
-  for (long k = 0; k < whole; k += LANES) UNROLL for (int i = 0; i < ROWS; i++)
-    sums[i] += *(Vector *)(a.data + i * a.row + k) * *(const Vector *)(vector + k);
-  UNROLL for (int i = 0; i < ROWS; i++) {
-    Quad quad = {};
-    UNROLL for (int part = 0; part < LANES; part += 4)
-      quad += Quad{sums[i][part], sums[i][part + 1], sums[i][part + 2], sums[i][part + 3]};
-    float sum = (quad[0] + quad[2]) + (quad[1] + quad[3]);
-    for (long k = whole; k < depth; k++) sum += a.data[i * a.row + k] * vector[k];
-    c.at(i, 0) = start.data ? start.at(i, 0) + sum : sum;
+// One or two rows need a wider tile. It returns how many columns it has done.
+template <int ROWS> long wide_tiles(const Product &p) {
+  constexpr long WIDTH = IN_FLIGHT / ROWS * LANES;
+  if (p.b.column != 1 || !p.has_contiguous_rows()) return 0;
+  for (long j = 0; j + WIDTH <= p.n; j += WIDTH)
+    tiles<ROWS, WIDTH / LANES>(p.columns(j, WIDTH), 0, ROWS);
+  return p.n - p.n % WIDTH;
+}
+
+// Vectors along the sum, for contiguous rows of `a` and a few contiguous columns of `b`.
+
+// GCC would load it again for each use.
+INLINE Vector load_once(const Vector *from) {
+  Vector x = *from;
+#if (LANES == 16 && defined(__AVX512F__)) || (LANES == 8 && defined(__AVX__))
+  asm("" : "+v"(x));
+#endif
+  return x;
+}
+
+// For the rows from `first` to `stop`, four at a time.
+template <int COLUMNS> APART void inner_products(const Product &whole, long first, long stop) {
+  const Product p = whole;
+  const Matrix right = p.b.transposed();
+  const long last = p.k - LANES, rest = p.k % LANES;
+  for (; first < stop; first += 4) {
+    const Matrix left = p.a.from(first, 0);
+    Vector sums[COLUMNS][4] = {};
+    for (long k = 0; k <= last; k += LANES) {
+      Vector x[4];
+      UNROLL for (int i = 0; i < 4; i++)
+        x[i] = COLUMNS > 1 ? load_once(left.vectors(i, k)) : *left.vectors(i, k);
+      UNROLL for (int j = 0; j < COLUMNS; j++) {
+        Vector y = load_once(right.vectors(j, k));
+        UNROLL for (int i = 0; i < 4; i++) sums[j][i] += x[i] * y;
+      }
+    }
+    if (rest) {
+      Integers is_new = All::numbers() >= int(LANES - rest);
+      UNROLL for (int i = 0; i < 4; i++) UNROLL for (int j = 0; j < COLUMNS; j++) {
+        Vector terms = *left.vectors(i, last) * *right.vectors(j, last);
+        sums[j][i] += (Vector)((Integers)terms & is_new);
+      }
+    }
+    UNROLL for (int j = 0; j < COLUMNS; j++) {
+      Quad quad = totals(sums[j][0], sums[j][1], sums[j][2], sums[j][3]);
+      if (const Matrix s = p.start.from(first, j); s.data)
+        quad += s.row == 1 ? *(Quad *)s.data : Quad{s.at(0, 0), s.at(1, 0), s.at(2, 0), s.at(3, 0)};
+      if (p.c.row == 1) *(Quad *)&p.c.at(first, j) = quad;
+      else UNROLL for (int i = 0; i < 4; i++) p.c.at(first + i, j) = quad[i];
+    }
   }
 }
 
-void multiply_by_few(long m, long n, long depth, Matrix a, Matrix b, Matrix start, Matrix c) {
-  alignas(64) float vector[DEPTH];
-  for (long j = 0; j < n; j++) {
-    copy(1, depth, b.from(0, j).transposed(), {vector, 0, 1});
-    long i = 0;
-    for (; i + 8 <= m; i += 8)
-      inner_products<8>(depth, a.from(i, 0), vector, start.from(i, j), c.from(i, j));
-    for (; i < m; i++)
-      inner_products<1>(depth, a.from(i, 0), vector, start.from(i, j), c.from(i, j));
-  }
+void inner_products(const Product &p, long first, long stop) {
+  long j = 0;
+  for (; j + TILE_VECTORS <= p.n; j += TILE_VECTORS)
+    inner_products<TILE_VECTORS>(p.columns(j, TILE_VECTORS), first, stop);
+  for (; j + 2 <= p.n; j += 2) inner_products<2>(p.columns(j, 2), first, stop);
+  if (j < p.n) inner_products<1>(p.columns(j, 1), first, stop);
 }
 
-#if defined(__AVX2__) && LANES == 8
-// After a ReLU, and in the gradient before one, most of `a` is zero. Leaving out those terms keeps
+void by_few_columns(const Product &p) {
+  long fours = p.m - p.m % 4;
+  long rows = p.n > 2 ? (4096 / p.k + 4) & ~3 : fours;  // So many stay in the first cache.
+  for (long i = 0; i < fours; i += rows) inner_products(p, i, least(i + rows, fours));
+  for (long i = fours; i < p.m; i++) inner_products(p.row_repeated(i), 0, 4);
+}
+
+void by_few_strided_columns(Product p) {
+  if (p.k < LANES) return dense_block(p);
+  alignas(64) float memory[FEW * DEPTH];
+  Matrix columns{memory, 1, DEPTH};
+  copy(p.k, p.n, p.b, columns);
+  p.b = columns;
+  by_few_columns(p);
+}
+
+// After a ReLU, and in the gradient before one, much of `a` is zero. Leaving out those terms keeps
 // the others in their order, so the result is the same number for number.
 
-constexpr long SPARSE_DEPTH = 88, SPARSE_COLUMNS = 8 * LANES, STRIP = 16;
-typedef int Integers __attribute__((vector_size(32), aligned(4), may_alias));
+// Each term loads from the panel, so that must leave room in a first cache of 32 kB.
+constexpr long SPARSE_DEPTH = LANES == 16 ? 48 : 64, SPARSE_COLUMNS = IN_FLIGHT * LANES;
+typedef unsigned long long Bits;  // One for each term.
 
-struct SetBits {
-  int places[256][8] = {};
-  constexpr SetBits() {
-    for (int mask = 0; mask < 256; mask++)
-      for (int bit = 0, count = 0; bit < 8; bit++)
-        if (mask >> bit & 1) places[mask][count++] = bit;
-  }
-};
-alignas(64) constexpr SetBits SET_BITS;
-
-// The non-zero entries of a block, row after row, each with its offset in a panel of `b`.
-struct Entries {
-  float values[BLOCK_ROWS * SPARSE_DEPTH + LANES];
-  int offsets[BLOCK_ROWS * SPARSE_DEPTH + LANES];
-  long ends[BLOCK_ROWS];
-
-  void fill(long rows, long depth, Matrix a) {
-    alignas(64) float memory[STRIP * SPARSE_DEPTH];
-    long count = 0;
-    for (long first = 0; first < rows; first += STRIP) {
-      long height = least(STRIP, rows - first);
-      Matrix strip = a.from(first, 0);
-      if (a.column != 1) strip = pack<SPARSE_DEPTH>(height, depth, strip, memory);
-      for (long i = 0; i < height; ends[first + i++] = count)
-        for (int k = 0; k < depth; k += LANES) {
-          Vector x = *(Vector *)(strip.data + i * strip.row + k);
-          int mask = __builtin_ia32_movmskps256((Vector)(x != 0));
-          Integers places = *(Integers *)SET_BITS.places[mask];
-          *(Vector *)(values + count) = __builtin_ia32_permvarsf256(x, places);
-          *(Integers *)(offsets + count) = (places + k) * int(SPARSE_COLUMNS);
-          count += __builtin_popcount(mask);
-        }
-    }
-  }
-};
-
-bool is_finite(long size, const float *values) {
-  Integers found = {};
-  for (long i = 0; i < size; i += LANES)
-    found |= (*(Integers *)(values + i) & 0x7f800000) == 0x7f800000;
-  return !__builtin_ia32_movmskps256((Vector)found);
+INLINE Bits non_zero(Vector x) {
+#if LANES == 16 && defined(__AVX512F__)
+  return __builtin_ia32_cmpps512_mask(x, Vector{}, /* not equal, or NaN */ 4, 0xffff, 4);
+#elif LANES == 8 && defined(__AVX__)
+  return __builtin_ia32_movmskps256((Vector)(x != 0));
+#else
+  Bits bits = 0;
+  for (int i = 0; i < LANES; i++) bits |= Bits(x[i] != 0) << i;
+  return bits;
+#endif
 }
 
-void multiply_sparse(long m, long n, long k, Matrix a, Matrix b, Matrix start, Matrix c) {
-  static thread_local Entries storage;
-  Entries *volatile address = &storage;  // Or it is looked up again in the loops.
-  Entries &entries = *address;
-  alignas(64) float panel[SPARSE_DEPTH * SPARSE_COLUMNS];
-  for (long p = 0; p < k; p += SPARSE_DEPTH, start = c) {
-    long depth = least(SPARSE_DEPTH, k - p);
-    entries.fill(m, depth, a.from(0, p));
-    for (long j = 0; j < n; j += SPARSE_COLUMNS) {
-      pack<SPARSE_COLUMNS>(depth, SPARSE_COLUMNS, b.from(p, j), panel);
-      if (!is_finite(depth * SPARSE_COLUMNS, panel)) {  // Zero times these is not zero.
-        multiply_block(m, SPARSE_COLUMNS, depth, a.from(0, p), b.from(p, j), start.from(0, j),
-                       c.from(0, j));
-        continue;
-      }
-      for (long i = 0, entry = 0; i < m; i++) {
-        Vector sums[8];
-        UNROLL for (int v = 0; v < 8; v++)
-          sums[v] = start.data ? ((Vector *)(start.data + i * start.row + j))[v] : Vector{};
-        Vector *out = (Vector *)(c.data + i * c.row + j);
-        UNROLL for (int v = 0; v < 8; v += 2) __builtin_prefetch((float *)(out + v) + 2 * c.row, 1);
-        for (long end = entries.ends[i]; entry < end; entry++) {
-          const Vector *row = (Vector *)(panel + entries.offsets[entry]);
-          UNROLL for (int v = 0; v < 8; v++) sums[v] += entries.values[entry] * row[v];
-        }
-        UNROLL for (int v = 0; v < 8; v++) out[v] = sums[v];
-      }
+INLINE Bits non_zero(const Vector *row) {
+  Bits bits = 0;
+  UNROLL for (int v = 0; v < SPARSE_DEPTH / LANES; v++) bits |= non_zero(row[v]) << v * LANES;
+  return bits;
+}
+
+bool is_finite(long rows, Matrix panel) {
+  Vector zeros[IN_FLIGHT] = {};
+  for (long i = 0; i < rows; i++)
+    UNROLL for (int v = 0; v < IN_FLIGHT; v++) zeros[v] += panel.vectors(i)[v] * 0.f;
+  UNROLL for (int v = 1; v < IN_FLIGHT; v++) zeros[0] += zeros[v];
+  return !non_zero(zeros[0]);
+}
+
+APART void sparse_panel(const Product &whole) {
+  const Product p = whole;
+  // Zero times infinity or NaN is not zero.
+  const Bits always = is_finite(p.k, p.b) ? 0 : ~Bits(0) >> (64 - p.k);
+  Bits next = non_zero(p.a.vectors(0));
+  for (long i = 0; i < p.m; i++) {
+    Bits terms = next | always;
+    next = non_zero(p.a.vectors(least(i + 1, p.m - 1)));
+    const float *left = p.a.data + i * p.a.row;
+    Vector sums[IN_FLIGHT], *out = p.c.vectors(i);
+    UNROLL for (int v = 0; v < IN_FLIGHT; v++)
+      sums[v] = p.start.data ? p.start.vectors(i)[v] : Vector{};
+    UNROLL for (int j = 0; j < SPARSE_COLUMNS; j += 16)
+      __builtin_prefetch((float *)out + 2 * p.c.row + j, 1);
+    UNROLL for (int k = 0; k < SPARSE_DEPTH; k += 16) __builtin_prefetch(left + 3 * p.a.row + k);
+    for (; terms; terms &= terms - 1) {
+      unsigned long k = (unsigned)__builtin_ctzll(terms);
+      const Vector *right = (Vector *)(p.b.data + k * SPARSE_COLUMNS);
+      asm("" : "+r"(right));  // On Intel's cores, an address with an index costs a further step.
+      UNROLL for (int v = 0; v < IN_FLIGHT; v++) sums[v] += left[k] * right[v];
     }
+    UNROLL for (int v = 0; v < IN_FLIGHT; v++) out[v] = sums[v];
+  }
+}
+
+void sparse_block(Product block) {
+  if (block.k < SPARSE_DEPTH / 2) return dense_block(block);
+  alignas(64) float panel_memory[SPARSE_DEPTH * SPARSE_COLUMNS];
+  if (block.a.column != 1 || block.k < SPARSE_DEPTH)
+    block.a = pack<SPARSE_DEPTH>(block.m, block.k, block.a, block_memory());
+  for (long j = 0; j < block.n; j += SPARSE_COLUMNS) {
+    Product p = block.columns(j, SPARSE_COLUMNS);
+    p.b = pack<SPARSE_COLUMNS>(p.k, p.n, p.b, panel_memory);
+    sparse_panel(p);
   }
 }
 
 // Whether a sample of `a` has enough zeros to pay for finding them all.
-bool is_sparse(long m, long k, Matrix a) {
+bool is_sparse(const Product &p) {
+  if (LANES < 8 || p.m < 32 || p.n < SPARSE_COLUMNS || p.k < SPARSE_DEPTH) return false;
   int zeros = 0;
-  for (unsigned n = 0; n < 64; n++) zeros += a.at(n * m / 64, (n * 27 % 64) * k / 64) == 0;
-  return zeros >= 22;
+  for (unsigned long n = 0; n < 32; n++) zeros += p.a.at(n * p.m / 32, n * 13 % 32 * p.k / 32) == 0;
+  return zeros >= 10 && p.has_contiguous_rows();
 }
 
-// Does the columns that it can, if it pays, and returns how many.
-long multiply_if_sparse(long m, long n, long k, Matrix a, Matrix b, Matrix start, Matrix c) {
-  bool fits = c.column == 1 && (!start.data || start.column == 1);
-  if (!fits || m < 32 || n < 2 * SPARSE_COLUMNS || k < 64 || !is_sparse(m, k, a)) return 0;
-  n -= n % SPARSE_COLUMNS;
-  long whole = k - k % LANES;
-  for (long i = 0; i < m; i += BLOCK_ROWS) {
-    long rows = least(BLOCK_ROWS, m - i);
-    Matrix out = c.from(i, 0);
-    multiply_sparse(rows, n, whole, a.from(i, 0), b, start.from(i, 0), out);
-    if (whole < k) multiply_block(rows, n, k - whole, a.from(i, whole), b.from(whole, 0), out, out);
-  }
-  return n;
-}
-#else
-long multiply_if_sparse(long, long, long, Matrix, Matrix, Matrix, Matrix) { return 0; }
-#endif
-
-void multiply(long m, long n, long k, Matrix a, Matrix b, Matrix start, Matrix c) {
-  auto part = n <= FEW && a.column == 1 ? multiply_by_few : multiply_block;
-  long done = multiply_if_sparse(m, n, k, a, b, start, c);
-  if (done == n) return;
-  n -= done, b = b.from(0, done), start = start.from(0, done), c = c.from(0, done);
-  for (long p = 0; p < k; p += DEPTH, start = c)
-    for (long i = 0; i < m; i += BLOCK_ROWS)
-      part(least(BLOCK_ROWS, m - i), n, least(DEPTH, k - p), a.from(i, p), b.from(p, 0),
-           start.from(i, 0), c.from(i, 0));
+void multiply(const Product &p) {
+  if (p.n <= FEW && p.a.column == 1 && p.k >= LANES)
+    return p.b.row == 1 ? by_few_columns(p) : in_blocks(p, DEPTH, by_few_strided_columns);
+  long done = p.m == 1 ? wide_tiles<1>(p) : p.m == 2 ? wide_tiles<2>(p) : 0;
+  if (is_sparse(p))
+    in_blocks(p.columns(0, done = p.n - p.n % SPARSE_COLUMNS), SPARSE_DEPTH, sparse_block);
+  if (done < p.n) in_blocks(p.columns(done, p.n - done), DEPTH, dense_block);
 }
 
 }  // namespace
 
 // c = start + a @ b, for `a` of [m, k] with k > 0. `start` may be null. `strides` holds the row and
 // the column stride of each matrix.
-extern "C" void matmul(long m, long n, long k, float *a_data, float *b_data, float *start_data,
-                       float *c_data, const long *strides) {
-  Matrix a{a_data, strides[0], strides[1]}, b{b_data, strides[2], strides[3]};
-  Matrix start{start_data, strides[4], strides[5]}, c{c_data, strides[6], strides[7]};
+extern "C" void matmul(long m, long n, long k, float *a, float *b, float *start, float *c,
+                       const long *strides) {
+  Product p{m, n, k, {a, strides[0], strides[1]}, {b, strides[2], strides[3]},
+            {start, strides[4], strides[5]}, {c, strides[6], strides[7]}};
   // Vectors run along the rows of `c`, or along the sum. Transposing can make either contiguous.
-  bool is_flat = m <= FEW && m < n && b.row == 1 && b.column != 1;
-  bool is_narrow = n < LANES && n < m && a.row == 1 && a.column != 1;
-  if (is_flat || is_narrow)
-    multiply(n, m, k, b.transposed(), a.transposed(), start.transposed(), c.transposed());
-  else
-    multiply(m, n, k, a, b, start, c);
+  bool is_flat = m <= FEW && m < n && p.b.row == 1 && p.b.column != 1;
+  bool is_narrow = n < LANES && n < m && p.a.row == 1 && p.a.column != 1;
+  multiply(is_flat || is_narrow ? p.transposed() : p);
 }

@@ -63,18 +63,35 @@ def test_product_of_whole_numbers_is_exact(lanes, shape, chosen, after_relu):
     assert made[-1].double().sum() - out.double().sum() == around
 
 
-def test_skipping_zeros_changes_no_number_and_hides_no_nan():
-    generator = torch.Generator().manual_seed(0)
-    a, b = (
-        torch.randn(64, 256, generator=generator).relu(),
-        torch.randn(256, 128, generator=generator),
-    )
-    a[:, 5], a[3, 9], b[5, 70] = 0, math.nan, math.inf
-    whole = multiply(8, a, b, None, torch.empty(64, 128))
+@pytest.mark.parametrize("lanes", [8, 16])
+@pytest.mark.parametrize("layout", LAYOUTS[:2])
+def test_skipping_zeros_changes_no_number_and_hides_no_nan(lanes, layout):
+    make = functools.partial(torch.randn, generator=torch.Generator().manual_seed(0))
+    a, b = layout(make, 64, 236).relu(), make(236, 128)
+    a[:, [5, 230]], a[3, 9], b[5, 70], b[230, 2] = 0, math.nan, math.inf, math.nan
+    whole = multiply(lanes, a, b, None, torch.empty(64, 128))
     # So few rows at a time are never searched for zeros.
-    strips = torch.cat([multiply(8, part, b, None, torch.empty(16, 128)) for part in a.split(16)])
+    strips = torch.cat([multiply(lanes, x, b, None, torch.empty(16, 128)) for x in a.split(16)])
     torch.testing.assert_close(whole, strips, rtol=0, atol=0, equal_nan=True)
     assert torch.equal(whole.isnan(), (a @ b).isnan()) and whole[:, 70].isnan().all()
+
+
+@pytest.mark.parametrize("lanes", [4, 8, 16])
+def test_infinity_counts_once_in_a_sum_that_ends_within_a_vector(lanes):
+    a, b = torch.ones(21, 21).fill_diagonal_(math.inf), torch.ones(3, 21).T
+    assert multiply(lanes, a, b, None, torch.empty(21, 3)).unique().tolist() == [math.inf]
+
+
+def test_graph_computes_products_of_few_terms_exactly():
+    generator = torch.Generator().manual_seed(0)
+    make = lambda *size: torch.randint(-4, 5, size, generator=generator).float()  # noqa: E731
+    cases = [
+        (make(n), layout(make, m, k), layout(make, k, n))
+        for (m, n, k), layout in zip([(5, 9, 1), (9, 17, 2), (9, 1, 3), (2, 16, 4)] * 2, LAYOUTS)
+    ]
+    left, right = make(3, 9, 4), make(3, 10, 4).mT
+    products = lambda: [left @ right, *(c.addmm(a, b).relu() for c, a, b in cases)]  # noqa: E731
+    assert not assert_matches_torch(products, rtol=0, atol=0).left_to_torch
 
 
 @pytest.mark.slow
