@@ -9,5 +9,6 @@ setup(
         "alf_like": ["py.typed"],
         "alf_like.examples": ["*.gin"],
         "alf_like._capture.cpu": ["*.cpp", "*.h"],
+        "alf_like._capture.cpu.rules": ["*.h"],
     },
 )

@@ -40,7 +40,6 @@ _ARITHMETIC = {
     **dict.fromkeys(("zero", "zeros", "zeros_like", "new_zeros"), "0"),
     **dict.fromkeys(("ones", "ones_like", "new_ones"), "1"),
 }
-_ERROR = "({self} - {target})"
 _SIGMOID = "(1 / (1 + exp_(-{self})))"
 _TANH_OF_SOFTPLUS = "tanh_(log1p_(exp_({self})))"
 _REAL = {
@@ -80,11 +79,6 @@ _REAL = {
     "log1p_(exp_({self} * {beta})) / {beta})",
     "softplus_backward": "{grad_output} / "
     "choose({self} * {beta} > {threshold}, T(1), 1 + exp_(-{self} * {beta}))",
-    "mse_loss": f"{_ERROR} * {_ERROR}",
-    "mse_loss_backward": f"2 * {_ERROR} * {{grad_output}}",
-    "huber_loss": f"choose(absolute{_ERROR} < {{delta}}, T(0.5) * {_ERROR} * {_ERROR}, "
-    f"{{delta}} * (absolute{_ERROR} - T(0.5) * {{delta}}))",
-    "huber_loss_backward": f"{{grad_output}} * minimum(maximum({_ERROR}, -{{delta}}), {{delta}})",
 } | {
     name: f"{name}_({{self}})"
     for name in (
@@ -162,7 +156,7 @@ def copy(out: View, source: View) -> Map:
 
 
 def lower(name: str, given: dict[str, Any], out: View) -> Map:
-    if given.get("reduction") or given.get("decimals"):
+    if given.get("decimals"):
         raise Unsupported
     if name in _TESTS:
         operands = (given["self"], given.get("other", given["self"]))

@@ -4,7 +4,7 @@ import torch
 
 from alf_like._capture.cpu.elementwise import NAMES, copy
 from alf_like._capture.cpu.elementwise import lower as lower_elementwise
-from alf_like._capture.cpu.rules import RULES
+from alf_like._capture.cpu.rules import RULES, with_aligned_inputs
 from alf_like._capture.cpu.statements import (
     C_TYPES,
     Check,
@@ -21,10 +21,15 @@ _LOOP_FOR_THREADS = 2**20  # Elements.
 _MOST_ACTIONS_ON_STACK = 2**15
 
 _UNINITIALIZED = {"empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided"}
+_WITH_EMPTY_TENSORS = {"cat", "native_batch_norm", "native_batch_norm_backward"}
 _CONSTANT = {"arange", "linspace", "eye"}  # Their values are known when the graph is built.
 
 
 def lower(call: Call) -> list[Statement]:
+    return [each for statement in _statements(call) for each in with_aligned_inputs(statement)]
+
+
+def _statements(call: Call) -> list[Statement]:
     operation, given = call.operation, call.given
     name, views = operation.overloadpacket.__name__.removesuffix("_"), call.views
     if operation.namespace == "alf_like":
@@ -33,7 +38,7 @@ def lower(call: Call) -> list[Statement]:
         return [call]
     if name in _UNINITIALIZED or (call.writes and not any(view.numel for view in call.writes)):
         return []
-    if name == "cat":  # It may be given empty tensors.
+    if name in _WITH_EMPTY_TENSORS:
         views = [view for view in views if view.numel]
     if any(view.dtype not in C_TYPES or not view.numel for view in views):
         return [call]

@@ -20,6 +20,8 @@ typedef double float64;
 // These pass a NaN on, as torch does.
 template <class T> INLINE T maximum(T a, T b) { return a != a ? a : a > b ? a : b; }
 template <class T> INLINE T minimum(T a, T b) { return a != a ? a : a < b ? a : b; }
+
+template <class T> INLINE T larger(T a, T b) { return a > b ? a : b; }
 template <class T> INLINE T choose(bool condition, T a, T b) { return condition ? a : b; }
 
 template <class T> INLINE T absolute(T x) { return x < 0 ? -x : x; }

@@ -76,7 +76,7 @@ class Scatter(Map):
 class Reduce(Map):
     """Combines the values of `expression` along the axes on which `out` has the stride 0.
 
-    `kind` is `sum`, `maximum`, `minimum`, `argmax` or `argmin`.
+    `kind` is `sum`, `maximum`, `minimum`, `argmax`, `argmin`, or `larger`, which may miss a NaN.
     """
 
     kind: str = "sum"

@@ -36,6 +36,13 @@ DIFFERENTIABLE = {
         functional.huber_loss(x, x.detach().sin() * 3, reduction="none", delta=0.7)
         + functional.mse_loss(x, x.detach().square(), reduction="none")
     ),
+    "reduced_losses": lambda x: (
+        functional.mse_loss(x, x.flip(0))
+        + functional.smooth_l1_loss(x, x.flip(1), reduction="sum", beta=0.5)
+        + functional.binary_cross_entropy_with_logits(x, x.detach().sigmoid().flip(0))
+        + functional.cross_entropy(x, INDEX[0], ignore_index=0, label_smoothing=0.1)
+        + functional.nll_loss(x[:, :4].T, INDEX[0], reduction="none", ignore_index=1)
+    ),
     "lerp": lambda x: x.lerp(x.square(), 0.3) + x.lerp(x[0], x.sigmoid()),
     "sums": lambda x: x.sum(0) + x.mean(1, keepdim=True) + x.T.sum() + x[0].dot(x[1]) + x.norm(),
     "extremes": lambda x: x.amax(0) + x.amin(1, keepdim=True) + x.max() + x.argmax(0),
@@ -101,6 +108,7 @@ def test_activations_and_their_gradients_match_everywhere(dtype):
     x = torch.cat([torch.tensor(SPECIAL), torch.linspace(-9, 9, 100)]).to(dtype).requires_grad_()
     activations = [
         *(functional.gelu, functional.silu, functional.mish, functional.selu, functional.relu6),
+        functional.logsigmoid,
         lambda x: functional.gelu(x, approximate="tanh"),
         lambda x: functional.elu(x * 1, 0.5, inplace=True),
     ]
@@ -220,6 +228,23 @@ def test_argmax_takes_the_first_nan_or_else_the_first_of_the_best():
     assert_matches_torch(lambda: [x.argmax(1), x.argmin(1), x.argmax(0), x.amax(1), x.argmax()])
 
 
+def test_softmax_of_a_row_with_a_nan_or_infinities_matches():
+    x = torch.cartesian_prod(*[torch.tensor([1.0, math.inf, -math.inf, math.nan])] * 2)
+    safe = torch.ops.aten._safe_softmax
+    assert_matches_torch(lambda: [x.softmax(1), x.log_softmax(1), x.logsumexp(1), safe(x, 1)])
+
+
+def test_large_operands_in_different_orders_of_memory_match():
+    x, y = torch.rand(3, 70, 5, 2), torch.rand(67, 131)
+    last = x.contiguous(memory_format=torch.channels_last)
+
+    def function():
+        copies = [last.contiguous(), y.T.contiguous(), y[1:, 2:].T.contiguous()]
+        return [*copies, x * last, last - x, y[:, :67] + y[:, 64:].T, last[:, 1:].flatten(1)]
+
+    assert not assert_matches_torch(function, rtol=0, atol=0).left_to_torch
+
+
 def test_long_sum_keeps_its_precision():
     x = torch.full((3_000_000,), 0.1)
     total, columns = compiled(lambda: [x.sum(), x.view(-1, 10).sum(0)])()
@@ -227,7 +252,7 @@ def test_long_sum_keeps_its_precision():
 
 
 def test_operations_without_a_kernel_run_in_torch_between_the_others():
-    convolution, x = torch.nn.Conv2d(2, 3, 2), torch.rand(4, 2, 5, 5)
+    convolution, x = torch.nn.Conv2d(2, 4, 2, groups=2), torch.rand(4, 2, 5, 5)
 
     def function():
         values, places = convolution(x * 2).relu().flatten(1).cumsum(1).topk(3)
@@ -244,12 +269,13 @@ def test_operations_without_a_kernel_run_in_torch_between_the_others():
         lambda x, i: x[i],
         lambda x, i: x.take(i),
         lambda x, i: functional.embedding(i, x[:, None]),
+        lambda x, i: functional.nll_loss(x[None], i),
         lambda x, i: x.gather(0, i),
         lambda x, i: x.scatter_add(0, i, x),
         lambda x, i: x.index_add(0, i, x[: len(i)]),
         lambda x, i: i % (i - 10**9),
     ],
-    ids=["index", "in_torch", "embedding", "gather", "scatter", "index_add", "modulo"],
+    ids=["index", "in_torch", "embedding", "class", "gather", "scatter", "index_add", "modulo"],
 )
 def test_bad_index_or_divisor_stops_the_graph_before_it_writes(use):
     x, index, out = torch.ones(3), torch.tensor([1]), torch.zeros(())

@@ -7,10 +7,12 @@ from typing import Any
 import torch
 
 from alf_like._capture.cpu.elementwise import copy, elementwise
+from alf_like._capture.cpu.rules.layouts import temporary_like
 from alf_like._capture.cpu.rules.registry import Statements, rule
 from alf_like._capture.cpu.statements import Reduce, Scatter, Unsupported
 from alf_like._capture.trace import View
 
+_SHORT_SUM = 256
 _LONGEST_PLAIN_SUM = 4096  # Across more rows, a running sum in float32 loses too much precision.
 
 
@@ -22,7 +24,7 @@ def reduced_axes(source: View, dim: int | Sequence[int] | None) -> set[int]:
 def one_per_row(like: View, axes: set[int], dtype: torch.dtype | None = None) -> View:
     """A temporary that has the size 1 along `axes`."""
     shape = tuple(1 if axis in axes else size for axis, size in enumerate(like.shape))
-    return View.temporary(shape, dtype or like.dtype)
+    return temporary_like(like, shape, dtype)
 
 
 def _with_kept_axes(out: View, source: View, axes: set[int]) -> View:
@@ -34,8 +36,8 @@ def _with_kept_axes(out: View, source: View, axes: set[int]) -> View:
 
 
 def reduce(kind: str, out: View, axes: set[int], template: str, **sources: Any) -> Statements:
-    """Reduce `template` over `axes` of the first source, to which the others broadcast."""
-    first = next(iter(sources.values()))
+    """Reduce `template` over `axes` of the first view that it names. The others broadcast."""
+    first = sources[template.split("{")[1].split("}")[0]]
     out = _with_kept_axes(out, first, axes)
     spread = out.expand(first.shape)
     sizes = [first.shape[axis] for axis in axes if first.shape[axis] > 1]
@@ -44,12 +46,16 @@ def reduce(kind: str, out: View, axes: set[int], template: str, **sources: Any) 
     if not sizes:
         yield elementwise(spread, "0" if kind.startswith("arg") else template, **sources)
         return
-    is_long_sum = kind == "sum" and math.prod(sizes) > _LONGEST_PLAIN_SUM
-    if is_long_sum and out.dtype == torch.float32 and _is_across_rows(first, axes):
-        total = one_per_row(first, axes, torch.float64)
-        yield from reduce(kind, total, axes, template, **sources)
-        yield copy(out, total)
-        return
+    if kind == "sum" and out.dtype == torch.float32 and _is_across_rows(first, axes):
+        # Two steps have wider rows, which are quicker, and shorter sums.
+        inner = min((n for n in axes if first.shape[n] > 1), key=first.strides.__getitem__)
+        is_wide = len(sizes) > 1 and math.prod(sizes) > _SHORT_SUM
+        if is_wide or math.prod(sizes) > _LONGEST_PLAIN_SUM:
+            early = axes - {inner} if is_wide else axes
+            part = one_per_row(first, early, out.dtype if is_wide else torch.float64)
+            yield from reduce(kind, part, early, template, **sources)
+            yield from reduce(kind, out, axes, "{part}", part=part)
+            return
     dtype = first.dtype if kind.startswith("arg") else out.dtype
     value = elementwise(spread, template, dtype, **sources)
     yield Reduce(spread, value.expression, value.inputs, kind=kind)
@@ -164,12 +170,12 @@ def _logsumexp(out: View, self: View, dim: Sequence[int], **_: Any) -> Statement
     yield elementwise(out, "log_({total}) + {top}", total=out, top=top)
 
 
-def _softmax_rule(name: str, result: str) -> None:
+def _softmax_rule(name: str, largest: str, result: str) -> None:
     @rule(name)
     def lower(out: View, self: View, dim: int, **_: Any) -> Statements:
         axes = reduced_axes(out, dim)
         top, total = one_per_row(out, axes), one_per_row(out, axes)
-        yield from reduce("maximum", top, axes, "{x}", x=self)
+        yield from reduce(largest, top, axes, "{x}", x=self)
         yield elementwise(out, "exp_({x} - {top})", x=self, top=top)
         yield from reduce("sum", total, axes, "{x}", x=out)
         if "{log}" in result:
@@ -186,8 +192,9 @@ def _softmax_backward_rule(name: str, summed: str, gradient: str) -> None:
         yield elementwise(out, gradient, g=grad_output, y=output, total=total)
 
 
-_softmax_rule("_softmax", "{power} / {total}")
-_softmax_rule("_safe_softmax", "choose({top} == -T(INF), T(0), {power} / {total})")
-_softmax_rule("_log_softmax", "{x} - {top} - {log}")
+# A NaN reaches its whole row through the total, so the quicker `larger` will do.
+_softmax_rule("_softmax", "larger", "{power} / {total}")
+_softmax_rule("_safe_softmax", "maximum", "choose({top} == -T(INF), T(0), {power} / {total})")
+_softmax_rule("_log_softmax", "larger", "{x} - {top} - {log}")
 _softmax_backward_rule("_softmax_backward_data", "{g} * {y}", "{y} * ({g} - {total})")
 _softmax_backward_rule("_log_softmax_backward_data", "{g}", "{g} - exp_({y}) * {total}")
