@@ -1,3 +1,4 @@
+import argparse
 import ast
 import importlib
 import re
@@ -13,8 +14,9 @@ sys.path.append(str(Path(__file__).parents[1]))  # benchmarks/ is not installed.
 
 from benchmarks import __main__ as entry
 from benchmarks import suites
-from benchmarks.harness import pages, store
-from benchmarks.harness.processes import ROOT, Failure
+from benchmarks.harness import options, pages, stopwatch, store
+from benchmarks.harness.processes import ROOT, Failure, in_turns
+from benchmarks.harness.stopwatch import Clock
 from benchmarks.harness.tables import Table, span
 
 SOURCES = sorted((ROOT / "benchmarks").rglob("*.py"))
@@ -151,3 +153,84 @@ def test_a_table_is_shown_once_with_the_processor_that_measured_it_last(stand_in
 def test_a_span_orders_figures_by_value_and_leaves_out_their_ranges():
     assert span(["1,200 / 90", "-3.5 (-9 to 5,000)"]) == "-3.5 to 1,200"
     assert span(["500 / 500"]) == "500"
+
+
+TAKING_TURNS = """
+import sys
+from benchmarks.harness.processes import hand_over
+for turn in range(3):
+    print("noise", end="")
+    with open(sys.argv[1], "a") as log:
+        log.write(sys.argv[2])
+    hand_over([sys.argv[2], turn])
+sys.exit("no more turns")
+"""
+
+
+def test_programs_work_only_in_their_turns(tmp_path):
+    calls = {name: [sys.executable, "-c", TAKING_TURNS, f"{tmp_path}/log", name] for name in "ab"}
+    assert in_turns(calls, 2) == {"a": [["a", 0], ["a", 1]], "b": [["b", 0], ["b", 1]]}
+    assert (tmp_path / "log").read_text() == "abab"
+    with pytest.raises(Failure, match="\nno more turns"):
+        in_turns(calls, 4)
+
+
+def test_a_clock_leaves_out_its_pauses(monkeypatch):
+    spent = []
+    fake = types.SimpleNamespace(perf_counter=lambda: sum(spent), process_time=lambda: len(spent))
+    monkeypatch.setattr(stopwatch, "time", fake)
+    clock = Clock()
+    inner = clock.pausing(lambda: spent.append(100))
+    outer = clock.pausing(lambda: (inner(), spent.append(1000)))
+    outer()
+    with clock:
+        spent.append(1)
+        outer()
+        spent.append(2)
+    outer()
+    assert clock.results() == {"seconds": 3, "cpu_seconds": 2}
+
+
+@pytest.mark.parametrize("peer", options.PEERS)
+def test_a_missing_peer_is_named_with_its_make_target(peer):
+    with pytest.raises(Failure, match=f"`make {peer}`, or give --{peer}_python"):
+        options.python_of(peer, argparse.Namespace(**{f"{peer}_python": "nowhere"}))
+    recipe = subprocess.check_output(["make", "--dry-run", "-B", peer], cwd=ROOT, text=True)
+    assert f"requirements-{peer}.txt" in recipe and f".venv-{peer}/bin/python" in recipe
+
+
+@pytest.mark.parametrize(
+    ("change", "miss"),
+    [
+        ({}, None),
+        ({"final_return": -165}, None),  # The standard error of the difference is 8.2.
+        ({"final_return": -170}, "our return is -170"),
+        ({"seconds": 2.6}, "the ratio is 1.15"),
+        ({"updates": 9899}, "we make 9,899 updates"),
+        ({"cpu_seconds": 3}, "more than one core"),
+    ],
+)
+def test_a_race_is_won_only_with_the_same_work_and_return(change, miss):
+    def runs(**changes):
+        run = {"seconds": 2, "cpu_seconds": 2, "env_steps": 10_000, "updates": 9900}
+        run = run | {"final_return": -150} | changes
+        return [run | {"final_return": run["final_return"] + noise} for noise in (-10, 0, 10)]
+
+    sides = runs(**change), runs(seconds=3)
+    found = list(suites.load("whole_loop").misses("pendulum_sac", "tensor", *sides, "seconds"))
+    assert [miss in text for text in found] == [True] * bool(miss)
+
+
+def test_the_readme_names_the_fastest_peer_even_where_it_wins(stand_in):
+    workloads = list(pages.HEADLINE_COLUMNS)
+    ratios = [["Compiled / SB3", 12, 3, 4, 5], ["Compiled / SBX", 9, 10, 2, 0.5]]
+    race = ["`pendulum_ppo`", "Compiled", "RLtools", "0.97 (0.90 to 1.10)"]
+    tables = {
+        "speed": Table("training", ["Figure", *workloads], ratios),
+        "whole_loop": Table("races", ["Workload", "Environment", "Peer", "Times as fast"], [race]),
+    }
+    for name, table in tables.items():
+        store.publish(name, store.new_result(name) | {"tables": {table.name: table.rows}})
+    lines = pages.filled("<!-- results: fastest -->\n<!-- end -->").splitlines()[3:8]
+    cells = [line.strip("| ").split(" | ")[2:] for line in lines]
+    assert cells == [["RLtools", "0.97"], ["SBX", "9"], ["SB3", "3"], ["SBX", "2"], ["SBX", "0.5"]]

@@ -5,7 +5,8 @@ A block lies between the lines `<!-- results: ITEMS -->` and `<!-- end -->`. The
     SUITE        The suite's findings, in words.
     SUITE.TABLE  One of its tables. A table of `other` that has only findings is put as words.
     examples     The table of examples. The page's own first two columns stay.
-    headline     The README's table of speeds.
+    headline     The README's table of speeds beside Stable-Baselines3 and SBX.
+    fastest      The README's table of the fastest peer on each workload.
 
 Commas separate items, and each is given with its command and processor. A page shows a figure once,
 from the processor that measured it last. Only the speeds beside the peers come from every
@@ -22,7 +23,7 @@ from benchmarks import suites
 from benchmarks.harness import store
 from benchmarks.harness.processes import ROOT, Failure
 from benchmarks.harness.store import UNKNOWN, Result
-from benchmarks.harness.tables import Row, Tables, column, figures, markdown
+from benchmarks.harness.tables import Row, Table, Tables, column, figures, markdown, number
 
 BLOCK = re.compile(r"(?ms)^(<!-- results: ([^\n]+?) -->\n)(.*?)^(?=<!-- end -->)")
 WIDTH = 100
@@ -59,6 +60,8 @@ def block(items: str, old: str) -> str:
         return examples(old)
     if items == "headline":
         return headline()
+    if items == "fastest":
+        return fastest()
     pieces = [piece for item in items.split(",") for piece in pieces_of(item.strip())]
     tables = [markdown(piece.rows) for piece in pieces if piece.rows]
     return "\n\n".join([*tables, words(pieces)])
@@ -159,12 +162,33 @@ def examples(old: str) -> str:
     return f"{markdown(rows)}\n\nFrom {origin(last['command'], last['processor'])}."
 
 
-def headline() -> str:
-    def rounded(cell: str) -> str:
-        return str(
-            decimal.Decimal(figures(cell)[0]).quantize(decimal.Decimal("0.1"), "ROUND_HALF_UP")
-        )
+def rounded(cell: str) -> str:
+    return str(decimal.Decimal(figures(cell)[0]).quantize(decimal.Decimal("0.1"), "ROUND_HALF_UP"))
 
+
+def fastest() -> str:
+    """Its ratios keep both decimals, so that a narrow loss is not rounded to a draw."""
+    [races] = pieces_of("whole_loop.races")
+    rows = [
+        [row["Workload"], row["Environment"], row["Peer"], row["Times as fast"]]
+        for row in races.rows
+    ]
+    last = store.read("speed")[-1]
+    ratios = {row["Figure"]: row for row in last["tables"]["training"]}
+    for workload in HEADLINE_COLUMNS:
+        figure = min(HEADLINE_ROWS, key=lambda figure: number(ratios[figure][workload]))
+        rows.append([workload, "Gymnasium", figure.split()[-1], ratios[figure][workload]])
+    header = ["Workload", "Environment", "Fastest peer", "alf_like is this many times as fast"]
+    table = Table("fastest", header, ([*row[:-1], figures(row[-1])[0]] for row in rows))
+    note = (
+        f"The first {len(races.rows)} rows are from {races.source}. The others, on which only "
+        f"Stable-Baselines3 (SB3) and SBX were raced, are from "
+        f"{origin(last['command'], last['processor'])}."
+    )
+    return f"{markdown(table.rows)}\n\n{wrapped(note)}"
+
+
+def headline() -> str:
     rows = [
         {"Times as fast as": peer, "On one core of": processor}
         | {title: rounded(row[workload]) for workload, title in HEADLINE_COLUMNS.items()}

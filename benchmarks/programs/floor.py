@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import functools
+import time
 import timeit
 
 import gymnasium
@@ -55,7 +56,9 @@ if torch.backends.mkldnn.is_available():
 
 def best_seconds(function, number=1):
     """Of one call. Noise only ever adds time, so the best trial is the nearest to the truth."""
-    return min(timeit.repeat(function, number=number, repeat=TRIALS)) / number
+    return (
+        min(timeit.repeat(function, timer=time.process_time, number=number, repeat=TRIALS)) / number
+    )
 
 
 def best_gigaflops(back_end):
@@ -133,11 +136,16 @@ def floors(names):
 
 
 def flops_per_update(workload):
-    """Of a whole eager iteration, so acting and preprocessing count too."""
-    settings = {"compile": False, "num_iterations": 1}
-    with FlopCounter() as counter:
-        run = train_alf_like(workload, settings, "create_environment.backend = 'gymnasium'")
-    return counter.flops / run.updates
+    """Of the second eager iteration, so acting counts, but the initial collection does not."""
+
+    def count(num_iterations):
+        settings = {"compile": False, "num_iterations": num_iterations}
+        with FlopCounter() as counter:
+            run = train_alf_like(workload, settings, "create_environment.backend = 'gymnasium'")
+        return counter.flops, run.updates
+
+    flops, updates = (second - first for first, second in zip(count(1), count(2)))
+    return flops / updates
 
 
 def whole_loops(names):
@@ -150,3 +158,7 @@ def whole_loops(names):
             "steps": step_microseconds(training.env_name) * training.env_steps / 1e6,
         }
     return {"gigaflops": rate, "seconds": seconds}
+
+
+def rate_and_flops(workload):
+    return {"gigaflops": max(gigaflops().values()), "flops": flops_per_update(workload)}

@@ -65,6 +65,8 @@ def alf_like(name, seed, steps):
         *example.bindings,
         "TrainerConfig.callbacks = [@note_curve]",
     ]
+    if example.eval_interval:  # In a race, both sides step the same environment.
+        bindings.append("create_environment.backend = 'gymnasium'")
     with tempfile.TemporaryDirectory() as root:
         assert alf_like.train(example.gin_file or name, bindings, root).compiled
         final_return = play(root, "latest", FINAL_EPISODES)["mean_return"]

@@ -2,7 +2,7 @@
 
 Each case is trained once unbroken, and once under SIGKILL with the same command after each kill. A
 third of the kills wait for a save to be under way; the others come at a random time, some during
-start-up.
+start-up. By default the cases are those on Gymnasium, and `tensor_kills` runs the others.
 """
 
 import json
@@ -21,17 +21,25 @@ TAKES = "10 minutes"
 NEEDS = "the `box2d` extra"
 QUICK = {"cases": ["sac_compiled"], "kills": 2}
 # Case: (example, environment steps, compile, further bindings).
-CASES = {
+ON_GYMNASIUM = {
     "dqn": ("dqn_cart_pole", 14_000, False, ["TrainerConfig.replay_buffer_length=3000"]),
     "sac_compiled": ("sac_pendulum", 7_000, True, []),
     "ppo_workers": ("ppo_pendulum", 50_000, False, ["create_environment.num_workers=2"]),
     "a2c_box2d": ("ac_cart_pole", 50_000, False, ["create_environment.env_name='LunarLander-v3'"]),
 }
+ON_TENSORS = {
+    "ppo_tensor": ("ppo_cart_pole", 400_000, True, []),
+    "sac_tensor": ("sac_pendulum", 8_000, True, []),
+    "ppo_lstm_tensor": ("ppo_lstm_masked_cart_pole", 100_000, True, []),
+    "r2d2_tensor": ("r2d2_masked_cart_pole", 30_000, True, []),
+}
+CASES = ON_GYMNASIUM | ON_TENSORS
 MOMENTS = {"start-up": "Kills in start-up", "running": "While running", "saving": "In a save"}
 
 
 def add_options(parser):
     flags.add_subset(parser, "--cases", CASES)
+    parser.set_defaults(cases=list(ON_GYMNASIUM))
     parser.add_argument("--kills", type=flags.count, default=100, help="shared among the cases")
     parser.add_argument("--seed", type=int, default=0)
     flags.add_jobs(parser, 2)
@@ -39,6 +47,8 @@ def add_options(parser):
 
 def start(case, root):
     example, steps, compiles, bindings = CASES[case]
+    backend = "tensor" if case in ON_TENSORS else "gymnasium"
+    bindings = [*bindings, f"create_environment.backend = {backend!r}"]
     settings = {
         "random_seed": 0,
         "num_env_steps": steps,

@@ -38,8 +38,12 @@ def add_options(parser):
 def killed_sweep(folder, steps):
     def sweep(name):
         given = {"search_config": folder / "search.json", "root_dir": folder / name}
-        budget = [f"TrainerConfig.num_env_steps = {steps}"]
-        call = command("grid_search", budget, gin_file="ppo_cart_pole", **given)
+        # On the tensor twin a trial is too short for the kill to find one in mid-run.
+        bindings = [
+            f"TrainerConfig.num_env_steps = {steps}",
+            "create_environment.backend = 'gymnasium'",
+        ]
+        call = command("grid_search", bindings, gin_file="ppo_cart_pole", **given)
         return subprocess.Popen(call, stdout=sys.stderr, env=environment())
 
     (folder / "search.json").write_text(json.dumps(SEARCH))
@@ -47,7 +51,7 @@ def killed_sweep(folder, steps):
     process = sweep("broken")
     while len(list(folder.glob("broken/*/*/checkpoints"))) < 7 and process.poll() is None:
         time.sleep(0.05)
-    trials = psutil.Process(process.pid).children()
+    trials = psutil.Process(process.pid).children(recursive=True)
     process.kill()
     time.sleep(1)
     alive = [t for t in trials if t.is_running() and t.status() != psutil.STATUS_ZOMBIE]

@@ -6,9 +6,10 @@ memory or its demonstrations, and must stay below. DeepChain's return is its suc
 random play is 2^-24; R2D3 has 10 demonstrations.
 
 Stable-Baselines3 gets the same settings, as near as it allows; `peers/sb3_examples.py` lists the
-differences. On both sides the time runs from the start of the process to the first periodic greedy
-evaluation (20 episodes) whose mean reaches the target, less the time spent evaluating. A policy may
-fall below the target again after that. Our first seed starts with an empty cache.
+differences. In these races we too step Gymnasium's environment, and not its tensor twin. On both
+sides the time runs from the start of the process to the first periodic greedy evaluation (20
+episodes) whose mean reaches the target, less the time spent evaluating. A policy may fall below the
+target again after that. Our first seed starts with an empty cache.
 
 Both sides train `sac_half_cheetah` to its end, and the target is 80% of the peer's return. Its
 times are CPU seconds, which other work on the machine disturbs less.

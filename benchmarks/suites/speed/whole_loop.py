@@ -4,7 +4,8 @@ Each side has one process with one thread on one core, and trains in float32. Th
 seed by seed. We write our default summaries, and the peers log nothing. On the `tensor` rows we use
 the environment's twin, RLtools its C++ Pendulum and rejax gymnax. On the `gymnasium` rows both
 sides step `gymnasium.make`'s environment. `peers/rltools_loop.py` and `peers/rejax_loop.py` list
-what differs between the algorithms.
+what differs between the algorithms. RLtools multiplies with MKL, which was the fastest of its
+choices on an AMD Zen 3 too. Its first run compiles for some minutes, into a cache of its own.
 
 The clock runs from the first environment step to the end of the last update, warm-up included.
 Imports, building the agent and compiling come before it. The peers compile everything ahead. We
@@ -17,8 +18,8 @@ The return is the mean over the seeds, with its standard error, of the same 20 g
 Gymnasium's environment. Ours is a miss if it is lower by over twice the difference's standard
 error. Tune on seeds 0 to 9, and leave those from 100 on for the published figures.
 
-The floor is the time of the matrix products of acting and updating, at the best rate that any back
-end reaches on square matrices. On the `gymnasium` rows it includes the bare environment steps.
+The floor is the time of the dense matrix products of acting and updating, at the best rate that any
+back end reaches on square matrices. On the `gymnasium` rows it includes the bare environment steps.
 
 The ratio is the peer's seconds over ours. The targets are 1 for `pendulum_ppo`, 1.2 for
 `pendulum_sac` and 2 for `cart_pole_ppo`, and 1 on Gymnasium.
