@@ -15,6 +15,8 @@ _SIMD = '_Pragma("omp simd")'
 _UNROLL = '_Pragma("GCC unroll 8")'
 _SHORT = 8  # A loop below this length is not worth vectorising.
 _MOST_UNROLLED = 4
+_AT_ONCE = 4  # Terms of a reduction that are combined before they meet its total.
+_RUN = 16  # It makes whole vectors.
 _SUM_BLOCK = 256
 
 
@@ -100,14 +102,23 @@ class _Space:
         return [axis for axis, (_, strides) in enumerate(self.axes) if strides[number]]
 
 
+def _is_interleaved(view: View) -> bool:
+    """Whether it is a matrix of short rows. GCC vectorises only a loop that follows those."""
+    axes = sorted(squeezed(view).axes, key=lambda axis: axis[1])
+    return len(axes) == 2 and axes[0] == (axes[1][1], 1) and axes[0][0] <= _MOST_UNROLLED
+
+
 def _loop(statements: list[Map], kernel: Kernel) -> Code:
     views = [each.out for each in statements] + [v for each in statements for v in each.reads]
     in_memory = [view for view in views if view.buffer not in kernel.local] or views[:1]
     is_in_order = isinstance(statements[0], Scatter)
-    space = _Space(in_memory, None if is_in_order else in_memory[0])
+    space = _Space(in_memory, None if is_in_order else max(in_memory, key=_is_interleaved))
     values: dict[View, str] = {}
     before: list[str] = []
+    for_each_row: list[str] = []
     lines: list[str] = []
+    axes = range(len(space.axes))
+    inner = axes if is_in_order else axes[space.innermost_long(axes) or 0 :]
     stores = {}
     for number, each in enumerate(statements):
         for view in map(squeezed, each.inputs):
@@ -115,7 +126,8 @@ def _loop(statements: list[Map], kernel: Kernel) -> Code:
                 values[view] = name = f"a{len(values)}"
                 is_local = view.buffer in kernel.local  # It was never written, and has no value.
                 load = f"{C_TYPES[view.dtype]} {name} = {0 if is_local else space.element(view)};"
-                (before if is_local or not space.along(view) else lines).append(load)
+                along = [] if is_local else space.along(view)
+                (lines if {*along} & {*inner} else for_each_row if along else before).append(load)
         table = f"(&{space.element(each.table)})" if each.table else ""
         text = each.expression.format(*(values[squeezed(v)] for v in each.inputs), table=table)
         if is_in_order:
@@ -129,7 +141,8 @@ def _loop(statements: list[Map], kernel: Kernel) -> Code:
     is_parallel = not is_in_order and "fault" not in body
     if is_parallel and space.axes:
         space.share(0, len(lines) // 2 + 1)
-    return space.code("\n".join([*before, space.loops(range(len(space.axes)), body, is_parallel)]))
+    row = "\n".join([*for_each_row, space.loops(inner, body, is_parallel)])
+    return space.code("\n".join([*before, space.loops(axes[: inner.start], row)]))
 
 
 class _Reduction:
@@ -138,6 +151,7 @@ class _Reduction:
         self._space = space = _Space([each.out, *each.inputs], each.inputs[0])
         self._kept = space.along(each.out)
         self._reduced = [axis for axis in range(len(space.axes)) if axis not in self._kept]
+        self._type = C_TYPES[each.out.dtype]
         self._out = space.element(each.out)
         self._value = each.expression.format(*map(space.element, each.inputs))
         self._at_first = " ".join(f"long i{axis} = 0;" for axis in self._reduced)
@@ -154,20 +168,36 @@ class _Reduction:
         elif each.kind == "sum" and each.out.dtype == torch.float32:
             total = self._sum_in_blocks()
         else:
-            total = f"{self._at_first} {C_TYPES[each.out.dtype]} total = {self._initial};\n"
-            total += space.loops(self._reduced, self._combine("total"))
+            total = f"{self._at_first} {self._type} total = {self._initial};\n"
+            total += space.loops(self._reduced, f"total = {self._combined('total', self._value)};")
         return space.code(space.loops(self._kept, f"{total}\n{self._out} = total;"))
 
-    def _combine(self, total: str) -> str:
+    def _combined(self, a: str, b: str) -> str:
         if self._each.kind == "sum":
-            return f"{total} += {self._value};"
-        function = f"{self._each.kind}<{C_TYPES[self._each.out.dtype]}>"
-        return f"{total} = {function}({total}, {self._value});"
+            return f"({a} + {b})"
+        return f"{self._each.kind}<{self._type}>({a}, {b})"
+
+    def _terms(self, *places: str) -> str:
+        """Combines the values at these places along the last reduced axis."""
+        if half := len(places) // 2:
+            return self._combined(self._terms(*places[:half]), self._terms(*places[half:]))
+        return f"({{ long i{self._reduced[-1]} = {places[0]}; ({self._type})({self._value}); }})"
 
     def _by_whole_rows(self) -> str:
-        space = self._space
+        space, last = self._space, self._reduced[-1]
+        length = space.axes[last][0]
+        whole = length - length % _AT_ONCE
+
+        def add(*rows: str) -> str:
+            body = f"{self._out} = {self._combined(self._out, self._terms(*rows))};"
+            return space.loops(range(last + 1, len(space.axes)), body, True)
+
+        body = f"for (long row = 0; row < {whole}; row += {_AT_ONCE})\n"
+        body += add(*(f"row + {n}" for n in range(_AT_ONCE)))
+        if whole < length:
+            body += add(*map(str, range(whole, length)))
         start = space.loops(self._kept, f"{self._at_first} {self._out} = {self._initial};")
-        return f"{start}\n{space.loops(range(len(space.axes)), self._combine(self._out), True)}"
+        return f"{start}\n{space.loops(range(last), body)}"
 
     def _place_of_best(self) -> str:
         """The first NaN wins, and otherwise the first of the best, as in torch."""
@@ -178,12 +208,18 @@ class _Reduction:
 
     def _sum_in_blocks(self) -> str:
         """Short sums in float32 are quick, and adding those up in float64 keeps the precision."""
-        inner, length = f"i{self._reduced[-1]}", self._space.axes[self._reduced[-1]][0]
-        pragma = '_Pragma("omp simd reduction(+:part)")' if length >= _SHORT else ""
-        block = (
-            f"for (long start = 0; start < {length}; start += {_SUM_BLOCK}) {{\n"
-            f"float part = 0; long stop = minimum({length}L, start + {_SUM_BLOCK});\n{pragma}\n"
-            f"for (long {inner} = start; {inner} < stop; {inner}++) {self._combine('part')}\n"
+        length = self._space.axes[self._reduced[-1]][0]
+        run = length // (_AT_ONCE * _RUN) * _RUN  # So many runs are summed side by side.
+        spans = [(0, run, [f"at + {n * run}" for n in range(_AT_ONCE)])]
+        spans.append((_AT_ONCE * run, length, ["at"]))
+        blocks = "\n".join(self._blocks(*span) for span in spans if span[0] < span[1])
+        return f"double total = 0;\n{self._space.loops(self._reduced[:-1], blocks)}"
+
+    def _blocks(self, start: int, end: int, places: Sequence[str]) -> str:
+        pragma = '_Pragma("omp simd reduction(+:part)")' if end - start >= _SHORT else ""
+        return (
+            f"for (long start = {start}; start < {end}; start += {_SUM_BLOCK}) {{\n"
+            f"float part = 0; long end = minimum({end}L, start + {_SUM_BLOCK});\n{pragma}\n"
+            f"for (long at = start; at < end; at++) part += {self._terms(*places)};\n"
             "total += part;\n}"
         )
-        return f"double total = 0;\n{self._space.loops(self._reduced[:-1], block)}"

@@ -90,13 +90,15 @@ def _digest(content: bytes) -> str:
 
 def load(source: str, fuses_multiply_add: bool = False) -> ctypes.CDLL:
     """Without `fuses_multiply_add`, a result does not depend on which loops were merged."""
-    rounding = f"-ffp-contract={'fast' if fuses_multiply_add else 'off'}"
+    options = [f"-ffp-contract={'fast' if fuses_multiply_add else 'off'}"]
     compiler = _compiler()
-    key = _digest(repr((source, _FLAGS, rounding, _target(compiler), platform.libc_ver())).encode())
+    if "__clang__" not in _target(compiler):
+        options.append("-fno-tree-pre")  # It turns some comparisons into what GCC cannot vectorise.
+    key = _digest(repr((source, _FLAGS, options, _target(compiler), platform.libc_ver())).encode())
     if (content := _cached(key)) is None:
         with tempfile.TemporaryDirectory() as scratch:
             built = Path(scratch) / f"{key}.so"
-            _run(compiler, source, rounding, "-shared", "-o", str(built))
+            _run(compiler, source, *options, "-shared", "-o", str(built))
             content = built.read_bytes()
         _store(key, content)
     return _opened(content)
