@@ -1,5 +1,6 @@
 """What the commands do with the folder of `train --seeds`."""
 
+import contextlib
 import sys
 from pathlib import Path
 from typing import Any
@@ -12,7 +13,7 @@ from alf_like.core.errors import ConfigError
 
 def train_seeds(flags: Any, requests: Requests) -> int:
     """Returns the exit code."""
-    from alf_like.workflow._sweep.pool import launching
+    from alf_like.workflow._sweep.pool import Launcher, launching
     from alf_like.workflow._sweep.space import read_seeds
 
     seeds = read_seeds(flags.seeds)
@@ -21,7 +22,11 @@ def train_seeds(flags: Any, requests: Requests) -> int:
             "--seeds gives each core a seed, and --nproc spreads one run over several. Leave one "
             "out. To say how many seeds train at a time, use --max_worker_num."
         )
-    with launching(limits_threads=False) as launcher:  # As in a run alone.
+    # Each seed has the threads of a run alone. A check starts none, so it needs no template.
+    starting = (
+        contextlib.nullcontext(Launcher()) if flags.check else launching(limits_threads=False)
+    )
+    with starting as launcher:
         with permanent_imports():
             from alf_like.workflow._sweep.seeds import Seeds
             from alf_like.workflow.training import _resolved
