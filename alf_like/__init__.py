@@ -38,7 +38,7 @@ if TYPE_CHECKING:
         Window,
     )
     from alf_like.core.timing import record_time
-    from alf_like.environments import create_environment
+    from alf_like.environments import TensorEnvironment, create_environment
     from alf_like.trainers import Callback, Phase, RLTrainer, Run, SLTrainer, Trainer, TrainerConfig
     from alf_like.trainers.trackers import MlflowLogger, WandbLogger
     from alf_like.workflow import probes
@@ -64,7 +64,7 @@ _NAMES_BY_MODULE = {
     "core.specs": "TensorSpec",
     "core.time_step": "AlgStep EpisodeLayout Experience LossInfo StepType TimeStep Window",
     "core.timing": "record_time",
-    "environments": "create_environment",
+    "environments": "TensorEnvironment create_environment",
     "trainers": "Callback Phase RLTrainer Run SLTrainer Trainer TrainerConfig",
     "trainers.trackers": "MlflowLogger WandbLogger",
     "workflow._export.export": "export_run",
@@ -109,6 +109,7 @@ __all__ = [
     "StepScheduler",
     "StepType",
     "SupervisedAlgorithm",
+    "TensorEnvironment",
     "TensorSpec",
     "TimeStep",
     "Trainer",

@@ -1,6 +1,5 @@
 """Random operations as plain noise, which can be drawn before a graph runs."""
 
-import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -8,6 +7,7 @@ import torch
 from torch import Tensor
 
 from alf_like._capture.refusals import REQUIRE, Untraceable
+from alf_like._capture.trace import Draw
 
 aten = torch.ops.aten
 
@@ -18,23 +18,23 @@ def generator_states() -> list[bytes]:
     return [state.numpy().tobytes() for state in (torch.get_rng_state(), *on_gpu)]
 
 
-def filler(operation: Any, given: dict[str, Any], noise: Tensor) -> Callable[..., Any] | None:
-    """The call that fills `noise` as `operation` fills its result, if that depends on no tensor."""
+def lifted(operation: Any, given: dict[str, Any], noise: Tensor) -> Draw | None:
+    """What fills `noise` as `operation` fills its result, if that depends on no tensor."""
     name = operation.overloadpacket.__name__.removesuffix("_like")
     if any(isinstance(value, Tensor) for key, value in given.items() if key != "self"):
         return None
     if name in ("rand", "uniform_"):
-        return functools.partial(noise.uniform_, given.get("from", 0), given.get("to", 1))
+        return Draw("uniform", noise, (given.get("from", 0), given.get("to", 1)))
     if name in ("randn", "normal_", "normal"):
-        return functools.partial(noise.normal_, given.get("mean", 0), given.get("std", 1))
+        return Draw("normal", noise, (given.get("mean", 0), given.get("std", 1)))
     if name == "randint":
-        return functools.partial(noise.random_, given.get("low", 0), given["high"])
+        return Draw("random", noise, (given.get("low", 0), given["high"]))
     if name == "randperm":
-        return functools.partial(torch.randperm, given["n"], out=noise)
+        return Draw("randperm", noise, (given["n"],))
     if name == "bernoulli_":
-        return functools.partial(noise.bernoulli_, given["p"])
+        return Draw("bernoulli", noise, (given["p"],))
     if name == "exponential_":
-        return functools.partial(noise.exponential_, given["lambd"])
+        return Draw("exponential", noise, (given["lambd"],))
     return None
 
 

@@ -2,13 +2,15 @@
 
 import contextlib
 import importlib
+import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from alf_like._capture import cpu, cuda
+from alf_like._capture import cpu, cuda, loops
 from alf_like._capture.guard import places
 from alf_like._capture.guard.reads import NeedsImport, Reads
 from alf_like._capture.guard.retrace import Differs, retrace
@@ -18,7 +20,10 @@ from alf_like._capture.trace import Trace
 from alf_like._capture.tracer import trace
 from alf_like.core import summary
 from alf_like.core._streams import Stream, isolated_streams
+from alf_like.core._tracing import NeedsUnrolling, may_loop, setting
 from alf_like.core.nest import Nest, flatten, map_structure
+
+_SECONDS_IN_ONE_CALL = 0.1  # Of a graph that repeats. Python sees no signal until it returns.
 
 
 class _Output(NamedTuple):
@@ -30,15 +35,15 @@ class _Output(NamedTuple):
 class _Summarized:
     """Runs the step, and makes what it summarises the outputs."""
 
-    def __init__(self, step: Callable[[Nest], None], data: Nest) -> None:
-        self._step, self._data = step, data
+    def __init__(self, step: Callable[[Nest], None], data: Nest, has_loops: bool) -> None:
+        self._step, self._data, self._has_loops = step, data, has_loops
         self.items: list[summary._Item] = []
 
     def __call__(self, reads: Reads | None = None) -> list[Tensor]:
         # With a copy, a step that keeps its data keeps a tensor that it has computed.
         step, data = self._step, map_structure(Tensor.clone, self._data)
         items: list[summary._Item] = []
-        with summary._recording_to(items.append):
+        with summary._recording_to(items.append), setting(may_loop, self._has_loops):
             reads.run(lambda: step(data)) if reads else step(data)
         scalars: dict[torch.device, list[Tensor]] = {}
         others: list[Tensor] = []
@@ -57,6 +62,7 @@ class Graph:
     """It is traced when it is built, and compiled on request. Raises `Untraceable`.
 
     Args:
+        stream: Where it draws from, if not from torch's global stream.
         is_due: Whether the step is about to run. Only then does what its Python sets up stay.
 
     Attributes:
@@ -64,11 +70,12 @@ class Graph:
     """
 
     def __init__(
-        self, step: Callable[[Nest], None], data: Nest, stream: Stream, is_due: bool
+        self, step: Callable[[Nest], None], data: Nest, stream: Stream | None, is_due: bool
     ) -> None:
         self._step, self._stream = step, stream
         self._data = map_structure(lambda leaf: leaf.detach().clone(), data)
         self._run: Callable[[], Sequence[Tensor]] | None = None
+        self._has_loops, self._most_at_once = True, 1
         imported: set[str] = set()
         may_settle = True
         while True:
@@ -80,6 +87,8 @@ class Graph:
                 imported.add(str(needed))
                 with isolated_streams(), contextlib.suppress(Exception):  # The step will see it.
                     importlib.import_module(str(needed))
+            except NeedsUnrolling:
+                self._has_loops = False
             except Differs as difference:
                 # A cache that is out of sight, or a library's, may have been filled.
                 if not may_settle or not first.only_sets_up:
@@ -90,12 +99,16 @@ class Graph:
                     ) from None
                 may_settle = False
 
+    def _summarized(self) -> _Summarized:
+        return _Summarized(self._step, self._data, self._has_loops)
+
     def _trace_twice(self, first: Reads, second: Reads, is_due: bool) -> None:
         """A graph can stand for a step whose second run changes nothing, and does as the first."""
-        step, is_kept = _Summarized(self._step, self._data), False
+        step, is_kept = self._summarized(), False
         try:
             with isolated_streams():
-                torch.set_rng_state(self._stream.generator.get_state())
+                if self._stream is not None:
+                    torch.set_rng_state(self._stream.state)
                 self._trace: Trace = trace(lambda: step(first))
                 self._items, self._caches = step.items, first.reach.caches
                 if not first.objection:  # It has nothing to set up.
@@ -124,7 +137,7 @@ class Graph:
                     cache.cache_clear()
 
     def _compare(self, reads: Reads | None = None) -> None:
-        step = _Summarized(self._step, self._data)
+        step = self._summarized()
         retrace(self._trace, lambda: step(reads))
         if repr(step.items) != repr(self._items):
             pairs = zip(map(repr, self._items), step.items)
@@ -137,8 +150,10 @@ class Graph:
         with rewound as is_as_it_was, isolated_streams(), self._leaving_nothing_cached():
             if not is_as_it_was or self._difference() is None:
                 return None
-            with contextlib.suppress(Exception):  # A cache may only have to be filled again.
-                trace(_Summarized(self._step, self._data))
+            with contextlib.suppress(
+                Exception, NeedsUnrolling
+            ):  # A cache may only have to be filled again.
+                trace(self._summarized())
             return self._difference()
 
     def _difference(self) -> str | None:
@@ -146,7 +161,7 @@ class Graph:
             self._compare()
         except Differs as problem:
             return str(problem)
-        except Exception as error:
+        except (Exception, NeedsUnrolling) as error:
             return f"it does what it did not do before ({error})"
         return None
 
@@ -155,30 +170,54 @@ class Graph:
         return self._run is not None
 
     def compile(self) -> None:
-        is_on_cpu = cuda.gpu_of(self._trace) is None
-        program = (cpu.Program if is_on_cpu else cuda.Replayed)(self._trace)
+        self._draws, self._repeating = self._trace.draws, None
+        if cuda.gpu_of(self._trace) is not None:
+            self._run = cuda.Replayed(loops.unrolled(self._trace)).__call__
+            return
+        program = cpu.Program(self._trace, self._stream)
         self._run = program.__call__  # Python calls a method faster than an object.
+        self._draws = [] if program.draws else self._draws
+        self._repeating = program if program.repeats else None
 
     def run_first(self, data: Nest) -> None:
         """As `run`, but a `GraphFault` leaves all as it was, for eager code to try."""
-        restore, stream = self._trace.backup(), self._stream.state_dict()
+        restore = self._trace.backup()
+        state = self._stream.state.clone() if self._stream else torch.get_rng_state()
         try:
             self.run(data)
         except cpu.GraphFault:
             restore()
-            self._stream.load_state_dict(stream)
+            self._stream.state.copy_(state) if self._stream else torch.set_rng_state(state)
             raise
 
     def run(self, data: Nest) -> None:
         if data is not None:
             for slot, leaf in zip(flatten(self._data), flatten(data)):
                 slot.copy_(leaf.detach())
-        generator = self._stream.generator
-        for draw in self._trace.draws:
-            draw(generator=generator)
+        if self._draws:
+            with self._stream or contextlib.nullcontext():
+                for draw in self._draws:
+                    draw()
         outputs = self._run()  # type: ignore[misc]
         if self._items and summary.should_record_summaries():
             self._record_summaries(outputs)
+
+    def repeat(self, times: int, goes_on: Tensor | None) -> int:
+        """Run at least once and at most `times` times, while `goes_on`. Returns how often."""
+        items = self._items if summary.should_record_summaries() else []
+        if self._repeating is None or any(item.kind != "scalar" for item in items):
+            self.run(None)
+            return 1
+        times, start = min(times, self._most_at_once), time.perf_counter()
+        count = sum(isinstance(item.value, _Output) for item in items)
+        kept = torch.empty(times, count, dtype=torch.float32) if count else None
+        done = self._repeating.repeat(times, goes_on, kept)
+        self._most_at_once = 1 + int(done * _SECONDS_IN_ONE_CALL / (time.perf_counter() - start))
+        columns = iter(() if kept is None else kept[:done].T.tolist())
+        for _, name, value in items:
+            values = next(columns) if isinstance(value, _Output) else [float(np.mean(value))] * done
+            summary._record(summary._Item("scalars", name, values))
+        return done
 
     def _record_summaries(self, outputs: Sequence[Tensor]) -> None:
         """Hand on copies, since the graph's next run overwrites its outputs."""

@@ -11,7 +11,7 @@ from collections.abc import Callable, Hashable
 from typing import Any
 
 import optree
-from torch import nn
+from torch import Tensor, nn
 
 from alf_like._capture.cpu import GraphFault
 from alf_like._capture.graph import Graph
@@ -49,7 +49,7 @@ class GraphCache:
         name: str,
         step: Callable[[Any, Nest], None],
         restore: Callable[[], None],
-        stream: Stream,
+        stream: Stream | None,
         is_required: bool,
     ) -> None:
         self._name, self._step, self._restore = name, step, restore
@@ -58,21 +58,32 @@ class GraphCache:
         self._ahead: dict[Hashable, Graph] = {}
         self._unverified: set[Graph] = set()
         self._num_calls = self._repaid_at = 0
-        self._verify_at = 0.0
+        self._verify_at, self._look_at_clock_at = 0.0, _CALLS_PER_LOOK_AT_CLOCK
         # The graphs that had run before a resume, and whether their state had changed since.
         self._inherited: dict[str, bool] = {}
         self._at_start: list[Place] = []
 
-    def run(self, key: Hashable, variant: Hashable, data: Nest) -> None:
+    def run(
+        self, key: Hashable, variant: Hashable, data: Nest, times: int, goes_on: Tensor | None
+    ) -> int:
+        """Run the step at least once, and as `Graph.repeat` does. Returns how often."""
         graph = self._graphs.get(key)
         self._num_calls += 1
         if graph is None or graph.watch.changed():
-            return self._run_anew(key, variant, data)
-        if not self._num_calls % _CALLS_PER_LOOK_AT_CLOCK and time.monotonic() > self._verify_at:
-            self.verify()
+            self._run_anew(key, variant, data)
+            return 1
+        if self._num_calls >= self._look_at_clock_at:
+            self._look_at_clock_at = self._num_calls + _CALLS_PER_LOOK_AT_CLOCK
+            if time.monotonic() > self._verify_at:
+                self.verify()
         self._unverified.add(graph)
         try:
-            graph.run(data)
+            if times == 1:
+                graph.run(data)
+                return 1
+            done = graph.repeat(times, goes_on)
+            self._num_calls += done - 1
+            return done
         except GraphFault as fault:
             raise TrainingError(
                 f"in {self._name}, {fault}. TrainerConfig.compile = False shows the line."

@@ -18,6 +18,7 @@ class Untraceable(Exception):
 _READS_VALUE = "it reads a tensor's value in Python ({}), as an `if` on a tensor or .item() does"
 _ESCAPES = {"item", "tolist", "numpy", "__array__", "__dlpack__", "data_ptr", "__repr__"}
 _ESCAPES |= {"__bool__", "__int__", "__float__", "__index__", "__complex__", "__format__"}
+_KNOWN = ("aten", "prims", "alf_like", "alf_like_loop", "alf_like_ranks", "alf_like_optim")
 _GRAD = (Tensor.grad.__get__, Tensor.grad.__set__)  # type: ignore[union-attr]
 
 # Stops a graph with a message, unless a 0-d tensor is true.
@@ -39,7 +40,7 @@ _CAUSAL_HINT = _torch_private.detect_causal_mask.__code__
 def check_operation(operation: Any, given: dict[str, Any]) -> None:
     """For a call that passes through torch's dispatcher."""
     name, tags = operation.overloadpacket.__name__, operation.tags
-    if operation.namespace not in ("aten", "prims", "alf_like", "alf_like_ranks", "alf_like_optim"):
+    if operation.namespace not in _KNOWN:
         raise Untraceable(f"it calls the custom operation {operation}, whose effects are unknown")
     if torch.Tag.data_dependent_output in tags:
         raise Untraceable(_READS_VALUE.format(name))

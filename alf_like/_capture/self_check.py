@@ -69,7 +69,7 @@ def _check_trace() -> None:
     weight.detach().mul_(2)
     with Stream(1):
         for draw in traced.draws:
-            draw(generator=None)
+            draw()
     interpreter(traced.calls, {})()
     found = out.clone()
     out.zero_()

@@ -4,27 +4,39 @@ A slow result is acceptable and a silently different one is not. So a step falls
 code, with one log line, whenever a graph might not do what its Python does.
 """
 
+import contextlib
 import dataclasses
 import logging
+import threading
 from collections.abc import Callable, Hashable
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
+from alf_like._capture import cpu
 from alf_like._capture.graph_cache import Failure, GraphCache, key_of
 from alf_like._capture.guard.eval_mode import EvalMode
 from alf_like._capture.refusals import Untraceable
+from alf_like._capture.self_check import obstacle
 from alf_like.core._streams import Stream
 from alf_like.core.errors import ConfigError
 from alf_like.core.nest import Nest
 
 _log = logging.getLogger(__name__)
 
+_CALLS_BEFORE_COMPILING = 50
+
 
 @dataclasses.dataclass(frozen=True)
 class CaptureMode:
     enabled: bool
     required: bool = False  # With `compile=True`, an eager update is an error.
+    delay: int = 0  # So many calls are eager first. Then it finds out whether it can compile.
+
+
+def mode_for_loaded(is_wanted: bool) -> CaptureMode:
+    """For a loaded policy, which may act only a few times, and on a machine without a compiler."""
+    return CaptureMode(False, delay=_CALLS_BEFORE_COMPILING * is_wanted)
 
 
 class Captured:
@@ -36,7 +48,7 @@ class Captured:
     Args:
         name: What the step is, for the log.
         root: The module whose state checkpoints hold.
-        stream: Where its random numbers come from, compiled or not.
+        stream: Where its random numbers come from, compiled or not. None is torch's global one.
 
     Attributes:
         inexact: Why a resumed run does not run it as an unbroken one would.
@@ -47,7 +59,7 @@ class Captured:
         name: str,
         function: Callable[[Any, Nest], None],
         root: nn.Module,
-        stream: Stream,
+        stream: Stream | None,
         mode: CaptureMode,
     ) -> None:
         self.is_compiled = mode.enabled
@@ -55,14 +67,32 @@ class Captured:
         self._name, self._stream, self._mode = name, stream, mode
         self._step, self._root, self._eval_mode = function, root, EvalMode(root)
         self.graphs = GraphCache(name, function, self._eval_mode.restore, stream, mode.required)
-        self._is_resumed = False
+        self._is_resumed, self._delay = False, mode.delay
 
     def __call__(self, variant: Hashable = None, data: Nest = None) -> None:
+        self._run(variant, data, 1, None)
+
+    def repeat(self, times: int, variant: Hashable = None, goes_on: Tensor | None = None) -> int:
+        """Call it `times` times, or until it leaves the flag `goes_on` false. Returns how often.
+
+        Compiled, that is a loop in C++. No Python runs there, so none can change what it uses.
+        """
+        done = 0
+        while done < times and (not done or goes_on is None or goes_on):
+            done += self._run(variant, None, times - done, goes_on)
+        return done
+
+    def _run(self, variant: Hashable, data: Nest, times: int, goes_on: Tensor | None) -> int:
         if not self.is_compiled:
-            return self._run_eagerly(variant, data)
+            self._run_eagerly(variant, data)
+            # Two threads must not trace at once.
+            if self._delay and threading.current_thread() is threading.main_thread():
+                self._delay -= 1
+                self.is_compiled = not self._delay and cpu.has_compiler() and not obstacle()
+            return 1
         key = variant if data is None else key_of(variant, data)
         try:
-            self.graphs.run(key, variant, data)
+            return self.graphs.run(key, variant, data, times, goes_on)
         except Untraceable as problem:
             self._fall_back(str(problem), key)
             self._run_eagerly(variant, data)
@@ -71,9 +101,10 @@ class Captured:
             self.is_compiled = False
             self._run_eagerly(variant, data)
             self._fall_back(str(failure), key, is_failure=True)
+        return 1
 
     def _run_eagerly(self, variant: Hashable, data: Nest) -> None:
-        with self._stream:
+        with self._stream or contextlib.nullcontext():
             self._step(variant, data)
         self._eval_mode.restore()
 

@@ -21,6 +21,7 @@ class Buffer:
     size: int
     device: torch.device
     storage: torch.UntypedStorage | None = None
+    passes: int = 1  # How many passes of a loop each need a copy of their own.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -166,22 +167,34 @@ class Call:
         return [(n, v) for n, v in leaves if isinstance(v, View) and v.buffer not in known]
 
 
+@dataclasses.dataclass(frozen=True)
+class Draw:
+    """Calling it fills `noise` from torch's generator, by the method `kind` of a tensor."""
+
+    kind: str
+    noise: Tensor
+    arguments: tuple[Any, ...]
+
+    def __call__(self) -> Tensor:
+        if self.kind == "randperm":
+            return torch.randperm(*self.arguments, out=self.noise)
+        return getattr(self.noise, f"{self.kind}_")(*self.arguments)
+
+
 @dataclasses.dataclass
 class Trace:
     """A step's calls, without those that only make views.
 
     Attributes:
         inputs: A tensor on each storage that existed before the step.
-        draws: Each fills an input with noise, given `generator=`.
-        noises: Those inputs.
+        draws: Each fills an input with noise.
         log: Every call as Python made it, views and draws included, to compare another run with.
     """
 
     calls: list[Call]
     outputs: list[View]
     inputs: list[Tensor]
-    draws: list[Callable[..., Any]]
-    noises: list[Tensor]
+    draws: list[Draw]
     log: list[Call]
 
     def backup(self) -> Callable[[], None]:

@@ -5,7 +5,7 @@ an optimizer's moment or the replay storage, becomes an input of the graph, and 
 them stays an in-place write. So nothing has to be declared, and an algorithm needs no line for it.
 
 Random draws on the CPU are lifted out: each becomes an input that is filled, before the graph runs,
-by the same generator call that eager code would make.
+with the numbers that eager code would draw.
 """
 
 import contextlib
@@ -17,11 +17,12 @@ import torch
 from torch import Tensor
 from torch.multiprocessing.reductions import StorageWeakRef
 
-from alf_like._capture import draws
+from alf_like._capture import draws, loops
 from alf_like._capture.refusals import REQUIRE, EscapeGuard, Untraceable, check_operation
 from alf_like._capture.trace import (
     Buffer,
     Call,
+    Draw,
     Trace,
     View,
     named_arguments,
@@ -48,7 +49,7 @@ def trace(function: Callable[[], list[Tensor]]) -> Trace:
     finally:
         recorder.undo_writes()
     recorder.check_generators()
-    return recorder.finish(outputs)
+    return loops.settled(recorder.finish(outputs))
 
 
 def _without_dynamo() -> Any:
@@ -127,8 +128,7 @@ class _Recorder(Observer):
         self._borrowed: set[Buffer] = set()
         self._backups: dict[View, Tensor] = {}
         self._generators = draws.generator_states()
-        self._draws: list[Callable[..., Any]] = []
-        self._noises: list[Tensor] = []
+        self._draws: list[Draw] = []
 
     def _observe(self, operation: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         count = len(self._log)
@@ -202,14 +202,13 @@ class _Recorder(Observer):
         return view
 
     def _lift_draw(self, operation: Any, given: dict[str, Any], result: Any) -> Tensor:
-        filler = None
+        draw = None
         if isinstance(result, Tensor):  # The layout is kept, as it decides the order of the draws.
             noise = result.new_empty_strided(result.shape, result.stride()).zero_()
-            filler = draws.filler(operation, given, noise)
-        if filler is None:
+            draw = draws.lifted(operation, given, noise)
+        if draw is None:
             raise Untraceable(f"the random operation {operation} cannot be lifted out of a graph")
-        self._draws.append(filler)
-        self._noises.append(noise)
+        self._draws.append(draw)
         return self._as_copy(result, noise)
 
     def _as_copy(self, result: Tensor, source: Tensor) -> Tensor:
@@ -238,7 +237,7 @@ class _Recorder(Observer):
 
     def finish(self, outputs: list[Tensor]) -> Trace:
         views = self._views(outputs)
-        return Trace(self._calls, views, self._inputs, self._draws, self._noises, self._log)
+        return Trace(self._calls, views, self._inputs, self._draws, self._log)
 
 
 def _plain(tensor: Tensor) -> Tensor:

@@ -13,7 +13,7 @@ from alf_like.core.errors import ConfigError
 from alf_like.core.nest import Nest, flatten, map_structure
 from alf_like.core.specs import TensorSpec, action_mask
 from alf_like.core.time_step import AlgStep, Experience, TimeStep
-from alf_like.ops.masking import align, mask_illegal
+from alf_like.ops.masking import _where_rows, mask_illegal
 
 Decide = Callable[[TimeStep, Nest], AlgStep]
 
@@ -27,11 +27,6 @@ def _specs(nest: Nest, what: str, batch_size: int) -> Nest:
                 f"({batch_size}), not {found}."
             )
     return map_structure(lambda leaf: TensorSpec.from_tensor(leaf, 1), nest)
-
-
-def where_rows(condition: Tensor, chosen: Tensor, other: Tensor) -> Tensor:
-    """`torch.where` with one condition for each row."""
-    return torch.where(align(condition, chosen), chosen, other)
 
 
 class Actor:
@@ -64,22 +59,38 @@ class Actor:
         specs: Any = (interface.action_spec, state_spec if keeps_state else (), info_spec, ())
         history = agent.transformers.history
         self.table = Table(Experience(interface.time_step_spec, *specs), (history + 1, batch_size))
-        self.row = self.table.bytes[-1]
-        self._time_step_bytes = self.row[:, : Table(interface.time_step_spec, (1,)).used_bytes]
+        self.row, self.bytes = self.table.bytes[-1], torch.from_numpy(self.table.bytes)
+        self._time_step_size = Table(interface.time_step_spec, (1,)).used_bytes
+        self._time_step_bytes = self.row[:, : self._time_step_size]
         arrays = map_structure(lambda array: array[-1], self.table.arrays)
         self.action = arrays.action
-        self._now: Experience = as_tensors(arrays)
+        self.now: Experience = as_tensors(arrays)
         has_transformers = len(agent.transformers.links) > 0
-        seen = self.table.tensors.time_step if has_transformers else self._now.time_step
+        seen = self.table.tensors.time_step if has_transformers else self.now.time_step
         self._seen: TimeStep = seen._replace(env_info={})
         self._transformers = agent.transformers if has_transformers else None
         self._has_history = history > 0
         self._device = None if agent.device.type == "cpu" else agent.device
 
+    def start_afresh(self) -> None:
+        """Be as a new actor, whose initial state follows from the weights as they are now."""
+        self.table.bytes[...] = 0
+        with torch.no_grad():
+            initial = self._agent.algorithm.initial_state(self._batch_size)
+            for own in (self._initial_state, self._state):
+                map_structure(Tensor.copy_, own, initial)
+
     def observe(self, time_steps: Table) -> None:
         if self._has_history:
             self.table.bytes[:-1] = self.table.bytes[1:]
         self.replace_time_step(time_steps)
+
+    def observe_in_torch(self, time_steps: Tensor) -> None:
+        """As `observe`, with the bytes of the table as a tensor, so that it can be compiled."""
+        rows = self.bytes
+        if self._has_history:
+            rows[:-1] = rows[1:].clone()
+        rows[-1, :, : self._time_step_size] = time_steps[:, : self._time_step_size]
 
     def replace_time_step(self, time_steps: Table) -> None:
         self._time_step_bytes[...] = time_steps.bytes[:, : time_steps.used_bytes]
@@ -97,7 +108,7 @@ class Actor:
             time_step = map_structure(lambda leaf: leaf[0], self._transformers(time_step))
         if self._is_recurrent:
             first = time_step.is_first()
-            state = map_structure(lambda a, b: where_rows(first, a, b), self._initial_state, state)
+            state = map_structure(lambda a, b: _where_rows(first, a, b), self._initial_state, state)
         return time_step, state
 
     def info_spec(self, method: str) -> Nest:
@@ -108,7 +119,7 @@ class Actor:
             step = getattr(self._agent.algorithm, method)(*inputs)
         self._rest()
         owner = f"{type(self._agent.algorithm).__name__}.{method}"
-        wanted = self._now.action
+        wanted = self.now.action
         if versions != [leaf._version for leaf in flatten(inputs)]:
             raise ConfigError(
                 f"{owner} changes its time step or state in place, and they are stored afterwards. "
@@ -135,28 +146,28 @@ class Actor:
 
     def commit(self, state: Nest, step: AlgStep) -> None:
         """Write a decision into the current row, and carry its state on."""
-        self._now.action.copy_(step.output)
+        self.now.action.copy_(step.output)
         if self._keeps_info:
-            map_structure(Tensor.copy_, self._now.rollout_info, step.info)
+            map_structure(Tensor.copy_, self.now.rollout_info, step.info)
         if self._keeps_state:
-            map_structure(Tensor.copy_, self._now.state, state)
+            map_structure(Tensor.copy_, self.now.state, state)
         if self._is_recurrent:
             map_structure(Tensor.copy_, self._state, step.state)
 
     def note_upcoming_state(self) -> None:
         """Put the state into a row that has not been acted on yet."""
         if self._keeps_state:
-            map_structure(Tensor.copy_, self._now.state, self.inputs()[1])
+            map_structure(Tensor.copy_, self.now.state, self.inputs()[1])
 
     def randomize_action(self) -> None:
         """Replace the action with a uniformly random legal one; a normal one where unbounded."""
-        spec, action = self._agent.interface.action_spec, self._now.action
+        spec, action = self._agent.interface.action_spec, self.now.action
         if not spec.is_discrete:
             is_bounded = torch.as_tensor(spec.maximum).isfinite()
             uniform = 2 * torch.rand(action.shape) - 1
             action.copy_(torch.where(is_bounded, uniform, torch.randn(action.shape)))
             return
-        mask = action_mask(self._now.observation)
+        mask = action_mask(self.now.observation)
         scores = mask_illegal(torch.rand(len(action), sum(spec.num_categories)), mask)
         choices = [part.argmax(-1) for part in scores.split(list(spec.num_categories), -1)]
         action.copy_(torch.stack(choices, -1).reshape(action.shape))

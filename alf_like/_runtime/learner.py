@@ -33,6 +33,7 @@ class LearnerSettings:
     enable_amp: bool = False
     debug_summaries: bool = False
     summarize_grads_and_vars: bool = False
+    update_counter_every_mini_batch: bool = False
 
 
 class Outcome(NamedTuple):
@@ -42,11 +43,18 @@ class Outcome(NamedTuple):
     in_use: list[Tensor]  # The losses of the optimizers whose turn it is.
 
 
+class Batches(NamedTuple):
+    """For `times` updates in a row. More than one must each find their own batch in `read`."""
+
+    given: Any  # Tensors for `read`, or None.
+    num_samples: int
+    times: int = 1
+
+
 class BatchSource:
     """Where batches come from: an unroll, replay or samples. All but `batches` is compiled."""
 
-    # Yields, for each update, tensors for `read` or None, and the number of samples in its batch.
-    batches: Callable[..., Generator[tuple[Any, int]]]
+    batches: Callable[..., Generator[Batches]]
     is_unroll: bool | None = None  # None for supervised samples.
 
     def read(self, given: Any, again: bool = False) -> Any:
@@ -92,6 +100,8 @@ class Learner:
         self._agent, self._algorithm, self._settings = agent, algorithm, settings
         self._progress, self.stream, self._mode = progress, stream, mode
         self.finite = update_checks.FiniteCheck(progress, agent.device, runs_ahead)
+        self._stream_now = stream.state.numpy()
+        self._stream_before = self._stream_now.copy()
         self.end()
 
     def begin(self, declarations: list[Declaration], resting: Sequence[nn.Module]) -> None:
@@ -119,25 +129,36 @@ class Learner:
         """One update for each of the source's batches. Returns the number of samples."""
         batches, num_samples = source.batches(*arguments), 0
         try:
-            for given, count in batches:
-                self.step(source, given, options)
+            for given, count, times in batches:
+                while times:
+                    times -= self.step(source, given, options, times)
                 num_samples += count
         finally:
             batches.close()
         self.finite.catch_up()
         return num_samples
 
-    def step(self, source: BatchSource, given: Any, options: Options = ()) -> None:
-        self._progress.updates += 1
-        variant = self._variant(source, options, self._progress.updates)
-        stream_state = self.stream.generator.get_state()
-        self.update(variant, given)
+    def step(self, source: BatchSource, given: Any, options: Options = (), most: int = 1) -> int:
+        """One update, or `most` of them as one loop if they are alike. Returns how many."""
+        progress, done = self._progress, 1
+        progress.updates += 1
+        variant = self._variant(source, options, progress.updates)
+        self._stream_before[:] = self._stream_now
+        are_counted = self._settings.update_counter_every_mini_batch
+        if most == 1 or self._periods or (are_counted and summary.should_record_summaries()):
+            self.update(variant, given)
+        else:
+            done = self.update.repeat(most, variant, self.finite.has_passed)
+            progress.updates += done - 1
         if not self.finite.passed:  # Run it again, eagerly, to name the cause.
-            self.stream.generator.set_state(stream_state)
+            self._stream_now[:] = self._stream_before
             with self.stream, summary._recording_to(None):
-                batch = source.read(given, again=True)
-                with self.training_mode:
-                    raise self._non_finite(self._outcome(variant, batch), batch)
+                for _ in range(done):  # All but the last only move the stream on.
+                    batch = source.read(given, again=True)
+                    with self.training_mode:
+                        outcome = self._outcome(variant, batch)
+                raise self._non_finite(outcome, batch)
+        return done
 
     def step_on(self, reductions: list[Reduction], batch: Any) -> None:
         """An eager step on the losses of `after_train_iter`. Periods count iterations here."""

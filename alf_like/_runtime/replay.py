@@ -100,7 +100,7 @@ class Replay:
         if settings.whole_replay_buffer_training:
             rows = unroll.length if settings.clear_replay_buffer else length
             self.batch_size = min(batch_size, -(-rows // window.num_trained) * num_environments)
-            self.epochs = Epochs(self.buffer, self.batch_size, stream.generator)
+            self.epochs = Epochs(self.buffer, self.batch_size, stream)
         self.demonstrations = demonstrated and Demonstrations(agent, demonstrated, spec, window)
         shown = self.demonstrations.buffer if self.demonstrations else None
         self.samplers = Samplers(
@@ -194,6 +194,7 @@ class Samplers:
         drawing: The one whose `draw`, `weights` and `update` count.
         relabelling: The one whose `relabel` counts, if any.
         weighs: Whether windows have weights.
+        need_python: Whether `prepare` and `finish` do anything.
         inexact: After loading a state, why the run does not go on as it would have.
     """
 
@@ -239,6 +240,8 @@ class Samplers:
             self.mixer = Mixer(
                 agent, settings, demonstrations, batch_size, buffer, self.drawing, self.relabelling
             )
+        prepares = any(type(each).prepare is not Sampler.prepare for each in self._all)
+        self.need_python = prepares or self._learns or self.mixer is not None
         self._are_chances = torch.ones((), dtype=torch.bool)
         self._are_chances_array = self._are_chances.numpy()
         self.inexact: list[str] = []

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from alf_like._runtime.agent import Agent
-from alf_like._runtime.learner import BatchSource, Outcome
+from alf_like._runtime.learner import Batches, BatchSource, Outcome
 from alf_like._runtime.losses import WindowReduction
 from alf_like._runtime.replay import Replay
 from alf_like._runtime.unroll_batches import summarize_steps
@@ -34,14 +34,19 @@ class ReplayBatches(BatchSource):
         self._prepares = agent.algorithm._overrides("prepare_batch")
         self.draws_ahead = self._prepares or not self._samplers.compiles  # Of the compiled part.
 
-    def batches(self) -> Generator[tuple[Experience | None, int]]:
+    def batches(self) -> Generator[Batches]:
         buffer, count = self._buffer, self._settings.num_updates_per_train_iter
         buffer._catch_up()
         if self._epochs is None and not self._can_sample():
             return
-        for num_windows in self._epochs.batches(count) if self._epochs else self._draws(count):
-            given = self._ahead() if self.draws_ahead else None
-            yield given, num_windows * buffer.window.num_trained
+        for times, num_windows in (
+            self._epochs.epochs(count) if self._epochs else self._draws(count)
+        ):
+            num_samples = num_windows * buffer.window.num_trained
+            if not self.draws_ahead:
+                yield Batches(None, num_samples, times)
+            for number in range(times * self.draws_ahead):
+                yield Batches(self._ahead(), 0 if number else num_samples)
         if self._settings.clear_replay_buffer:
             buffer.clear()
             self._all_can_sample = False
@@ -53,11 +58,16 @@ class ReplayBatches(BatchSource):
         self._all_can_sample = self._all_can_sample or self._ranks.all(can_sample)
         return self._all_can_sample
 
-    def _draws(self, count: int) -> Iterator[int]:
+    def _draws(self, count: int) -> Iterator[tuple[int, int]]:
+        """Numbers of updates that need no Python between them, and of their windows."""
+        samplers = self._samplers
+        if not samplers.need_python:
+            yield count, count * self._size
+            return
         for _ in range(count):
-            self._samplers.prepare()
-            yield self._size
-            self._samplers.finish()
+            samplers.prepare()
+            yield 1, self._size
+            samplers.finish()
 
     def _ahead(self) -> Experience:
         with self._stream, torch.no_grad():
@@ -67,7 +77,7 @@ class ReplayBatches(BatchSource):
 
     def _raw_windows(self, again: bool) -> Experience:
         if self._epochs is not None:
-            return self._epochs.read()
+            return self._epochs.read(again)
         buffer, sampler, mixer = self._buffer, self._samplers.drawing, self._samplers.mixer
         starts = sampler.draw(buffer, self._size)
         checks.check_starts(sampler, buffer, starts, self._size)

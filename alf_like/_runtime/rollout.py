@@ -1,6 +1,7 @@
 """Steps a batch of environments in this process with the algorithm's rollout policy."""
 
 import dataclasses
+from collections.abc import Callable
 from typing import Annotated, Any, NamedTuple
 
 import torch
@@ -18,6 +19,7 @@ from alf_like.core.checks import Range
 from alf_like.core.nest import Nest, map_structure
 from alf_like.core.time_step import AlgStep, StepType, TimeStep
 from alf_like.data.unroll import Unroll
+from alf_like.environments._batches.tensor import TensorBatch
 from alf_like.environments.batched import BatchedEnvironment, _Episode
 
 
@@ -78,15 +80,19 @@ class Rollout:
         self._history = agent.transformers.history
         self._has_attributes = bool(attribute_values(agent))
         self._sent: dict[str, float] = {}
+        if isinstance(environment, TensorBatch):
+            environment.prepare(settings.unroll_length, agent.device)
         self._send_attributes()  # One that the environment lacks is refused before the run starts.
         actor, self.latest = rollout_actor(agent, environment, environment.batch_size, settings)
         self._actor = actor
         self._observe()
         # Acting may fall back to eager code even where the update must not.
         mode = CaptureMode(mode.enabled and not settings.unroll_with_grad)
-        self._acting = Captured(
-            "acting", lambda *_: actor.act(algorithm.rollout_step), agent, stream, mode
-        )
+        self._in_torch = None
+        if isinstance(environment, TensorBatch):
+            self._in_torch = _ActingAndStepping(agent, actor, environment, self.latest, first_id)
+        step: Any = self._in_torch or (lambda *_: actor.act(algorithm.rollout_step))
+        self._acting = Captured("acting", step, agent, stream, mode)
         self.captured = [self._acting]
         self.inexact: list[str] = []
         self._is_cut_off = False
@@ -115,31 +121,38 @@ class Rollout:
         if self._has_attributes:
             self._send_attributes()
         actor, environment, unroll = self._actor, self._environment, self.latest
-        history, rows, num_steps = self._history, unroll._table.bytes, 0
+        history, rows = self._history, unroll._table.bytes
         if history:
             rows[:history] = actor.table.bytes[:-1]
-        with_grad = self._settings.unroll_with_grad and not is_initial
-        act: Any = (
-            _GradientActing(self._algorithm, actor, self._stream) if with_grad else self._acting
-        )
-        for row in range(history, history + unroll.length):
-            act()
-            if random_steps > 0:
-                with self._stream:
-                    actor.randomize_action()
-            rows[row] = actor.row
-            if self._is_cut_off:
-                self._is_cut_off = False
-            else:
-                num_steps += environment._step(actor.action)
-            self._observe()
-        if with_grad:
+        if self._settings.unroll_with_grad and not is_initial:
+            act = _GradientActing(self._algorithm, actor, self._stream)
+            num_steps = self._step_by_step(act, random_steps > 0)
             unroll.rollout_info = act.finish()
+        elif self._in_torch is not None:
+            num_steps = self._in_torch.fill(self._acting, random_steps > 0, self._is_cut_off)
+            self._is_cut_off = False
+        else:
+            num_steps = self._step_by_step(self._acting, random_steps > 0)
         actor.note_upcoming_state()
         rows[-1] = actor.row
         finished = environment._finished.copy()
         environment._finished.clear()
         return Collected(num_steps, finished)
+
+    def _step_by_step(self, act: Callable[[], None], is_random: bool) -> int:
+        actor, step, num_steps = self._actor, self._environment._step, 0
+        for row in self.latest._table.bytes[self._history : -1]:
+            act()
+            if is_random:
+                with self._stream:
+                    actor.randomize_action()
+            row[...] = actor.row
+            if self._is_cut_off:
+                self._is_cut_off = False
+            else:
+                num_steps += step(actor.action)
+            self._observe()
+        return num_steps
 
     def state_dict(self) -> dict[str, Any]:
         return {
@@ -163,6 +176,37 @@ class Rollout:
         self._sent, self._is_cut_off = {}, state.get("is_cut_off", False)
         if not self._is_cut_off:
             self._actor.replace_time_step(self._environment._table)
+
+
+class _ActingAndStepping:
+    """Each call makes one row of an unroll, all in torch. So an unroll is one compiled loop."""
+
+    def __init__(
+        self, agent: Agent, actor: Actor, environment: TensorBatch, unroll: Unroll, first_id: int
+    ) -> None:
+        self._algorithm, self._actor, self._environment = agent.algorithm, actor, environment
+        self._length, self._first_id = unroll.length, first_id
+        rows = unroll._table.bytes[agent.transformers.history :]
+        self._rows = torch.from_numpy(rows).view(torch.int64)  # Words are copied faster than bytes.
+        self._time_steps = torch.from_numpy(environment._table.bytes)
+
+    def __call__(self, is_random: bool | None, _: None) -> None:
+        actor, environment = self._actor, self._environment
+        actor.act(self._algorithm.rollout_step)
+        if is_random:
+            actor.randomize_action()
+        self._rows.index_copy_(0, environment.num_steps.view(1), actor.bytes[-1:].view(torch.int64))
+        environment.advance(actor.now.action)
+        actor.observe_in_torch(self._time_steps)
+        if self._first_id:
+            actor.now.time_step.env_id.add_(self._first_id)
+
+    def fill(self, captured: Captured, is_random: bool, is_cut_off: bool) -> int:
+        """`captured` is this step. Returns how many of the new steps are no fillers."""
+        if is_cut_off:
+            self._environment.end_episodes()
+        captured.repeat(self._length, is_random or None, self._environment.is_sound)
+        return self._environment.settle()
 
 
 class _RolloutStep(nn.Module):

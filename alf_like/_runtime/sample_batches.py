@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from alf_like._runtime.inference import prepared_batch
-from alf_like._runtime.learner import BatchSource, Outcome
+from alf_like._runtime.learner import Batches, BatchSource, Outcome
 from alf_like._runtime.losses import Reduction, mean_extra, total
 from alf_like.algorithms.supervised import SupervisedAlgorithm
 from alf_like.core import summary
@@ -35,7 +35,7 @@ class SampleBatches(BatchSource):
 
     def batches(
         self, updates: Iterator[list[Batch]], between: Callable[[], None]
-    ) -> Generator[tuple[list[Batch], int]]:
+    ) -> Generator[Batches]:
         """`updates` gives the raw batches of each update that is left of the epoch."""
         if not self._epochs.position:
             self.running.zero_()
@@ -43,7 +43,7 @@ class SampleBatches(BatchSource):
             with record_time("time/load"):
                 batches = [prepared_batch(self._algorithm, b, self._device) for b in next(updates)]
             with record_time("time/train"):
-                yield batches, self._epochs.next_size
+                yield Batches(batches, self._epochs.next_size)
             self._epochs.note_update()
             if not self._epochs.position:
                 return

@@ -6,7 +6,7 @@ import torch
 
 from alf_like._capture.step import Captured, CaptureMode
 from alf_like._runtime.agent import Agent
-from alf_like._runtime.learner import BatchSource, Learner, Outcome
+from alf_like._runtime.learner import Batches, BatchSource, Learner, Outcome
 from alf_like._runtime.losses import WindowReduction
 from alf_like.core import _ranks, summary
 from alf_like.core._streams import Stream, isolated_streams
@@ -25,11 +25,11 @@ class UnrollBatches(BatchSource):
         self._summarizes_rollout = agent.algorithm._overrides("summarize_rollout")
         self._has_further_losses = agent.algorithm._overrides("after_train_iter")
 
-    def batches(self, unroll: Unroll | Experience) -> Generator[tuple[Experience | None, int]]:
+    def batches(self, unroll: Unroll | Experience) -> Generator[Batches]:
         if isinstance(unroll, Unroll):
-            yield None, unroll.length * unroll._table.shape[1]
+            yield Batches(None, unroll.length * unroll._table.shape[1])
         else:
-            yield unroll, unroll.valid[1:].numel()
+            yield Batches(unroll, unroll.valid[1:].numel())
 
     @torch.no_grad()
     def read(self, given: Experience | None, again: bool = False) -> Experience:

@@ -33,12 +33,13 @@ class FiniteCheck:
 
     Attributes:
         passed: Whether the last update was finite, unless it runs ahead.
+        has_passed: The same as a tensor.
     """
 
     def __init__(self, progress: Progress, device: torch.device, runs_ahead: bool) -> None:
         self._progress, self._runs_ahead = progress, runs_ahead
-        self._passed = torch.ones((), dtype=torch.bool)
-        self.passed = self._passed.numpy()
+        self.has_passed = torch.ones((), dtype=torch.bool)
+        self.passed = self.has_passed.numpy()
         self._num_skipped = torch.zeros((), dtype=torch.int64, device=device)
 
     def gate(self, value: Tensor, is_compiled: bool) -> Tensor | None:
@@ -47,7 +48,7 @@ class FiniteCheck:
             self.passed[...] = math.isfinite(value.item())
             return None
         if not self._runs_ahead:
-            self._passed.copy_(gate := value.isfinite())
+            self.has_passed.copy_(gate := value.isfinite())
             return gate
         gate = value.isfinite() & (self._num_skipped == 0)
         self._num_skipped.add_(~gate)

@@ -101,7 +101,9 @@ class EventWriter:
         elif isinstance(value, torch.Tensor):
             value = value.detach().cpu()
             value = (value if value.dtype == torch.uint8 else value.float()).numpy()
-        if item.kind == "scalar":
+        if item.kind == "scalars":  # From the passes of a compiled loop.
+            self._scalars[step, item.name] += value
+        elif item.kind == "scalar":
             number = value if type(value) is float else float(np.mean(value))
             self._scalars[step, item.name].append(number)
         else:

@@ -7,7 +7,7 @@ So code asks `version() >= N`, and docs/reference/formats.md lists what each ver
 import contextlib
 from collections.abc import Iterator
 
-NEWEST = 3
+NEWEST = 4
 _versions = [NEWEST]
 
 

@@ -39,27 +39,31 @@ def set_generator_state(generator: Any, state: Any) -> None:
 
 
 class Stream:
-    """Inside `with stream:`, torch's ordinary random calls on the CPU draw from this stream."""
+    """Inside `with stream:`, torch's ordinary random calls on the CPU draw from this stream.
+
+    Attributes:
+        state: That of a generator of torch's. It stays in its memory, so compiled code draws too.
+    """
 
     def __init__(self, seed: int) -> None:
         import torch
 
-        self.generator = torch.Generator().manual_seed(seed)
+        self.state = torch.Generator().manual_seed(seed).get_state()
         self._default = torch.default_generator
 
     def __enter__(self) -> None:
         self._outer_state = self._default.get_state()
-        self._default.set_state(self.generator.get_state())
+        self._default.set_state(self.state)
 
     def __exit__(self, *exception: object) -> None:
-        self.generator.set_state(self._default.get_state())
+        self.state.copy_(self._default.get_state())
         self._default.set_state(self._outer_state)
 
     def state_dict(self) -> dict[str, Any]:
-        return {"state": self.generator.get_state()}
+        return {"state": self.state.clone()}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.generator.set_state(state["state"])
+        self.state.copy_(state["state"])
 
 
 class GlobalStreams:

@@ -9,6 +9,11 @@ _T = TypeVar("_T")
 _is_traced = contextvars.ContextVar("is_traced", default=False)
 # If not, code may look at a tensor's value, or use NumPy, in place of several torch calls.
 is_traced = _is_traced.get
+may_loop = contextvars.ContextVar("may_loop", default=False)  # Whether the trace can hold loops.
+
+
+class NeedsUnrolling(BaseException):
+    """One pass of a loop cannot stand for them all, so the step must be traced without loops."""
 
 
 @contextlib.contextmanager

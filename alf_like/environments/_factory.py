@@ -12,6 +12,7 @@ import gymnasium
 from gymnasium.envs import registration
 
 from alf_like.core.errors import ConfigError, _missing_extra, _suggest
+from alf_like.environments.tensor import TensorEnvironment
 
 _ENV_NAME = "create_environment.env_name"
 _EXTRAS = {
@@ -44,7 +45,7 @@ def missing_package(cause: Exception, parameter: str = _ENV_NAME) -> ConfigError
     return _missing_extra("the environment", extra, parameter)
 
 
-def _import_registrar(env_name: str) -> str:
+def import_registrar(env_name: str) -> str:
     """Import the module that registers the environment, and return the bare id."""
     module, _, name = env_name.rpartition(":")
     is_atari = name.startswith("ALE/") or "NoFrameskip-v" in name
@@ -70,7 +71,7 @@ def _import_registrar(env_name: str) -> str:
 
 
 def registered(env_name: str) -> registration.EnvSpec:
-    name = _import_registrar(env_name)
+    name = import_registrar(env_name)
     has_atari = importlib.util.find_spec("ale_py") is not None
     if name not in gymnasium.registry and has_atari:
         importlib.import_module("ale_py")  # Nothing marks its older ids, such as 'Breakout-v4'.
@@ -126,6 +127,9 @@ class EnvironmentFactory:
     def _from_function(self, function: Callable[..., Any]) -> Any:
         """Not through `gymnasium.make`, which would hide the `spec` of one that it has made."""
         env, name = function(**self.arguments), name_of(function)
+        if isinstance(env, TensorEnvironment):
+            key = "create_environment.backend"
+            raise ConfigError(f"{name} returned a tensor environment. Set {key} = 'tensor'.", key)
         if not isinstance(env, gymnasium.Env):
             raise ConfigError(
                 f"{name} returned a {type(env).__name__}. It must return one gymnasium.Env. Set "
@@ -156,7 +160,7 @@ class EnvironmentFactory:
             if callable(self.env_name):
                 env = self._from_function(self.env_name)
             else:
-                _import_registrar(self.env_name)
+                import_registrar(self.env_name)
                 env = gymnasium.make(self.spec, self.max_episode_steps, **self.arguments)
         for wrapper in self.wrappers:
             env = _wrapped(env, wrapper)

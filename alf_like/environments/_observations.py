@@ -50,7 +50,7 @@ class Observations:
 
     Args:
         place: Says, for an error, who gave a row's observation and when.
-        is_batched: Whether `write` takes all rows at once, with the row `...`.
+        batch: Who gives all rows at once, with the row `...`, if `write` takes them so.
     """
 
     def __init__(
@@ -58,11 +58,11 @@ class Observations:
         interface: Interface,
         arrays: Nest,
         place: Callable[[int], str],
-        is_batched: bool = False,
+        batch: str | None = None,
     ) -> None:
         paths, leaves, _ = optree.tree_flatten_with_path(interface.observation_space)
         self._parts = list(map(_Part, paths, leaves, flatten(arrays)))
-        self._place, self._is_batched = place, is_batched
+        self._place, self._batch = place, batch
         self._only_warns, self._has_warned = _rules.version() < 2, False
         self._tests = []
         for part in self._parts:
@@ -71,7 +71,7 @@ class Observations:
             passes = np.ndarray(part.array.shape, bool, flags)
             self._tests += [(test, flags, part) for test in part.tests(passes)]
         first = self._parts[0]
-        is_plain = not (first.path or is_batched) and first.start is None
+        is_plain = not (first.path or batch) and first.start is None
         self.write = self._plain_writer(first) if is_plain else self._write
 
     def _plain_writer(self, part: _Part) -> Callable[[Any, Any], None]:
@@ -89,9 +89,9 @@ class Observations:
         return write_array
 
     def _write(self, row: Any, observation: Any) -> None:
-        is_batched = self._is_batched
+        batch = self._batch
         for part in self._parts:
-            value, shape = observation, part.array.shape if is_batched else part.leaf.low.shape
+            value, shape = observation, part.array.shape if batch else part.leaf.low.shape
             try:
                 for key in part.path:
                     value = value[key]
@@ -103,7 +103,7 @@ class Observations:
                     value = self._converted(part, row, value)
                 part.array[row] = value if part.start is None else value - part.start
             except (LookupError, TypeError, ValueError, OverflowError, RuntimeError) as error:
-                who = "the vector environment" if is_batched else self._place(row)
+                who = batch or self._place(row)
                 raise TrainingError(
                     f"{part.name} does not fit the environment's observation space, which has an "
                     f"array of shape {shape} there, as {who} gave it ({type(error).__name__}: "
@@ -120,7 +120,7 @@ class Observations:
         if not np.count_nonzero(is_lost := converted != value):
             return converted
         index = np.unravel_index(is_lost.argmax(), value.shape)
-        self._refuse(part, value[index], *(index if self._is_batched else (row, *index)))
+        self._refuse(part, value[index], *(index if self._batch else (row, *index)))
         return value
 
     def check(self) -> None:

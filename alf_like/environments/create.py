@@ -13,9 +13,10 @@ from alf_like.environments._batches.local import LocalEnvironment
 from alf_like.environments._batches.vector import VectorEnvironment
 from alf_like.environments._batches.workers import WorkerEnvironment
 from alf_like.environments._factory import CannotRender, EnvironmentFactory, name_of
+from alf_like.environments._tensor_factory import tensor_factory
 from alf_like.environments.batched import BatchedEnvironment
 
-_BACKENDS = ("gymnasium", *VECTOR_BACKENDS)
+_BACKENDS = ("gymnasium", "tensor", "auto", *VECTOR_BACKENDS)
 
 
 @configurable(denylist=["seed", "max_batch_size", "render_mode"])
@@ -34,11 +35,12 @@ def create_environment(
     max_batch_size: int | None = None,
     render_mode: str | None = None,
 ) -> BatchedEnvironment:
-    """A batch of Gymnasium environments, already reset.
+    """A batch of environments, already reset.
 
     Args:
         env_name: A registered id, or `module:id` to import the module that registers it. Or a
-            class or function that makes a new environment each time it is called.
+            class or function that makes a new environment each time it is called. A
+            `TensorEnvironment` is given as its class, or as `module:Class`.
         num_parallel_environments: The size of the batch.
         env_kwargs: Arguments for the environment's constructor.
         gym_env_wrappers: Applied in order, each called with the environment.
@@ -48,6 +50,8 @@ def create_environment(
         info_keys: Numbers in `info` to keep in `TimeStep.env_info` and to log for each episode.
         backend: `'gymnasium'` steps the environments one by one. `'native'` is the id's own vector
             environment and `'envpool'` is EnvPool's; neither takes wrappers or workers.
+            `'tensor'` trains on the id's twin in torch, which compiles together with acting.
+            `'auto'` does so where there is a twin and no other setting needs Gymnasium.
         seed: Seeds all the environments.
         max_batch_size: Limits the batch, for a caller that needs few episodes.
         render_mode: Passed to Gymnasium.
@@ -67,11 +71,16 @@ def create_environment(
         has_window = render_mode == "human" and backend in VECTOR_BACKENDS
         mode = "rgb_array" if has_window else render_mode
         arguments = dict(env_kwargs or {}) | ({"render_mode": mode} if mode else {})
-        if backend in VECTOR_BACKENDS:
+        others = max_episode_steps, arguments, gym_env_wrappers
+        if make_tensors := tensor_factory(env_name, backend, *others, num_workers):
+            from alf_like.environments._batches.tensor import TensorBatch  # It loads torch.
+
+            batch = TensorBatch(make_tensors, size, seed, keys)
+        elif backend in VECTOR_BACKENDS:
             env, limit = VECTOR_BACKENDS[backend](str(env_name), size, arguments, max_episode_steps)
             batch = VectorEnvironment(env, seed, keys, limit, has_window)
         else:
-            make = EnvironmentFactory(env_name, max_episode_steps, arguments, gym_env_wrappers)
+            make = EnvironmentFactory(env_name, *others)
             if num_workers := min(num_workers, size):
                 batch = WorkerEnvironment(make, size, seed, keys, num_workers, step_timeout)
             else:

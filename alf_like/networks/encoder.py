@@ -11,7 +11,7 @@ from typing import Annotated, Any
 import torch
 from torch import Tensor, nn
 
-from alf_like import configurable
+from alf_like import configurable, ops
 from alf_like.core.checks import Count, Fraction, Range
 from alf_like.core.errors import ConfigError
 from alf_like.core.nest import Nest, flatten
@@ -151,21 +151,19 @@ class EncodingNetwork(Network):
             return features, state
         goes_on = None if step_type is None else (step_type != StepType.FIRST).unsqueeze(-1)
         if len(outer) == 1:
-            state = self._remember(features, state, goes_on)
-            return state[0], state
-        outputs = []
-        for t, step_features in enumerate(features):
-            state = self._remember(step_features, state, None if goes_on is None else goes_on[t])
-            outputs.append(state[0])
-        return torch.stack(outputs), state
+            return self._remember((features, goes_on), state)
+        return ops.scan(self._remember, state, (features, goes_on))
 
-    def _remember(self, features: Tensor, state: Nest, goes_on: Tensor | None) -> Nest:
+    def _remember(self, inputs: tuple[Tensor, Tensor | None], state: Nest) -> tuple[Tensor, Nest]:
+        features, goes_on = inputs
         if goes_on is not None:
             state = tuple(part * goes_on for part in state)
         if self.gru is not None:
-            return (self.gru(features, state[0]),)
-        assert self.lstm is not None
-        return self.lstm(features, state)
+            state = (self.gru(features, state[0]),)
+        else:
+            assert self.lstm is not None
+            state = self.lstm(features, state)
+        return state[0], state
 
 
 def _trunk(input_spec: Nest, ctor: EncoderCtor, conv_layer_params: ConvLayers) -> Trunk:

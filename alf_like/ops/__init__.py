@@ -1,6 +1,7 @@
 """Stateless maths. Time is the first axis."""
 
 from alf_like.ops._precision import full_precision
+from alf_like.ops._scan import scan
 from alf_like.ops.distributional import categorical_projection, quantile_huber_loss, two_hot
 from alf_like.ops.graphs import (
     dice_loss,
@@ -78,6 +79,7 @@ __all__ = [
     "rbf_kernel",
     "rescale_value",
     "scale_gradient",
+    "scan",
     "segment_mean",
     "segment_sizes",
     "segment_sum",

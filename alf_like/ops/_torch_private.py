@@ -40,6 +40,8 @@ assert_async = _find("ops.aten._assert_async.msg")
 zeros_without_memory = _find("ops.aten._efficientzerotensor.default")
 optimized_execution = _find("jit.optimized_execution")
 detect_causal_mask = _find("nn.modules.transformer._detect_is_causal_mask")
+is_in_torch_func = _find("_C._are_functorch_transforms_active")
+next_node_number = _find("_C._autograd._get_sequence_nr")
 validations = [
     _find(f"distributions.{name}")
     for name in (

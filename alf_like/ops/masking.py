@@ -50,3 +50,8 @@ def mask_illegal(scores: Tensor, action_mask: Tensor | None) -> Tensor:
 def random_legal_action(like: Tensor, action_mask: Tensor | None) -> Tensor:
     """A uniform choice among the legal actions, for each row of `like`, which is `[..., A]`."""
     return mask_illegal(torch.rand(like.shape, device=like.device), action_mask).argmax(-1)
+
+
+def _where_rows(condition: Tensor, chosen: Tensor, other: Tensor) -> Tensor:
+    """`torch.where` with one condition for each row."""
+    return torch.where(align(condition, other), chosen, other)

@@ -111,7 +111,6 @@ class TrainerConfig(LearnerSettings, DataSettings, _RLSettings, _RunSettings):
     evaluate: bool = True
     eval_interval: PositiveCount | None = None
     summary_interval: PositiveCount | None = by_algorithm(None)
-    update_counter_every_mini_batch: bool = False
     profiling: bool = False
     callbacks: Sequence[Callback | Callable[..., Any]] = ()
 

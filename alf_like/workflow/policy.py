@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from alf_like._capture.step import Captured, mode_for_loaded
 from alf_like._config import gin_session
 from alf_like._runtime.actor import Actor
 from alf_like.core import summary
@@ -36,6 +37,8 @@ class Policy:
         )
         self._convert_actions = agent.interface.action_converter()
         self._actor = Actor(agent, 1)
+        mode = mode_for_loaded(loaded.config.compile is not False)
+        self._acting = Captured("the policy", self._decide, agent, None, mode)
         self.reset()
 
     def reset(self) -> None:
@@ -44,6 +47,9 @@ class Policy:
         self._table.arrays.step_type[0] = StepType.FIRST
         self._table.arrays.discount[0] = 1
         self._num_steps = 0
+
+    def _decide(self, *_: object) -> None:
+        self._actor.act(self.algorithm.predict_step)
 
     def _place(self, row: int) -> str:
         return f"the caller, at step {self._num_steps} of the episode,"
@@ -61,7 +67,7 @@ class Policy:
         """The greedy action, for `env.step`. `reward` is for algorithms that look at it."""
         self._observe(observation, reward)
         with self._bindings(), summary._recording_to(None):
-            self._actor.act(self.algorithm.predict_step)
+            self._acting()
         self._table.arrays.step_type[0] = StepType.MID
         self._num_steps += 1
         self._table.arrays.prev_action[:] = self._actor.action
@@ -89,6 +95,7 @@ def load_policy(
 ) -> Policy:
     """The policy of a run, at its `"latest"` or `"best"` checkpoint, or at an iteration.
 
+    After its first 50 actions it is compiled, unless the run or `settings` have `compile=False`.
     If the run has parts that cannot be imported, pass them as you did to `train`: the `algorithm`,
     or the `data_transformer_ctor` among the `settings`.
     """

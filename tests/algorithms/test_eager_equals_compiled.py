@@ -12,11 +12,12 @@ from suite import (
     ONE_OF_EACH_FAMILY,
     assert_paths_agree,
     on_classic_control,
+    on_twin,
     with_memory_and_transformers,
 )
 
 import alf_like
-from alf_like._capture import cpu, cuda
+from alf_like._capture import cuda
 from alf_like._runtime import replay
 from alf_like.networks import QNetwork
 
@@ -29,6 +30,11 @@ def test_compiled_graph_matches_eager_code(name):
 @pytest.mark.parametrize("name", ONE_OF_EACH_FAMILY)
 def test_compiled_graph_with_memory_and_transformers_matches_eager_code(name):
     assert_paths_agree(with_memory_and_transformers(name))
+
+
+@pytest.mark.parametrize("name", runs.slow_unless(ALGORITHMS, {"ppo", "sac"}.__contains__))
+def test_compiled_unroll_of_a_tensor_environment_matches_eager_code(name):
+    assert_paths_agree(on_twin(name))
 
 
 @alf_like.configurable
@@ -73,7 +79,7 @@ def test_trace_in_stretches_matches_eager_code(name, monkeypatch):
     monkeypatch.setattr(cuda, "_is_on_gpu", lambda call: next(turns))
     stand_in = types.SimpleNamespace(on_stream=contextlib.nullcontext, as_graph=lambda step: step)
     monkeypatch.setattr(cuda, "_capturer", lambda device: stand_in)
-    monkeypatch.setattr(cpu, "Program", cuda.Replayed)
+    monkeypatch.setattr(cuda, "gpu_of", lambda trace: torch.device("cpu"))
     assert_paths_agree(on_classic_control(name))
 
 

@@ -6,6 +6,7 @@ from suite import (
     ALGORITHMS,
     ONE_OF_EACH_FAMILY,
     assert_resumes_exactly,
+    on_twin,
     with_memory_and_transformers,
 )
 
@@ -18,6 +19,12 @@ def test_algorithm_resumes_exactly(name):
 @pytest.mark.parametrize("name", ONE_OF_EACH_FAMILY)
 def test_compiled_algorithm_resumes_exactly(name):
     assert_algorithm_resumes_exactly(name, True)
+
+
+@pytest.mark.parametrize("name", slow_unless(ALGORITHMS, {"ppo", "sac"}.__contains__))
+@pytest.mark.parametrize("compiles", [False, True])
+def test_run_on_a_tensor_environment_resumes_exactly(name, compiles):
+    assert_resumes_exactly(on_twin(name), compile=compiles)
 
 
 def assert_algorithm_resumes_exactly(name, compiles):

@@ -31,6 +31,15 @@ def test_time_limit_keeps_bootstrapping(name):
     assert policy.value(np.ones(1, np.float32)) == pytest.approx(10, abs=0.3)
 
 
+@pytest.mark.parametrize("name", runs.slow_unless(ALGORITHMS, {"ppo", "td3"}.__contains__))
+def test_time_limit_of_a_tensor_environment_keeps_bootstrapping(name):
+    text = f"""{on_toy(name, "Constant")}{ALGORITHMS[name].gamma} = 0.9
+        create_environment.env_name = 'tensor_envs:Steady'
+    """
+    _, policy = learn(name, text)
+    assert policy.value(np.ones(1, np.float32)) == pytest.approx(10, abs=0.3)
+
+
 @every_algorithm("gumbel_muzero")
 def test_true_ending_stops_bootstrapping(name):
     text = on_toy(name, "Constant", terminates=True) + f"{ALGORITHMS[name].gamma} = 0.9"

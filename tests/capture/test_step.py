@@ -282,7 +282,7 @@ def test_each_shape_gets_a_graph_until_there_are_too_many():
 
 
 def test_failing_compiler_leaves_eager_code(monkeypatch, caplog):
-    def fail(_trace):
+    def fail(*_):
         raise RuntimeError("no such header")
 
     monkeypatch.setattr(cpu, "Program", fail)

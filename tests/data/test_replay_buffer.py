@@ -6,6 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from alf_like.core import _rules
+from alf_like.core._streams import Stream
 from alf_like.core._table import Table
 from alf_like.core.nest import flatten
 from alf_like.core.specs import TensorSpec
@@ -114,9 +115,10 @@ def test_whole_buffer_windows_train_on_each_step_once(
 def test_an_epochs_last_batch_is_filled_with_distinct_steps_that_do_not_count(rules, num_distinct):
     buffer = filled([5], 2, 5, Window(1, bootstraps=False))
     with _rules.following(rules):
-        epochs = Epochs(buffer, 8, torch.Generator().manual_seed(0))
-    (first_count, first), (count, last) = ((n, epochs.read()) for n in epochs.batches(1))
-    assert (first_count, count) == (8, 2) and not last.valid[:, 2:].any()
+        epochs = Epochs(buffer, 8, Stream(0))
+    assert next(epochs.epochs(1)) == (2, 10)
+    first, last = epochs.read(again=False), epochs.read(again=False)
+    assert not last.valid[:, 2:].any()
     assert trained_steps(first) + trained_steps(last) == real_steps(range(5), 2)
     assert len((2 * last.observation["row"] + last.time_step.env_id).unique()) == num_distinct
 

@@ -98,8 +98,9 @@ class Library:
 
 @pytest.fixture(autouse=True, scope="session")
 def on_arm(with_an_empty_cache):
-    def link(self, trace, original=program.Program.__init__):
-        original(self, trace)
+    def link(self, trace, stream=None, original=program.Program.__init__):
+        original(self, trace)  # Torch draws, and Python repeats.
+        self.repeats = False
         storages = [self._arena, *(buffer.storage for buffer in self._lasting)]
         self._steps = [
             functools.partial(step.func, storages) if isinstance(step, functools.partial) else step

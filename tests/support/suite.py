@@ -273,6 +273,14 @@ def with_memory_and_transformers(name):
     """
 
 
+def on_twin(name):
+    """Its windows are long enough for a recurrent network to be a compiled loop."""
+    return f"""{with_memory_and_transformers(name)}
+        create_environment.backend = 'tensor'
+        TrainerConfig.mini_batch_length = 9
+    """
+
+
 def assert_equal_trees(ours, theirs, path="", **tolerance):
     """Equal bits, or with `rtol` and `atol`, floats that are close."""
     if isinstance(ours, dict):

@@ -5,6 +5,7 @@ import dataclasses
 from collections.abc import Iterable, Sequence
 from typing import TypeVar
 
+from alf_like._capture import loops
 from alf_like._capture.cpu.statements import Map, Statement
 from alf_like._capture.trace import Buffer, View
 
@@ -21,13 +22,16 @@ def squeezed(view: View) -> View:
 
 
 def without_unused(statements: Sequence[_S], outputs: Iterable[View]) -> list[_S]:
-    needed, kept = {view.buffer for view in outputs}, []
-    for statement in reversed(statements):
-        written = [view.buffer for view in statement.writes]
-        if not written or any(b.storage is not None or b in needed for b in written):
-            kept.append(statement)
-            needed.update(view.buffer for view in statement.reads)
-    return kept[::-1]
+    needed, has_loops = {view.buffer for view in outputs}, any(map(loops.is_end, statements))
+    while True:
+        kept, count = [], len(needed)
+        for statement in reversed(statements):
+            written = [view.buffer for view in statement.writes]
+            if not written or any(b.storage is not None or b in needed for b in written):
+                kept.append(statement)
+                needed.update(view.buffer for view in statement.reads)
+        if not has_loops or len(needed) == count:  # A pass reads what the one before wrote last.
+            return kept[::-1]
 
 
 def _regions(statements: Sequence[Statement]) -> dict[Buffer, Buffer]:
@@ -48,17 +52,18 @@ class Kernel:
 
     Attributes:
         local: Temporaries that only this loop uses, which need no memory.
+        held: For the marks of a loop, the temporaries that must last through all of its passes.
     """
 
     statements: list[Statement]
     place: tuple[int, ...]  # Kernels run in the order of their places.
     local: set[Buffer] = dataclasses.field(default_factory=set)
+    held: list[Buffer] = dataclasses.field(default_factory=list)
 
     def buffers(self) -> list[Buffer]:
         views = (view for each in self.statements for view in each.reads + each.writes)
-        return [
-            buffer for buffer in dict.fromkeys(v.buffer for v in views) if buffer not in self.local
-        ]
+        used = dict.fromkeys([*(view.buffer for view in views), *self.held])
+        return [buffer for buffer in used if buffer not in self.local]
 
 
 class _Fuser:
@@ -118,15 +123,24 @@ class _Fuser:
 
 
 def fuse(statements: Sequence[Statement], outputs: Iterable[View]) -> list[Kernel]:
-    fuser = _Fuser(_regions(statements))
-    for statement in statements:
-        fuser.add(statement)
-    kernels = sorted(fuser.kernels, key=lambda kernel: kernel.place)
+    regions, kernels, bodies = _regions(statements), [], []
+    for begin, stretch, end in loops.stretches(statements):
+        fuser = _Fuser(regions)
+        for statement in stretch:
+            fuser.add(statement)
+        body = sorted(fuser.kernels, key=lambda kernel: kernel.place)
+        if begin and end:
+            body = [Kernel([begin], ()), *body, Kernel([end], ())]
+            bodies.append(body)
+        kernels += body
     users = collections.Counter(buffer for kernel in kernels for buffer in kernel.buffers())
     users.update(view.buffer for view in outputs)
     for kernel in kernels:
         written = (each.out.buffer for each in kernel.statements if type(each) is Map)
         kernel.local = {b for b in written if b.storage is None and users[b] == 1}
+    for body in bodies:
+        inside = collections.Counter(buffer for kernel in body for buffer in kernel.buffers())
+        body[0].held = body[-1].held = [b for b in inside if inside[b] < users[b] or b.passes > 1]
     return kernels
 
 
@@ -151,10 +165,10 @@ def plan_memory(
             offsets[pair[0]] = offsets[pair[1]]
             spent.remove(pair[1])
         for buffer in (buffer for buffer in buffers if buffer not in offsets):
-            size = _padded(buffer.size)
+            size = padded(buffer.size) * buffer.passes
             offsets[buffer], end = (free[size].pop(), end) if free[size] else (end, end + size)
         for buffer in spent:
-            free[_padded(buffer.size)].append(offsets[buffer])
+            free[padded(buffer.size) * buffer.passes].append(offsets[buffer])
     return offsets, end
 
 
@@ -174,5 +188,5 @@ def _overwritable(kernel: Kernel, spent: Sequence[Buffer]) -> tuple[Buffer, Buff
     return None
 
 
-def _padded(size: int) -> int:
+def padded(size: int) -> int:
     return -(-size // ALIGNMENT) * ALIGNMENT + _STAGGER * (size >= 4096)

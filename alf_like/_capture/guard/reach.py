@@ -46,7 +46,7 @@ _FIXED = (
 # These change all the time, and give a step no values. The last numbers the handles of hooks.
 _RECORDS = (
     *(sys.modules, torch.ops, torch.ops.aten, gin.config._OPERATIVE_CONFIG),
-    *(summary._sink, _tracing._is_traced),
+    *(summary._sink, _tracing._is_traced, _tracing.may_loop),
     RemovableHandle,
 )
 _INSTALLED = (*site.getsitepackages(), site.getusersitepackages(), sysconfig.get_path("stdlib"))

@@ -16,7 +16,7 @@ LARGEST_REWARD = 3e38  # Larger values overflow float32.
 class InProcessEnvironment(BatchedEnvironment):
     """Environments `ids` of a run, with the totals of each one's episode so far."""
 
-    def __init__(self, interface: Interface, ids: range, is_batched: bool = False) -> None:
+    def __init__(self, interface: Interface, ids: range, batch: str | None = None) -> None:
         super().__init__(interface, len(ids))
         self._ids = ids
         self._arrays = self._table.arrays
@@ -26,7 +26,7 @@ class InProcessEnvironment(BatchedEnvironment):
         self._returns: Any = [0.0] * len(ids)
         self._lengths: Any = [0] * len(ids)
         self._extras: list[dict[str, float]] = [{} for _ in ids]
-        observations = Observations(interface, self._arrays.observation, self._place, is_batched)
+        observations = Observations(interface, self._arrays.observation, self._place, batch)
         self._write_observation, self._check_observations = observations.write, observations.check
 
     def _note_info(self, row: int, info: dict[str, Any]) -> None:

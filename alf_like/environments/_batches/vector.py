@@ -48,7 +48,7 @@ class VectorEnvironment(InProcessEnvironment):
             spaces = env.single_observation_space, env.single_action_space
             interface = Interface.of_spaces(*spaces, (), info_keys, max_episode_steps)
             size = env.num_envs
-            super().__init__(interface, range(size), is_batched=True)
+            super().__init__(interface, range(size), "the vector environment")
             self._has_ended = np.zeros(size, bool)
             self._returns, self._lengths = np.zeros(size), np.zeros(size, int)
             self._convert_actions = interface.batch_action_converter()

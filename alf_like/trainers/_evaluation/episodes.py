@@ -9,8 +9,9 @@ import numpy as np
 import torch
 
 from alf_like._capture.guard.python_state import leaving_no_trace
+from alf_like._capture.step import Captured, CaptureMode
 from alf_like._config import gin_session
-from alf_like._runtime.actor import Actor, Decide, where_rows
+from alf_like._runtime.actor import Actor, Decide
 from alf_like._runtime.agent import Agent
 from alf_like._runtime.collector import episode_metrics
 from alf_like.core import summary
@@ -22,6 +23,7 @@ from alf_like.core.specs import is_game
 from alf_like.core.time_step import AlgStep, TimeStep
 from alf_like.environments._spaces import Interface
 from alf_like.environments.batched import BatchedEnvironment, _Episode
+from alf_like.ops.masking import _where_rows
 from alf_like.trainers._evaluation.match import Match
 
 DEFAULT_EPISODE_CAP = 10_000
@@ -38,7 +40,7 @@ def evaluation_policy(agent: Agent, epsilon_greedy: float) -> Decide:
         step = algorithm.predict_step(time_step, state)
         samples = torch.rand(len(step.output), device=step.output.device) < epsilon_greedy
         sampled = algorithm.rollout_step(time_step, state).output
-        return step._replace(output=where_rows(samples, sampled, step.output))
+        return step._replace(output=_where_rows(samples, sampled, step.output))
 
     return decide if epsilon_greedy else algorithm.predict_step
 
@@ -51,6 +53,7 @@ class Evaluator:
             environment without a time limit.
         after_step: Called after each step. It may raise to give up.
         on_time_step: Called with an environment's row for each time step of an episode that counts.
+        mode: Whether acting is compiled.
         match: In a game, who plays the other side. Returns are then the policy's own.
 
     Attributes:
@@ -63,6 +66,7 @@ class Evaluator:
         environment: BatchedEnvironment,
         epsilon_greedy: float,
         max_episode_steps: int | None,
+        mode: CaptureMode,
         after_step: Callable[[], None] = lambda: None,
         on_time_step: Callable[[int], None] | None = None,
         match: Match | None = None,
@@ -77,6 +81,13 @@ class Evaluator:
         self._on_time_step = on_time_step
         self.num_cut_off = 0
         self.pictures: dict[str, Any] = {}
+        with leaving_no_trace(agent):
+            self._actor = actor = Actor(agent, environment.batch_size)
+
+        def act(epsilon: float, _: None) -> None:
+            actor.act(evaluation_policy(agent, epsilon))
+
+        self.acting = Captured("evaluation", act, agent, None, mode)
 
     def episodes(self, count: int, seed: int, start: int = 0) -> Iterator[_Played]:
         """Episodes `start` to `count - 1`, each with the value of its first state.
@@ -95,8 +106,8 @@ class Evaluator:
 
     def _play_round(self, count: int) -> Iterator[_Played]:
         environment, match = self._environment, self._match
-        actor = Actor(self._agent, environment.batch_size)
-        decide = evaluation_policy(self._agent, self.epsilon_greedy)
+        actor = self._actor
+        actor.start_afresh()
         environment._finished.clear()
         actor.observe(environment._table)
         with torch.no_grad():
@@ -107,7 +118,7 @@ class Evaluator:
         length = 0
         self._show(count, done)
         while len(done) < count and length != self._cap:
-            actor.act(decide)
+            self.acting(self.epsilon_greedy)
             playing = [row for row in range(count) if row not in done]
             signs = np.ones(len(totals)) if match is None else match.answer(actor.action, playing)
             with summary._recording_to(self._keep_picture):

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from alf_like._capture.step import Captured
+from alf_like._capture.step import Captured, CaptureMode
 from alf_like._config import gin_session
 from alf_like._config.settings import part_of
 from alf_like._distributed.actors.rollouts import ActorSettings, RemoteRollouts, is_remote
@@ -189,9 +189,8 @@ class RLStage(Stage):
                 match.begin(environment, 0, [0])
                 match.opponents_move(0)
         epsilon, limit = config.epsilon_greedy, config.max_eval_episode_steps
-        return Evaluator(
-            self.agent, environment, epsilon, limit, session.interrupts.check, match=match
-        )
+        mode, check = CaptureMode(self.mode.enabled), session.interrupts.check
+        return Evaluator(self.agent, environment, epsilon, limit, mode, check, match=match)
 
     # Running.
 
@@ -204,6 +203,10 @@ class RLStage(Stage):
     def _optional_parts(self) -> dict[str, Any]:
         parts = self.replay.optional_parts() if self.replay else {}
         return parts | ({"observing": self._observing} if self._observing else {})
+
+    def _saved_parts(self) -> dict[str, Any]:
+        evaluating = {"evaluating": self.evaluator.acting} if self._config.evaluate else {}
+        return self._optional_parts() | evaluating
 
     @property
     def captured(self) -> list[Captured]:
@@ -281,11 +284,11 @@ class RLStage(Stage):
         return reasons
 
     def state_dict(self) -> dict[str, Any]:
-        parts = self._optional_parts()
+        parts = self._saved_parts()
         return super().state_dict() | {name: part.state_dict() for name, part in parts.items()}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         super().load_state_dict(state)
-        for name, part in self._optional_parts().items():
+        for name, part in self._saved_parts().items():
             if name in state:
                 part.load_state_dict(state[name])

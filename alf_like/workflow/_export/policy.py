@@ -44,7 +44,7 @@ class _Policy(nn.Module):
         name = f"{type(agent.algorithm).__name__}.predict_step"
         found = traced(name, lambda: flatten(self._decide(now, memory)))
         is_needed = needed(found)
-        if any(map(is_needed, found.noises)):
+        if any(is_needed(draw.noise) for draw in found.draws):
             raise ConfigError(
                 f"{name} cannot be exported: it draws random numbers. Make it greedy."
             )

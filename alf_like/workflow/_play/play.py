@@ -10,6 +10,7 @@ from typing import Any
 
 import gymnasium
 
+from alf_like._capture.step import mode_for_loaded
 from alf_like._runtime.collector import episode_metrics
 from alf_like.core._configurable import using_defaults
 from alf_like.core._streams import derive_seed
@@ -123,8 +124,15 @@ def play(
                 if add_frame:
                     add_frame(_frame(environment))
 
+            mode = mode_for_loaded(config.compile is not False)
             evaluator = Evaluator(
-                agent, environment, config.epsilon_greedy, limit, on_time_step=note, match=match
+                agent,
+                environment,
+                config.epsilon_greedy,
+                limit,
+                mode,
+                on_time_step=note,
+                match=match,
             )
             episodes: list[_Episode] = []
             with contextlib.suppress(Left):
