@@ -16,8 +16,6 @@ from alf_like._capture.cpu.statements import (
 from alf_like._capture.refusals import REQUIRE
 from alf_like._capture.trace import Call, View, views_in
 
-# Sizes from which torch's own kernels are the better ones.
-_LOOP_FOR_THREADS = 2**20  # Elements.
 _MOST_ACTIONS_ON_STACK = 2**15
 
 _UNINITIALIZED = {"empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided"}
@@ -44,8 +42,6 @@ def _statements(call: Call) -> list[Statement]:
         return [call]
     if operation is REQUIRE:
         return [Check(**vars(call))]
-    if torch.get_num_threads() > 1 and any(view.numel >= _LOOP_FOR_THREADS for view in call.writes):
-        return [call]
     if any(a != b and a.may_overlap(b) for a in call.writes for b in call.reads):
         return [call]
     if name in _CONSTANT and not call.reads:

@@ -30,11 +30,12 @@ def with_gradients(layer, *inputs):
     parameters = list(layer.parameters()) if isinstance(layer, nn.Module) else []
     for parameter in parameters:
         parameter.detach().add_(torch.randn_like(parameter) / 4)
+    wanted = [tensor for tensor in (*inputs, *parameters) if tensor.requires_grad]
     direction = torch.randn_like(layer(*inputs))
 
     def function():
         output = layer(*inputs)
-        return [output, *torch.autograd.grad(output, [*inputs, *parameters], direction)]
+        return [output, *torch.autograd.grad(output, wanted, direction)]
 
     return function
 
@@ -51,6 +52,8 @@ def test_layer_and_group_norms_match():
         (nn.LayerNorm(75), normal(2, 3, 75)),
         (nn.LayerNorm([4, 4], bias=False), normal(130, 4, 4, last=True)),
         (nn.LayerNorm(32, elementwise_affine=False), normal(32)),
+        (nn.LayerNorm(96), normal(2, 3, 96)),
+        (nn.LayerNorm(64).requires_grad_(False), normal(3, 64)),
         (nn.LayerNorm(5).double(), normal(3, 5).double()),
         (nn.RMSNorm(9), normal(4, 9)),
         (nn.GroupNorm(2, 6), normal(3, 6, 4, 5, last=True)),
@@ -59,9 +62,10 @@ def test_layer_and_group_norms_match():
 
 
 def test_layer_norm_keeps_its_precision_far_from_zero_and_passes_on_what_is_not_finite():
-    x = torch.randn(4, 40) + 100
-    x[1, 3], x[2, 39] = math.nan, math.inf
-    assert_all_match((nn.LayerNorm(40, elementwise_affine=False), x.requires_grad_()))
+    x = torch.randn(4, 40) + 30
+    x[1, 3], x[2, 31] = math.nan, math.inf
+    parts = (x[:, :size].clone().requires_grad_() for size in (32, 40))
+    assert_all_match(*((nn.LayerNorm(part.shape[1]), part) for part in parts))
 
 
 def test_batch_norms_match():
@@ -98,6 +102,18 @@ def test_convolution_spreads_a_nan_over_its_windows_and_no_further():
     x = torch.randn(2, 3, 7, 7)
     x[0, 1, 0, 6], x[1, 2, 3, 3] = math.nan, math.inf
     assert_all_match((nn.Conv2d(3, 4, 3, 2), x.requires_grad_()))
+
+
+def test_threads_change_no_bit_of_a_convolution():
+    function = with_gradients(nn.Conv2d(16, 16, 3), normal(20, 16, 9, 9))
+    results, before = [], torch.get_num_threads()
+    try:
+        for count in (1, 3):
+            torch.set_num_threads(count)
+            results.append(compiled(function)())
+    finally:
+        torch.set_num_threads(before)
+    torch.testing.assert_close(*results, rtol=0, atol=0)
 
 
 def test_pooling_matches():

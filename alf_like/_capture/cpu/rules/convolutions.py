@@ -19,13 +19,14 @@ from alf_like._capture.cpu.rules.layouts import (
 from alf_like._capture.cpu.rules.reductions import reduce
 from alf_like._capture.cpu.rules.registry import Statements, rule
 from alf_like._capture.cpu.statements import Routine, Statement, Unsupported
+from alf_like._capture.cpu.threads import in_parts, num_parts
 from alf_like._capture.trace import View
 
-_PANEL = 16  # Channels are padded to a multiple of it.
+_PANEL, _ROWS = 16, 6  # As in the header. Channels are padded to whole panels.
+_MULTIPLICATIONS_FOR_A_COPY = 4  # They take about as long.
 _MOST_PANELS_IN_A_ROW, _ROWS_WORTH_PACKING = 4, 24  # With more, each panel is made contiguous.
 # Multiplications from which torch's own kernels are the better ones.
 _LARGE = 2**34
-_LARGE_FOR_THREADS = 2**23
 _LARGE_IF_WIDE, _WIDE = 2**26, 2**18  # So many weights overflow the second cache.
 _LARGE_IF_MOSTLY_PADDING = 2**23
 
@@ -46,9 +47,17 @@ def _multiply(out: _Matrix, left: _Matrix, right: View, adds: bool = False) -> S
         yield copy(packed, right)
         right = packed
     (depth, panels, _), (row, panel, _) = right.shape, right.strides
+    # Threads get whole tiles, and whole images if windows overlap, so they change no number.
+    rows = tables[0].numel
+    unit = _ROWS * (rows // out.rows[0][0] if adds else 1)
+    units, start = -(-rows // unit), f"first * {unit}"
     body = (
-        f"using namespace convolution;\nmultiply<{panels}>({tables[0].numel}, {depth}, "
-        f"Matrix{{p0, p1, p2}}, p3, {row}, {panel}, Matrix{{p4, p5, p6}}, {int(adds)});"
+        f"using namespace convolution;\nmultiply<{panels}>(minimum(stop * {unit}, {rows}L) - "
+        f"{start}, {depth}, Matrix{{p0, p1 + {start}, p2}}, p3, {row}, {panel}, "
+        f"Matrix{{p4, p5 + {start}, p6}}, {int(adds)});"
+    )
+    body = in_parts(
+        num_parts(rows * right.numel // _MULTIPLICATIONS_FOR_A_COPY, units), units, body
     )
     views = [left.view, *tables[:2], right, out.view, *tables[2:]]
     reads = [left.view, right, *tables, *([out.view] if adds else [])]
@@ -105,8 +114,7 @@ class _Convolution:
         waste = -(-channels // _PANEL) * _PANEL / channels
         limit = _LARGE_IF_WIDE if self._weight.numel >= _WIDE else _LARGE
         limit = _LARGE_IF_MOSTLY_PADDING if waste >= 2 else limit
-        is_for_threads = torch.get_num_threads() > 1 and self._products >= _LARGE_FOR_THREADS
-        if is_for_threads or self._products * waste >= limit:
+        if self._products * waste >= limit:
             raise Unsupported
 
     def _windows(self, padded: View) -> _Matrix:

@@ -26,6 +26,11 @@ def memory_order(view: View) -> list[int]:
     return sorted(range(view.ndim), key=lambda axis: -view.strides[axis])
 
 
+def is_contiguous(view: View) -> bool:
+    dense = View.temporary(view.shape, view.dtype)
+    return all(size == 1 or stride == own for (size, stride), own in zip(dense.axes, view.strides))
+
+
 def temporary_like(
     view: View, shape: Sequence[int] | None = None, dtype: torch.dtype | None = None
 ) -> View:

@@ -1,22 +1,40 @@
 """Layer, group and batch normalisation, which differ in the axes that they average over."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
+import torch
+
 from alf_like._capture.cpu.elementwise import elementwise
-from alf_like._capture.cpu.rules.layouts import split
+from alf_like._capture.cpu.rules.layouts import is_contiguous, split
 from alf_like._capture.cpu.rules.reductions import mean as mean_of
 from alf_like._capture.cpu.rules.reductions import one_per_row, reduce
 from alf_like._capture.cpu.rules.registry import Statements, rule
 from alf_like._capture.cpu.rules.transposing import aligned
-from alf_like._capture.cpu.statements import Unsupported
-from alf_like._capture.trace import View
+from alf_like._capture.cpu.statements import Routine, Unsupported
+from alf_like._capture.trace import View, views_in
 
+_HEADER = "rules/layer_norm.h"
+_ROW_MULTIPLE, _MOST_FOR_HEADER = 32, 4096  # It does not sum in parts.
 _STANDARD = "(({x} - {mean}) * {rstd})"
 _INPUT_GRADIENT = f"{{g}} - {{total}} * {{share}} - {_STANDARD} * ({{slope}} * {{share}})"
 
 
+def _as_rows(x: View, axes: set[int], *others: View) -> str | None:
+    """The number of rows and their length, for `layer_norm.h`, if it can take these views."""
+    length = math.prod(x.shape[axis] for axis in axes)
+    fits = axes == set(range(min(axes), x.ndim)) and all(map(is_contiguous, (x, *others)))
+    fits &= x.dtype == torch.float32
+    fits &= length % _ROW_MULTIPLE == 0 and max(length, x.numel // length) <= _MOST_FOR_HEADER
+    return f"{x.numel // length}, {length}" if fits else None
+
+
 def _moments(x: View, axes: set[int], mean: View, variance: View) -> Statements:
+    if sizes := _as_rows(x, axes, mean, variance):
+        body = f"layer_norm::moments<{sizes}>(p0, p1, p2);"
+        yield Routine(body, [x, mean, variance], [x], [mean, variance], _HEADER)
+        return
     yield from mean_of(mean, x, list(axes))
     yield from reduce("sum", variance, axes, "({x} - {mean}) * ({x} - {mean})", x=x, mean=mean)
     yield elementwise(variance, "{total} / {count}", total=variance, count=x.numel // mean.numel)
@@ -77,7 +95,18 @@ def _layer_norm_backward(
 ) -> Statements:
     first = input.ndim - len(normalized_shape)
     axes = set(range(first, input.ndim))
-    return _gradients(outs, axes, set(range(first)), x=input, g=grad_out, **given)
+    for_input, for_weights = outs[0], views_in(outs[1:])
+    if for_input and given["weight"] and len(for_weights) != 1:
+        input = yield from aligned(input, for_input)
+        grad_out = yield from aligned(grad_out, for_input)
+        views = [input, grad_out, given["weight"], given["mean"], given["rstd"], *views_in(outs)]
+        if sizes := _as_rows(input, axes, *views):
+            yield from (elementwise(out, "0") for out in for_weights)
+            pointers = ", ".join(f"p{number}" for number in range(len(views)))
+            body = f"layer_norm::gradients<{sizes}, {int(bool(for_weights))}>({pointers});"
+            yield Routine(body, views, views[:5] + for_weights, views[5:], _HEADER)
+            return
+    yield from _gradients(outs, axes, set(range(first)), x=input, g=grad_out, **given)
 
 
 def _for_channels(vector: Any, ndim: int) -> Any:
