@@ -88,12 +88,15 @@ class _Space:
         return "\n".join([*lines, "{", body, "}"])
 
     def innermost_long(self, axes: Sequence[int]) -> int | None:
-        """None if the short loops within it are too much to unroll."""
+        """None if it has short loops within it, which are too long to unroll, or leave gaps."""
         inside = 1
         for axis in reversed(axes):
-            if self.axes[axis][0] >= _SHORT:
-                return axis
-            if (inside := inside * self.axes[axis][0]) > _MOST_UNROLLED:
+            size, strides = self.axes[axis]
+            if size >= _SHORT:
+                # For rows with gaps, GCC takes seconds to write shuffles that gain nothing.
+                has_gaps = inside > 1 and max(strides) > inside
+                return None if has_gaps else axis
+            if (inside := inside * size) > _MOST_UNROLLED:
                 break
         return None
 
