@@ -101,6 +101,7 @@ def on_arm(with_an_empty_cache):
     def link(self, trace, stream=None, original=program.Program.__init__):
         original(self, trace)  # Torch draws, and Python repeats.
         self.repeats = False
+        self.repeat = lambda times, *_: len([self() for _ in range(times)])
         storages = [self._arena, *(buffer.storage for buffer in self._lasting)]
         self._steps = [
             functools.partial(step.func, storages) if isinstance(step, functools.partial) else step

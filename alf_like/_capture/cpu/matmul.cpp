@@ -389,15 +389,37 @@ bool is_sparse(const Product &p) {
   if (LANES < 8 || p.m < 32 || p.n < SPARSE_COLUMNS || p.k < SPARSE_DEPTH) return false;
   int zeros = 0;
   for (unsigned long n = 0; n < 32; n++) zeros += p.a.at(n * p.m / 32, n * 13 % 32 * p.k / 32) == 0;
-  return zeros >= 10 && p.has_contiguous_rows();
+  return zeros >= 10;
+}
+
+void skipping_zeros(const Product &p) {
+  long whole = p.n - p.n % SPARSE_COLUMNS;
+  if (whole) in_blocks(p.columns(0, whole), SPARSE_DEPTH, sparse_block);
+  if (whole < p.n) in_blocks(p.columns(whole, p.n - whole), DEPTH, dense_block);
+}
+
+// For any strides of `c`.
+void skipping_zeros_in_a_copy(Product block) {
+  constexpr long WIDTH = 256;
+  alignas(64) static thread_local float memory[BLOCK_ROWS * (WIDTH + 16)];
+  for (long j = 0; j < block.n; j += WIDTH) {
+    Product p = block.columns(j, least(WIDTH, block.n - j));
+    Matrix c = p.c;
+    p.c = {memory, least(WIDTH, (p.n + 15) & ~15) + 16, 1};
+    if (p.start.data) copy(p.m, p.n, p.start, p.c), p.start = p.c;
+    skipping_zeros(p);
+    copy(p.m, p.n, p.c, c);
+  }
 }
 
 void multiply(const Product &p) {
   if (p.n <= FEW && p.a.column == 1 && p.k >= LANES)
     return p.b.row == 1 ? by_few_columns(p) : in_blocks(p, DEPTH, by_few_strided_columns);
+  if (is_sparse(p) && p.has_contiguous_rows()) return skipping_zeros(p);
+  // In a weight's gradient, the zeros may all be in the layer's input.
+  if (p.a.row == 1 && is_sparse(p.transposed()))
+    return in_blocks(p.transposed(), p.k, skipping_zeros_in_a_copy);
   long done = p.m == 1 ? wide_tiles<1>(p) : p.m == 2 ? wide_tiles<2>(p) : 0;
-  if (is_sparse(p))
-    in_blocks(p.columns(0, done = p.n - p.n % SPARSE_COLUMNS), SPARSE_DEPTH, sparse_block);
   if (done < p.n) in_blocks(p.columns(done, p.n - done), DEPTH, dense_block);
 }
 

@@ -11,13 +11,15 @@ import torch
 
 from alf_like._capture.cpu.elementwise import elementwise
 from alf_like._capture.cpu.library import bundled, load
-from alf_like._capture.cpu.statements import Routine, Statement, Unsupported
+from alf_like._capture.cpu.statements import Map, Routine, Statement, Unsupported
 from alf_like._capture.cpu.threads import in_parts, num_parts
 from alf_like._capture.trace import View
 
 # Multiplications from which torch's own kernels are the better ones.
 _LARGE_PRODUCT = 2**28 if platform.machine() == "x86_64" else 2**22
 _MOST_TERMS_IN_A_LOOP = 4
+# Transposing such weights first costs about what it saves, and a loop does it only once.
+_FEW_ROWS, _SMALL_FACTOR = range(4, 9), 2**13
 _MULTIPLICATIONS_FOR_A_COPY = 4  # They take about as long.
 # `matmul.cpp` sums in the same order for all sizes from this, so threads change no number.
 _LEAST_SHARE = 32
@@ -47,23 +49,27 @@ def product(out: View, left: View, right: View, start: View | None = None) -> It
     depth = left.shape[-1]
     if out.dtype != torch.float32 or math.prod(out.shape[-2:]) * depth >= _LARGE_PRODUCT:
         raise Unsupported
-    if depth <= _MOST_TERMS_IN_A_LOOP:
-        yield from _as_loop(out, left, right, start)
+    is_loop = depth <= _MOST_TERMS_IN_A_LOOP
+    is_few = (
+        out.shape[-2] in _FEW_ROWS and right.numel <= _SMALL_FACTOR and right.shape[-1] % 16 == 0
+    )
+    if right.strides[-1] > 1 and right.shape[-1] > 1 and (is_loop or is_few):
+        given, right = right, View.temporary(right.shape, right.dtype)
+        yield elementwise(right, "{given}", given=given)
+    if is_loop:
+        yield _as_loop(out, left, right, start)
     else:
         yield _as_call(out, left, right, start)
 
 
-def _as_loop(out: View, left: View, right: View, start: View | None) -> Iterator[Statement]:
+def _as_loop(out: View, left: View, right: View, start: View | None) -> Map:
     """A sum of a few outer products, which can be fused with what follows it."""
-    if right.strides[-1] > 1 and right.shape[-1] > 1:
-        given, right = right, View.temporary(right.shape, right.dtype)
-        yield elementwise(right, "{given}", given=given)
     template, factors = "{start}" if start else "", {}
     for term in range(left.shape[-1]):
         factors |= {f"a{term}": left.slice(-1, term, 1), f"b{term}": right.slice(-2, term, 1)}
         a, b = f"{{a{term}}}", f"{{b{term}}}"
         template = f"multiply_add({a}, {b}, {template})" if template else f"{a} * {b}"
-    yield elementwise(out, template, start=start, **factors)
+    return elementwise(out, template, start=start, **factors)
 
 
 def _as_call(out: View, left: View, right: View, start: View | None) -> Routine:

@@ -24,11 +24,13 @@ class GraphFault(Exception):
     """A compiled graph stopped where torch would have raised an error."""
 
 
+_BOTH = "once(memory);\nreturn each_time(memory);"
 # `goes_on` is null or a flag, and `kept` is null or has room for the last output of each pass.
 _REPEAT = """extern "C" long repeat(char **memory, long times, const char *goes_on, char *kept) {{
+once(memory);
 for (long done = 1;; done++) {{
 draw(memory);
-if (int fault = segment0(memory)) return -fault;
+if (int fault = each_time(memory)) return -fault;
 if (kept) __builtin_memcpy(kept + (done - 1) * {size}, {output}, {size});
 if (done == times || (goes_on && !*goes_on)) return done;
 }}
@@ -61,24 +63,26 @@ class Program:
     def __init__(self, trace: Trace, stream: Stream | None = None) -> None:
         statements = _statements(trace)
         kernels = schedule.fuse(statements, trace.outputs)
-        self._offsets, size = schedule.plan_memory(kernels, trace.outputs)
+        is_one_segment = not any(map(_is_left_to_torch, statements))
+        once: list[Kernel] = []
+        if is_one_segment:
+            noises = [View.lasting(draw.noise) for draw in trace.draws]
+            once, kernels = schedule.hoisted(kernels, noises)
+        self._offsets, size = schedule.plan_memory(once, kernels, trace.outputs)
         self._arena = torch.zeros(size, dtype=torch.uint8).untyped_storage()
         self._lasting: dict[Buffer, int] = {}  # Their places in the table of addresses.
         self._functions: dict[str, str] = {}
         self._headers: set[str] = set()
         self._faults = ["an index is out of range, or a whole number is divided by 0"]
         self._outputs: list[Tensor] = with_tensors(trace.outputs, self._tensor)
-        parts: list[str | Call] = []
-        for is_torch, run in itertools.groupby(
-            kernels, lambda k: _is_left_to_torch(k.statements[0])
-        ):
-            members: Any = list(run)
-            parts += [k.statements[0] for k in members] if is_torch else [self._segment(members)]
+        segments: dict[str, str] = {}
+        if is_one_segment:
+            segments = {"once": self._segment(once), "each_time": self._segment(kernels)}
+        parts = [_BOTH] if is_one_segment else self._parts(kernels)
         self.left_to_torch = [part.operation for part in parts if isinstance(part, Call)]
         routines = draws.routines(trace.draws, stream) if stream else []
-        segments = {f"segment{n}": part for n, part in enumerate(parts) if isinstance(part, str)}
+        segments |= {f"segment{n}": part for n, part in enumerate(parts) if isinstance(part, str)}
         segments["draw"] = self._segment([Kernel([routine], ()) for routine in routines])
-        is_one_segment = len(parts) == 1 and not self.left_to_torch
         repeat = [self._repeat_source(trace.outputs)] if is_one_segment else []
         library = load("\n\n".join([self._source(segments), *repeat]))
         storages: Any = [self._arena, *(buffer.storage for buffer in self._lasting)]
@@ -136,6 +140,14 @@ class Program:
             place = self._lasting.setdefault(view.buffer, len(self._lasting) + 2)
         shift = f" + pass * {schedule.padded(view.buffer.size)}" * (view.buffer.passes > 1)
         return f"({C_TYPES.get(view.dtype, 'char')} *)(memory[{place}] + {start}{shift})"
+
+    def _parts(self, kernels: Sequence[Kernel]) -> list[str | Call]:
+        parts: list[str | Call] = []
+        runs = itertools.groupby(kernels, lambda kernel: _is_left_to_torch(kernel.statements[0]))
+        for is_torch, run in runs:
+            members: Any = list(run)
+            parts += [k.statements[0] for k in members] if is_torch else [self._segment(members)]
+        return parts
 
     def _segment(self, kernels: Sequence[Kernel]) -> str:
         return "\n".join(map(self._line, kernels))

@@ -6,13 +6,14 @@ from collections.abc import Iterable, Sequence
 from typing import TypeVar
 
 from alf_like._capture import loops
-from alf_like._capture.cpu.statements import Map, Statement
+from alf_like._capture.cpu.statements import Map, Routine, Statement
 from alf_like._capture.trace import Buffer, View
 
 _S = TypeVar("_S", bound=Statement)
 
 ALIGNMENT = 64
 _MAX_FUSED = 48
+_MOST_HOISTED_BYTES = 2**16
 # Large buffers would otherwise start a multiple of the page size apart, and compete for cache sets.
 _STAGGER = 5 * ALIGNMENT
 
@@ -34,9 +35,10 @@ def without_unused(statements: Sequence[_S], outputs: Iterable[View]) -> list[_S
             return kept[::-1]
 
 
-def _regions(statements: Sequence[Statement]) -> dict[Buffer, Buffer]:
+def _regions(statements: Iterable[Statement], more: Iterable[View] = ()) -> dict[Buffer, Buffer]:
     """For each lasting buffer, one that stands for all whose memory overlaps with its own."""
     buffers = {view.buffer for each in statements for view in each.reads + each.writes}
+    buffers.update(view.buffer for view in more)
     starts = {buffer: buffer.storage.data_ptr() for buffer in buffers if buffer.storage is not None}
     regions, end = {}, -1
     for buffer in sorted(starts, key=starts.__getitem__):
@@ -64,6 +66,10 @@ class Kernel:
         views = (view for each in self.statements for view in each.reads + each.writes)
         used = dict.fromkeys([*(view.buffer for view in views), *self.held])
         return [buffer for buffer in used if buffer not in self.local]
+
+
+def _may_fault(statement: Map | Routine) -> bool:
+    return "fault" in (statement.expression if isinstance(statement, Map) else statement.body)
 
 
 class _Fuser:
@@ -106,7 +112,7 @@ class _Fuser:
         return all(
             type(old) is Map
             and squeezed(old.out).shape == shape
-            and "fault" not in old.expression
+            and not _may_fault(old)
             and self._may_share_a_loop(old, new)
             and self._may_share_a_loop(new, old)
             for old in kernel.statements
@@ -130,6 +136,8 @@ def fuse(statements: Sequence[Statement], outputs: Iterable[View]) -> list[Kerne
             fuser.add(statement)
         body = sorted(fuser.kernels, key=lambda kernel: kernel.place)
         if begin and end:
+            once, body = hoisted(body)
+            kernels += once
             body = [Kernel([begin], ()), *body, Kernel([end], ())]
             bodies.append(body)
         kernels += body
@@ -144,12 +152,51 @@ def fuse(statements: Sequence[Statement], outputs: Iterable[View]) -> list[Kerne
     return kernels
 
 
+def hoisted(
+    kernels: Sequence[Kernel], noises: Sequence[View] = ()
+) -> tuple[list[Kernel], list[Kernel]]:
+    """The kernels of a loop that need to run only once, before it, and those of each pass."""
+    regions = _regions((each for kernel in kernels for each in kernel.statements), noises)
+
+    def regions_of(views: Iterable[View]) -> set[Buffer]:
+        return {regions.get(view.buffer, view.buffer) for view in views}
+
+    written = {k: regions_of(v for each in k.statements for v in each.writes) for k in kernels}
+    writers = collections.Counter(buffer for kernel in kernels for buffer in written[kernel])
+    changing, already_read = {*writers, *regions_of(noises)}, set[Buffer]()
+    once, others = list[Kernel](), list[Kernel]()
+    for kernel in kernels:
+        read, own = set[Buffer](), set[Buffer]()
+        for each in kernel.statements:
+            read |= regions_of(each.reads) - own
+            own |= regions_of(each.writes)
+        has_one_value = all(writers[b] == 1 and b not in already_read for b in own)
+        if has_one_value and not read & changing and all(map(_may_move, kernel.statements)):
+            changing -= own
+            once.append(kernel)
+        else:
+            others.append(kernel)
+        already_read |= read
+    return once, others
+
+
+def _may_move(statement: Statement) -> bool:
+    if not isinstance(statement, Map | Routine) or _may_fault(statement):
+        return False
+    buffers = [view.buffer for view in statement.writes]
+    is_small = all(b.storage is None and b.size <= _MOST_HOISTED_BYTES for b in buffers)
+    return is_small and all(v.buffer.passes == 1 for v in statement.reads + statement.writes)
+
+
 def plan_memory(
-    kernels: Sequence[Kernel], outputs: Iterable[View]
+    once: Sequence[Kernel], repeated: Sequence[Kernel], outputs: Iterable[View]
 ) -> tuple[dict[Buffer, int], int]:
     """Each temporary's offset in one arena, and the arena's size. Freed memory is used again."""
+    kernels = [*once, *repeated]
     last_use = {buffer: kernel for kernel in kernels for buffer in kernel.buffers()}
-    kept = dict.fromkeys(view.buffer for view in outputs)
+    needed_again = {buffer for kernel in repeated for buffer in kernel.buffers()}
+    handed_on = (b for kernel in once for b in kernel.buffers() if b in needed_again)
+    kept = dict.fromkeys([*(view.buffer for view in outputs), *handed_on])
     offsets: dict[Buffer, int] = {}
     free: dict[int, list[int]] = collections.defaultdict(list)
     end = 0

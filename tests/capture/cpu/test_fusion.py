@@ -99,3 +99,33 @@ def test_views_that_share_an_element_are_never_called_apart(axes, offset, flips)
 def test_fused_arithmetic_rounds_after_each_step_as_torch_does():
     a, b, c = torch.randn(3, 1000, generator=torch.Generator().manual_seed(0))
     assert torch.equal(compiled(lambda: [a * b + c])()[0], a * b + c)
+
+
+@settings(max_examples=12)
+@given(programs)
+def test_any_program_repeated_in_one_call_matches_torch(program):
+    def reading_only_the_first(lasting):
+        constant = lasting[0]
+        early = [(constant * 2).T.clone(), constant.cumsum(1) + constant.amax(0), constant + 1]
+        results = run(program, [*lasting[1:], *early])
+        lasting[1].add_(results[0] + results[2] + constant.sum())
+        return []
+
+    ours, theirs = lasting_tensors(), lasting_tensors()
+    graph = compiled(lambda: reading_only_the_first(ours))
+    for _ in range(2):
+        assert graph.repeat(3, None, None) == 3
+        for _ in range(3):
+            reading_only_the_first(theirs)
+        torch.testing.assert_close(ours, theirs, rtol=0, atol=0)
+        ours[0].add_(1), theirs[0].add_(1)
+
+
+def test_a_loop_transposes_its_weights_once_and_follows_writes_through_an_alias(monkeypatch):
+    sources, load = [], linker.load
+    monkeypatch.setattr(linker, "load", lambda source: load(sources.append(source) or source))
+    weight, rows = torch.eye(64).roll(1, 0), np.eye(4, 64, dtype=np.float32)
+    read, written = torch.from_numpy(rows), torch.from_numpy(rows)
+    compiled(lambda: [written.copy_(read @ weight.T)]).repeat(5, None, None)
+    assert torch.equal(read, torch.eye(4, 64).roll(5, 1))
+    assert sources[0].partition("SEGMENT once")[2].partition("}")[0].count("kernel") == 1

@@ -76,6 +76,14 @@ def test_skipping_zeros_changes_no_number_and_hides_no_nan(lanes, layout):
     assert torch.equal(whole.isnan(), (a @ b).isnan()) and whole[:, 70].isnan().all()
 
 
+@pytest.mark.parametrize("lanes", [8, 16])
+def test_gradient_of_a_weight_is_exact_where_only_the_input_has_zeros(lanes):
+    generator = torch.Generator().manual_seed(0)
+    make = lambda *size: torch.randint(-4, 5, size, generator=generator).float()  # noqa: E731
+    a, b, start = (2 * make(70, 400) + 1).T, make(70, 270).relu(), make(400, 270)
+    assert torch.equal(multiply(lanes, a, b, start, torch.empty(400, 270)), start + a @ b)
+
+
 @pytest.mark.parametrize("lanes", [4, 8, 16])
 def test_infinity_counts_once_in_a_sum_that_ends_within_a_vector(lanes):
     a, b = torch.ones(21, 21).fill_diagonal_(math.inf), torch.ones(3, 21).T
