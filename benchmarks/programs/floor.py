@@ -1,6 +1,5 @@
 """The least that training could cost: the environment's own steps, and the matrix products."""
 
-import contextlib
 import ctypes
 import functools
 import time
@@ -104,36 +103,6 @@ class FlopCounter(TorchDispatchMode):
             self.flops += formula(*arguments, **options or {}, out_val=result)
         return result
 
-    def counting_updates(self, function, part_of):
-        def counted(first, *arguments, **options):
-            with self if part_of(first) == "update" else contextlib.nullcontext():
-                return function(first, *arguments, **options)
-
-        return counted
-
-
-def update_flops(workload, counter):
-    counter.flops = 0
-    run = train_alf_like(workload, {"compile": False, "num_iterations": 2})
-    if not counter.flops:
-        raise RuntimeError(f"the eager update of {workload} made no product that torch can count")
-    return counter.flops / run.updates
-
-
-def floors(names):
-    """Each back end's GFLOP/s, and each workload's bare Gymnasium step and FLOPs an update."""
-    torch.set_num_threads(1)
-    counter = FlopCounter()
-    internals.wrap_parts(counter.counting_updates)
-    workloads = {
-        name: {
-            "step_microseconds": step_microseconds(WORKLOADS[name].env_name),
-            "update_flops": update_flops(name, counter),
-        }
-        for name in names
-    }
-    return {"gigaflops": gigaflops(), "workloads": workloads}
-
 
 def flops_per_update(workload):
     """Of the second eager iteration, so acting counts, but the initial collection does not."""
@@ -146,6 +115,18 @@ def flops_per_update(workload):
 
     flops, updates = (second - first for first, second in zip(count(1), count(2)))
     return flops / updates
+
+
+def floors(names):
+    """Each back end's GFLOP/s, and each workload's bare Gymnasium step and FLOPs an update."""
+    workloads = {
+        name: {
+            "step_microseconds": step_microseconds(WORKLOADS[name].env_name),
+            "update_flops": flops_per_update(name),
+        }
+        for name in names
+    }
+    return {"gigaflops": gigaflops(), "workloads": workloads}
 
 
 def whole_loops(names):

@@ -11,8 +11,8 @@ finds the cache of compiled code empty.
 
 The breakdown comes from a separate, instrumented run. Sampling is part of the update's graph, so
 replay is only storing and preprocessing, and the loop includes the instruments. The floor is the
-bare Gymnasium step plus the update's dense matrix products, at the best rate that any back end
-reaches on square matrices. An environment step costs more between large updates than by itself.
+bare Gymnasium step plus the dense matrix products of acting and updating, at the best rate that any
+back end reaches on square matrices. A step costs more between large updates than by itself.
 
 The targets are 5, 5, 7 and 2.5 times SB3; 2, 2, 2 and 1.05 times SBX; eager code no slower than
 SB3; and a warm start within 5 seconds of an eager one.
