@@ -95,11 +95,15 @@ INLINE float expm1_(float x) {
   return choose(absolute(x) < 1e-30f, x, 2 * multiply_add(small, half, half - 0.5f));
 }
 
+// With |x| = n ln 2 / 2 + r, it adds the angles whose tanh are (2^n - 1) / (2^n + 1) and, by
+// Lambert's continued fraction, p / q. That takes one division.
 INLINE float tanh_(float x) {
-  int32 n;
-  float small = reduced_expm1(at_most(2 * absolute(x), 20), n), scale = power_of_two(n);
-  float grown = multiply_add(small, scale, scale - 1);
-  return copysign_(grown / (grown + 2), x);
+  const float rounder = 0x1.8p23f + 127;  // The lowest bits become the exponent of 2^n.
+  float size = at_most(absolute(x), 10), shifted = multiply_add(size, 2.88539008f, rounder);
+  float r = multiply_add(shifted - rounder, -0.34657359f, size), z = r * r;
+  float p = r * polynomial(z, 1.f, 1.f / 15), q = polynomial(z, 1.f, 0.4f);
+  float power = from_bits(bits_of(shifted) << 23), a = power - 1, b = power + 1;
+  return copysign_(multiply_add(a, q, b * p) / multiply_add(b, q, a * p), x);
 }
 
 // With x = 2^n (1 + f) and 1 + f within a factor of sqrt 2 of 1, log(1 + f) = 2 atanh(f / (2 + f)).

@@ -27,7 +27,8 @@ template <long FROM, long TO> INLINE void square(const float *from, float *to) {
 // `from` is [M, N], both at least 4. FROM and TO are the strides that are not 1. Lines that lie far
 // apart compete for the cache, so the inner loop runs along those. The last squares may overlap.
 template <long M, long N, long FROM, long TO> INLINE void copy(const float *from, float *to) {
-  constexpr long BLOCK = 64, OUTER = FROM > TO ? M : N, INNER = FROM > TO ? N : M;
+  constexpr long BLOCK = (FROM > TO ? TO : FROM) % 128 ? 64 : 16;
+  constexpr long OUTER = FROM > TO ? M : N, INNER = FROM > TO ? N : M;
   for (long first = 0; first < INNER; first += BLOCK)
     for (long outer = 0; outer < OUTER; outer += 4)
       for (long inner = first; inner < minimum(first + BLOCK, INNER); inner += 4) {
