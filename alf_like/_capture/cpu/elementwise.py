@@ -47,7 +47,11 @@ _REAL = {
     "fmod": "fmod_({self}, {other})",
     "floor_divide": "quotient({self}, {other})",
     "trunc_divide": "trunc_({self} / {other})",
-    "atan2": "atan2_({self}, {other})",
+    **{name: f"{name}_({{self}}, {{other}})" for name in ("atan2", "hypot", "copysign")},
+    "frac": "{self} - trunc_({self})",
+    "xlogy": "choose(({self} == 0) & ({other} == {other}), T(0), {self} * log_({other}))",
+    "logaddexp": "maximum({self}, {other}) + "
+    "log1p_(exp_(choose({self} == {other}, T(0), -absolute({self} - {other}))))",
     "nan_to_num": "choose({self} != {self}, {nan}, "
     "choose(absolute({self}) == T(INF), choose({self} > 0, {posinf}, {neginf}), {self}))",
     "div": "{self} / {other}",
@@ -123,7 +127,7 @@ _POWERS = {
     -1: "1 / {self}",
 }
 # These go to the C library number by number. On more numbers, torch's vector forms are faster.
-_ALWAYS_IN_LIBRARY = "(pow|asin|acos|atan|atan2|sinh|cosh|log2|log10|exp2|lgamma)_"
+_ALWAYS_IN_LIBRARY = "(pow|asin|acos|atan|atan2|hypot|sinh|cosh|log2|log10|exp2|lgamma)_"
 _IN_LIBRARY_FOR_FLOAT64 = "(expm1|log|log1p|atanh|sin|cos|tan|erf)_|gelu|gelu_slope"
 _LIBRARY_CALLS = {
     torch.float32: re.compile(rf"\b{_ALWAYS_IN_LIBRARY}\("),

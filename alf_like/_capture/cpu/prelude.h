@@ -45,7 +45,7 @@ DOUBLE_FROM_LIBM(tanh) DOUBLE_FROM_LIBM(atanh) DOUBLE_FROM_LIBM(erf)
 #define BINARY_FROM_LIBM(name)                                                 \
   INLINE float name##_(float x, float y) { return __builtin_##name##f(x, y); } \
   INLINE double name##_(double x, double y) { return __builtin_##name(x, y); }
-BINARY_FROM_LIBM(pow) BINARY_FROM_LIBM(atan2) BINARY_FROM_LIBM(copysign)
+BINARY_FROM_LIBM(pow) BINARY_FROM_LIBM(atan2) BINARY_FROM_LIBM(hypot) BINARY_FROM_LIBM(copysign)
 
 // The C library's functions would keep a loop from being vectorised, so float32 has its own, with
 // no branch. Each is within a few units of the last place. The coefficients are minimax fits.
@@ -84,9 +84,10 @@ INLINE float reduced_expm1(float x, int32 &n) {
 }
 
 INLINE float exp_(float x) {
-  int32 n;
-  float near_one = 1 + reduced_expm1(within(x, -104, 89), n);
-  return near_one * power_of_two(n >> 1) * power_of_two(n - (n >> 1));  // Each stays in range.
+  int32 n, kept = ~-(x < -104);  // A masked score gives 0 with no underflow, which can be slow.
+  float near_one = 1 + reduced_expm1(from_bits(bits_of(at_most(x, 89)) & kept), n);
+  float result = near_one * power_of_two(n >> 1) * power_of_two(n - (n >> 1));  // Both in range.
+  return from_bits(bits_of(result) & kept);
 }
 
 INLINE float expm1_(float x) {

@@ -20,12 +20,13 @@ UNARY = [
     *(torch.square, torch.isnan, torch.isfinite, torch.logical_not, torch.ones_like),
     *(functional.softplus, functional.leaky_relu, functional.silu, functional.hardtanh),
     *(torch.tan, torch.asin, torch.acos, torch.atan, torch.sinh, torch.cosh, torch.lgamma),
-    *(torch.log2, torch.log10, torch.exp2, torch.isinf, torch.nan_to_num),
+    *(torch.log2, torch.log10, torch.exp2, torch.isinf, torch.nan_to_num, torch.frac),
     lambda x: torch.stack([x.clamp(min=0), x.clamp(max=0.5), x.clamp(-1, 1), x**3, x**1.5, 2 - x]),
 ]
 BINARY = [
     *(torch.add, torch.sub, torch.mul, torch.div, torch.maximum, torch.minimum),
     *(torch.eq, torch.ne, torch.lt, torch.le, torch.gt, torch.ge, torch.logical_and),
+    *(torch.hypot, torch.copysign, torch.xlogy, torch.logaddexp),
     *(torch.atan2, torch.logical_xor, lambda a, b: a.div(b, rounding_mode="trunc")),
     lambda a, b: torch.where(a > 0, a, b),
     lambda a, b: a.clamp(b, b + 1),
@@ -51,6 +52,7 @@ DIFFERENTIABLE = {
         [x[:, 1::3], torch.stack([x[:, -1], x[:, 0]], -1), torch.ones(0)], 1
     ),
     "moments": lambda x: x.var(0) + x.std(1, correction=0, keepdim=True) + sum(torch.var_mean(x)),
+    "norms": lambda x: x.norm(1, 1) + x.norm(math.inf, 1) + x @ x[0],
     "best": lambda x: sum(x.max(0)) + sum(x.min(-1, keepdim=True)) + x.logsumexp(0),
     "running": lambda x: x.cumsum(1) + x.detach().cumprod(0) + x.detach().prod(0),
     "moving": lambda x: x.flip(0, 1) + x.roll(3) + x.roll((1, -12), (0, 1)) + x[0, :5].repeat(4, 2),

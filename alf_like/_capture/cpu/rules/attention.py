@@ -8,7 +8,7 @@ import torch
 
 from alf_like._capture.cpu.elementwise import copy, elementwise
 from alf_like._capture.cpu.products import product
-from alf_like._capture.cpu.rules.layouts import permuted, split
+from alf_like._capture.cpu.rules.layouts import as_column, permuted, split
 from alf_like._capture.cpu.rules.reductions import one_per_row, reduce
 from alf_like._capture.cpu.rules.registry import Statements, rule
 from alf_like._capture.cpu.statements import Statement, Unsupported
@@ -81,10 +81,6 @@ def _settings(query: View, given: dict[str, Any]) -> tuple[bool, View | None, fl
     return given["is_causal"], given["attn_mask"], scale
 
 
-def _column(view: View) -> View:
-    return view.with_axes([*view.axes, (1, 0)])
-
-
 @rule("_scaled_dot_product_flash_attention_for_cpu")
 def _attention(
     outs: Sequence[View], query: View, key: View, value: View, **given: Any
@@ -104,7 +100,7 @@ def _attention(
     yield elementwise(scores, "exp_({x} - {top})", x=scores, top=top)
     yield from reduce("sum", total, {3}, "{x}", x=scores)
     yield elementwise(total, "choose({total} == 0, T(1), {total})", total=total)
-    yield elementwise(_column(log_total), "{top} + log_({total})", top=top, total=total)
+    yield elementwise(as_column(log_total), "{top} + log_({total})", top=top, total=total)
     yield from _product(out, scores, value)
     yield elementwise(out, "{x} / {total}", x=out, total=total)
 
@@ -118,7 +114,7 @@ def _attention_backward(outs: Sequence[View], /, **given: Any) -> Statements:
     settings = _settings(query, given)
     weights, slopes = _scores_like(query, key), _scores_like(query, key)
     mean, log_total = one_per_row(weights, {3}), one_per_row(weights, {3})
-    yield copy(log_total, _column(given["logsumexp"]))
+    yield copy(log_total, as_column(given["logsumexp"]))
     yield from reduce("sum", mean, {3}, "{g} * {y}", g=gradient, y=given["out"])
     yield from _product(slopes, gradient, _transposed(value))
     yield from _logits(weights, query, key, *settings)

@@ -46,12 +46,13 @@ FUSING static __attribute__((noinline)) void tiles(long m, long n, long depth, M
         const int32 *term = a.columns + first, *end = a.columns + minimum(first + DEPTH, depth);
         do {
           UNROLLED for (int r = 0; r < ROWS; r++) UNROLLED for (int v = 0; v < VECTORS; v++)
-            sums[r][v] += left[r][*term] * ((const Vector *)(right + v / PARTS * b_panel))[v % PARTS];
+            sums[r][v] += left[r][*term] * ((Vector *)(right + v / PARTS * b_panel))[v % PARTS];
           right += b_row;
         } while (++term < end);
         UNROLLED for (int r = 0; r < ROWS; r++) if (i + r < m)
           UNROLLED for (int v = 0; v < VECTORS; v++) {
-            Vector &out = ((Vector *)(c.data + c.rows[i + r] + c.columns[j + v / PARTS]))[v % PARTS];
+            float *panel = c.data + c.rows[i + r] + c.columns[j + v / PARTS];
+            Vector &out = ((Vector *)panel)[v % PARTS];
             out = adds ? out + sums[r][v] : sums[r][v];
           }
       }

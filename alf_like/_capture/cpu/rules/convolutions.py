@@ -120,9 +120,10 @@ class _Convolution:
     def _windows(self, padded: View) -> _Matrix:
         """A row for each position of the output, and a column for each weight of a filter."""
         batch, *sides, channels = padded.axes
-        rows = zip(self._output.shape[1:-1], self._stride, sides)
-        taps = zip(self._weight.shape[1:-1], self._dilation, sides)
-        rows, taps = ([(n, step * axis[1]) for n, step, axis in each] for each in (rows, taps))
+        rows, taps = (
+            [(n, step * stride) for n, step, (_, stride) in zip(view.shape[1:-1], steps, sides)]
+            for view, steps in ((self._output, self._stride), (self._weight, self._dilation))
+        )
         return _Matrix(padded, [batch, *rows], [*taps, channels])
 
     def _input_windows(self) -> Generator[Statement, None, tuple[_Matrix, View]]:

@@ -14,6 +14,10 @@ def permuted(view: View, order: Sequence[int]) -> View:
     return view.with_axes([view.axes[axis] for axis in order])
 
 
+def as_column(view: View) -> View:
+    return view.with_axes([*view.axes, (1, 0)])
+
+
 def split(view: View, axis: int, inner: int) -> View:
     """`axis` becomes two, of which the second has the size `inner`."""
     axes, (size, stride) = view.axes, view.axes[axis]

@@ -3,6 +3,7 @@
 from typing import Any
 
 from alf_like._capture.cpu.products import product
+from alf_like._capture.cpu.rules.layouts import as_column
 from alf_like._capture.cpu.rules.registry import Statements, rule
 from alf_like._capture.cpu.statements import Unsupported
 from alf_like._capture.trace import View
@@ -11,6 +12,11 @@ from alf_like._capture.trace import View
 @rule("mm", "bmm")
 def _mm(out: View, self: View, mat2: View, **_: Any) -> Statements:
     return product(out, self, mat2)
+
+
+@rule("mv")
+def _mv(out: View, self: View, vec: View) -> Statements:
+    return product(as_column(out), self, as_column(vec))
 
 
 @rule("addmm", "baddbmm")

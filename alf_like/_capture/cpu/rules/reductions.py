@@ -128,10 +128,13 @@ def _dot(out: View, self: View, tensor: View) -> Statements:
 
 @rule("linalg_vector_norm")
 def _norm(out: View, self: View, ord: float, dim: Any, **_: Any) -> Statements:
-    if ord != 2:
+    if ord not in (1, 2, math.inf):
         raise Unsupported
-    yield from reduce("sum", out, reduced_axes(self, dim), "{x} * {x}", x=self)
-    yield elementwise(out, "sqrt_({total})", total=out)
+    kind = "maximum" if ord == math.inf else "sum"
+    template = "{x} * {x}" if ord == 2 else "absolute({x})"
+    yield from reduce(kind, out, reduced_axes(self, dim), template, x=self)
+    if ord == 2:
+        yield elementwise(out, "sqrt_({total})", total=out)
 
 
 def _running_rule(name: str, sign: str) -> None:
