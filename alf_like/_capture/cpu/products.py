@@ -64,7 +64,7 @@ def product(out: View, left: View, right: View, start: View | None = None) -> It
 
 def _as_loop(out: View, left: View, right: View, start: View | None) -> Map:
     """A sum of a few outer products, which can be fused with what follows it."""
-    template, factors = "{start}" if start else "", {}
+    template, factors = "{start}" if start else "", dict[str, Any]()
     for term in range(left.shape[-1]):
         factors |= {f"a{term}": left.slice(-1, term, 1), f"b{term}": right.slice(-2, term, 1)}
         a, b = f"{{a{term}}}", f"{{b{term}}}"
