@@ -197,13 +197,17 @@ template <int ROWS, int VECTORS> APART void tiles(const Product &p, long first, 
 template <int VECTORS = TILE_VECTORS> void panel(const Product &p) {
   if constexpr (VECTORS > 1)
     if (p.n <= (VECTORS - 1) * LANES) return panel<VECTORS - 1>(p);
-  long sixes = p.m - p.m % TILE_ROWS;
-  if (sixes && p.m - sixes < 4 && p.m - sixes >= 2) sixes -= TILE_ROWS;  // 4 + 4 beats 6 + 2.
-  long fours = p.m - (p.m - sixes) % 4;
-  if (sixes) tiles<TILE_ROWS, VECTORS>(p, 0, sixes);
-  if (sixes < fours) tiles<4, VECTORS>(p, sixes, fours);
-  if (p.m - fours == 3) return tiles<3, VECTORS>(p, fours, p.m);
-  for (long i = fours; i < p.m; i++) tiles<3, VECTORS>(p.row_repeated(i), 0, 3);
+  long done = p.m - p.m % TILE_ROWS;
+  if (done && (p.m - done == 1 || p.m - done == 2)) done -= TILE_ROWS;  // 4 + 4 beats 6 + 2.
+  if (done) tiles<TILE_ROWS, VECTORS>(p, 0, done);
+  if (p.m - done > TILE_ROWS) tiles<4, VECTORS>(p, done, done + 4), done += 4;
+  switch (p.m - done) {
+    case 5: return tiles<5, VECTORS>(p, done, p.m);
+    case 4: return tiles<4, VECTORS>(p, done, p.m);
+    case 3: return tiles<3, VECTORS>(p, done, p.m);
+    case 2: return tiles<2, VECTORS>(p, done, p.m);
+    case 1: return tiles<2, VECTORS>(p.row_repeated(done), 0, 2);
+  }
 }
 
 void dense_block(Product block) {
@@ -412,8 +416,9 @@ void skipping_zeros_in_a_copy(Product block) {
   }
 }
 
-void multiply(const Product &p) {
-  if (p.n <= FEW && p.a.column == 1 && p.k >= LANES)
+// Inner products are quicker than tiles for up to `few` columns.
+void multiply(const Product &p, long few) {
+  if (p.n <= few && p.a.column == 1 && p.k >= LANES)
     return p.b.row == 1 ? by_few_columns(p) : in_blocks(p, DEPTH, by_few_strided_columns);
   if (is_sparse(p) && p.has_contiguous_rows()) return skipping_zeros(p);
   // In a weight's gradient, the zeros may all be in the layer's input.
@@ -432,7 +437,8 @@ extern "C" void matmul(long m, long n, long k, float *a, float *b, float *start,
   Product p{m, n, k, {a, strides[0], strides[1]}, {b, strides[2], strides[3]},
             {start, strides[4], strides[5]}, {c, strides[6], strides[7]}};
   // Vectors run along the rows of `c`, or along the sum. Transposing can make either contiguous.
-  bool is_flat = m <= FEW && m < n && p.b.row == 1 && p.b.column != 1;
+  bool has_few_rows = m <= (k < 64 ? FEW / 2 : FEW) && m < n && k >= LANES;
+  bool is_flat = has_few_rows && p.b.row == 1 && p.b.column != 1;
   bool is_narrow = n < LANES && n < m && p.a.row == 1 && p.a.column != 1;
-  multiply(is_flat || is_narrow ? p.transposed() : p);
+  multiply(is_flat || is_narrow ? p.transposed() : p, is_flat ? FEW : FEW / 2);
 }

@@ -21,8 +21,7 @@ struct alignas(128) Worker {
   bool is(int wanted) { return __atomic_load_n(&state, __ATOMIC_ACQUIRE) == wanted; }
   int set(int next) { return __atomic_exchange_n(&state, next, __ATOMIC_ACQ_REL); }
   bool moves(int from, int to) {
-    return is(from) &&
-           __atomic_compare_exchange_n(&state, &from, to, false, __ATOMIC_ACQ_REL, __ATOMIC_ACQUIRE);
+    return is(from) && __sync_bool_compare_and_swap(&state, from, to);
   }
 };
 
