@@ -57,7 +57,7 @@ def wrap_parts(wrap):
 
     BatchedEnvironment.__init__ = construct_wrapped
     Replay.add = wrap(Replay.add, lambda _: "replay")
-    Captured.__call__ = wrap(Captured.__call__, lambda step: parts.get(step._name, "replay"))
+    Captured.run_some = wrap(Captured.run_some, lambda step: parts.get(step._name, "replay"))
 
 
 def wrap_compiling_and_saving(wrap):

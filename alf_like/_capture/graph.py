@@ -23,7 +23,12 @@ from alf_like.core._streams import Stream, isolated_streams
 from alf_like.core._tracing import NeedsUnrolling, may_loop, setting
 from alf_like.core.nest import Nest, flatten, map_structure
 
-_SECONDS_IN_ONE_CALL = 0.1  # Of a graph that repeats. Python sees no signal until it returns.
+_SECONDS_IN_ONE_CALL = 0.1  # Of a compiled loop. Python sees no signal until it returns.
+
+
+def most_at_once(done: int, seconds: float) -> int:
+    """How many passes to ask of the next call of a loop, after one that has made `done`."""
+    return 2 + int(done * _SECONDS_IN_ONE_CALL / seconds)
 
 
 class _Output(NamedTuple):
@@ -67,6 +72,7 @@ class Graph:
 
     Attributes:
         watch: The Python state that it has used.
+        repeating: Once it is compiled, its program if that can run without Python.
     """
 
     def __init__(
@@ -170,14 +176,14 @@ class Graph:
         return self._run is not None
 
     def compile(self) -> None:
-        self._draws, self._repeating = self._trace.draws, None
+        self._draws, self.repeating = self._trace.draws, None
         if cuda.gpu_of(self._trace) is not None:
             self._run = cuda.Replayed(loops.unrolled(self._trace)).__call__
             return
         program = cpu.Program(self._trace, self._stream)
         self._run = program.__call__  # Python calls a method faster than an object.
         self._draws = [] if program.draws else self._draws
-        self._repeating = program if program.repeats else None
+        self.repeating = program if program.repeats else None
 
     def run_first(self, data: Nest) -> None:
         """As `run`, but a `GraphFault` leaves all as it was, for eager code to try."""
@@ -205,14 +211,14 @@ class Graph:
     def repeat(self, times: int, goes_on: Tensor | None) -> int:
         """Run at least once and at most `times` times, while `goes_on`. Returns how often."""
         items = self._items if summary.should_record_summaries() else []
-        if self._repeating is None or any(item.kind != "scalar" for item in items):
+        if self.repeating is None or any(item.kind != "scalar" for item in items):
             self.run(None)
             return 1
         times, start = min(times, self._most_at_once), time.perf_counter()
         count = sum(isinstance(item.value, _Output) for item in items)
         kept = torch.empty(times, count, dtype=torch.float32) if count else None
-        done = self._repeating.repeat(times, goes_on, kept)
-        self._most_at_once = 1 + int(done * _SECONDS_IN_ONE_CALL / (time.perf_counter() - start))
+        done = self.repeating.repeat(times, goes_on, kept)
+        self._most_at_once = most_at_once(done, time.perf_counter() - start)
         columns = iter(() if kept is None else kept[:done].T.tolist())
         for _, name, value in items:
             values = next(columns) if isinstance(value, _Output) else [float(np.mean(value))] * done

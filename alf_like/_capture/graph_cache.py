@@ -13,7 +13,7 @@ from typing import Any
 import optree
 from torch import Tensor, nn
 
-from alf_like._capture.cpu import GraphFault
+from alf_like._capture.cpu import GraphFault, Program
 from alf_like._capture.graph import Graph
 from alf_like._capture.guard.places import Binding, Place
 from alf_like._capture.guard.python_state import Snapshot
@@ -67,16 +67,10 @@ class GraphCache:
         self, key: Hashable, variant: Hashable, data: Nest, times: int, goes_on: Tensor | None
     ) -> int:
         """Run the step at least once, and as `Graph.repeat` does. Returns how often."""
-        graph = self._graphs.get(key)
         self._num_calls += 1
-        if graph is None or graph.watch.changed():
+        if (graph := self._about_to_run(key)) is None:
             self._run_anew(key, variant, data)
             return 1
-        if self._num_calls >= self._look_at_clock_at:
-            self._look_at_clock_at = self._num_calls + _CALLS_PER_LOOK_AT_CLOCK
-            if time.monotonic() > self._verify_at:
-                self.verify()
-        self._unverified.add(graph)
         try:
             if times == 1:
                 graph.run(data)
@@ -85,9 +79,35 @@ class GraphCache:
             self._num_calls += done - 1
             return done
         except GraphFault as fault:
-            raise TrainingError(
-                f"in {self._name}, {fault}. TrainerConfig.compile = False shows the line."
-            ) from None
+            raise self._stopped_by(fault) from None
+
+    def _about_to_run(self, key: Hashable) -> Graph | None:
+        """The graph, if there is one and it is still true to its Python."""
+        graph = self._graphs.get(key)
+        if graph is None or graph.watch.changed():
+            return None
+        if self._num_calls >= self._look_at_clock_at:
+            self._look_at_clock_at = self._num_calls + _CALLS_PER_LOOK_AT_CLOCK
+            if time.monotonic() > self._verify_at:
+                self.verify()
+        self._unverified.add(graph)
+        return graph
+
+    def _stopped_by(self, fault: GraphFault) -> TrainingError:
+        return TrainingError(
+            f"in {self._name}, {fault}. TrainerConfig.compile = False shows the line."
+        )
+
+    def native(self, key: Hashable) -> Program | None:
+        """For C++ that is about to call it, until Python runs again. `note_calls` must follow."""
+        graph = self._about_to_run(key)
+        return graph and graph.repeating
+
+    def note_calls(self, key: Hashable, count: int, fault: int) -> None:
+        """Those of all graphs. The last, of `key`, may have given the number of a fault."""
+        self._num_calls += count
+        if fault and (program := self._graphs[key].repeating):
+            raise self._stopped_by(program.fault(fault))
 
     def _run_anew(self, key: Hashable, variant: Hashable, data: Nest) -> None:
         if key in self._graphs:

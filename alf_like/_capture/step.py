@@ -70,7 +70,7 @@ class Captured:
         self._is_resumed, self._delay = False, mode.delay
 
     def __call__(self, variant: Hashable = None, data: Nest = None) -> None:
-        self._run(variant, data, 1, None)
+        self.run_some(variant, data, 1, None)
 
     def repeat(self, times: int, variant: Hashable = None, goes_on: Tensor | None = None) -> int:
         """Call it `times` times, or until it leaves the flag `goes_on` false. Returns how often.
@@ -79,10 +79,11 @@ class Captured:
         """
         done = 0
         while done < times and (not done or goes_on is None or goes_on):
-            done += self._run(variant, None, times - done, goes_on)
+            done += self.run_some(variant, None, times - done, goes_on)
         return done
 
-    def _run(self, variant: Hashable, data: Nest, times: int, goes_on: Tensor | None) -> int:
+    def run_some(self, variant: Hashable, data: Nest, times: int, goes_on: Tensor | None) -> int:
+        """As `repeat`, but only for as many times as take no Python between them."""
         if not self.is_compiled:
             self._run_eagerly(variant, data)
             # Two threads must not trace at once.

@@ -53,7 +53,7 @@ class Actor:
         state_spec = _specs(self._initial_state, "initial_state", batch_size)
         self._state = map_structure(torch.clone, self._initial_state)
         self._is_recurrent = bool(flatten(state_spec))
-        self._keeps_state = keeps_state and self._is_recurrent
+        self.keeps_state = keeps_state and self._is_recurrent
         self._keeps_info = bool(flatten(info_spec))
         interface = agent.interface
         specs: Any = (interface.action_spec, state_spec if keeps_state else (), info_spec, ())
@@ -149,14 +149,14 @@ class Actor:
         self.now.action.copy_(step.output)
         if self._keeps_info:
             map_structure(Tensor.copy_, self.now.rollout_info, step.info)
-        if self._keeps_state:
+        if self.keeps_state:
             map_structure(Tensor.copy_, self.now.state, state)
         if self._is_recurrent:
             map_structure(Tensor.copy_, self._state, step.state)
 
     def note_upcoming_state(self) -> None:
         """Put the state into a row that has not been acted on yet."""
-        if self._keeps_state:
+        if self.keeps_state:
             map_structure(Tensor.copy_, self.now.state, self.inputs()[1])
 
     def randomize_action(self) -> None:

@@ -114,16 +114,23 @@ class Collector:
         if self._ranks.size > 1:
             num_steps, count = self._ranks.sums(num_steps, len(finished))
             finished = list(itertools.chain(*self._ranks.gather(finished))) if count else []
-        progress.env_steps += num_steps
         if transformers.has_statistics:
             seen = map_structure(lambda leaf: leaf[:-1].to(self._device), self._time_steps())
             transformers.observe(seen)
-        if finished:
-            progress.episodes += len(finished)
-            self.recent_episodes.extend(finished)
+        self.note(Collected(num_steps, finished))
+        return unroll
+
+    @property
+    def looks_at_unrolls(self) -> bool:
+        return self._transformers.has_statistics or self._check is not None
+
+    def note(self, collected: Collected) -> None:
+        self._progress.env_steps += collected.num_steps
+        if collected.episodes:
+            self._progress.episodes += len(collected.episodes)
+            self.recent_episodes.extend(collected.episodes)
             self._averages = None
             self._after_episodes()
-        return unroll
 
     def _time_steps(self) -> TimeStep:
         """Those of every rank, so that a user's transformer needs no code to merge statistics."""

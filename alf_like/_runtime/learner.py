@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import itertools
+import math
 from collections.abc import Callable, Generator, Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -112,6 +113,7 @@ class Learner:
         self.checks = update_checks.GradientCheck(self._algorithm, self.groups)
         self.training_mode = TrainingMode(self._algorithm, [*self._agent.resting, *resting])
         self._periods = {group.period for group in self.groups} - {1}
+        self.cycle = math.lcm(*self._periods)
         all_stepping = (True,) * len(self.groups)
         self._usual_variant = functools.cache(functools.partial(_Variant, stepping=all_stepping))
 
@@ -139,26 +141,38 @@ class Learner:
         return num_samples
 
     def step(self, source: BatchSource, given: Any, options: Options = (), most: int = 1) -> int:
-        """One update, or `most` of them as one loop if they are alike. Returns how many."""
-        progress, done = self._progress, 1
+        """One update, or up to `most` as one loop if they are alike. Returns how many."""
+        progress = self._progress
         progress.updates += 1
         variant = self._variant(source, options, progress.updates)
-        self._stream_before[:] = self._stream_now
         are_counted = self._settings.update_counter_every_mini_batch
-        if most == 1 or self._periods or (are_counted and summary.should_record_summaries()):
-            self.update(variant, given)
-        else:
-            done = self.update.repeat(most, variant, self.finite.has_passed)
-            progress.updates += done - 1
-        if not self.finite.passed:  # Run it again, eagerly, to name the cause.
-            self._stream_now[:] = self._stream_before
-            with self.stream, summary._recording_to(None):
-                for _ in range(done):  # All but the last only move the stream on.
-                    batch = source.read(given, again=True)
-                    with self.training_mode:
-                        outcome = self._outcome(variant, batch)
-                raise self._non_finite(outcome, batch)
+        if self._periods or (are_counted and summary.should_record_summaries()):
+            most = 1
+        self.note_stream()
+        done = self.update.run_some(variant, given, most, self.finite.has_passed)
+        progress.updates += done - 1
+        self.check_finite(variant, given, done)
         return done
+
+    def note_stream(self) -> None:
+        self._stream_before[:] = self._stream_now
+
+    def check_finite(self, variant: _Variant, given: Any, done: int) -> None:
+        """After `done` updates since `note_stream`. A bad one runs again, to name the cause."""
+        if self.finite.passed:
+            return
+        self._stream_now[:] = self._stream_before
+        with self.stream, summary._recording_to(None):
+            for _ in range(done):  # All but the last only move the stream on.
+                batch = variant.source.read(given, again=True)
+                with self.training_mode:
+                    outcome = self._outcome(variant, batch)
+            raise self._non_finite(outcome, batch)
+
+    def next_variants(self, source: BatchSource) -> list[_Variant]:
+        """Those of the next `cycle` updates, after which they come again."""
+        first = self._progress.updates + 1
+        return [self._variant(source, (), first + number) for number in range(self.cycle)]
 
     def step_on(self, reductions: list[Reduction], batch: Any) -> None:
         """An eager step on the losses of `after_train_iter`. Periods count iterations here."""

@@ -74,7 +74,8 @@ class Rollout:
         mode: CaptureMode,
         first_id: int = 0,
     ) -> None:
-        self._agent, self._environment, self._settings = agent, environment, settings
+        self._agent, self._settings = agent, settings
+        self.environment: Any = environment
         self._stream, self._first_id = stream, first_id
         self._algorithm = algorithm = agent.algorithm
         self._history = agent.transformers.history
@@ -84,7 +85,7 @@ class Rollout:
             environment.prepare(settings.unroll_length, agent.device)
         self._send_attributes()  # One that the environment lacks is refused before the run starts.
         actor, self.latest = rollout_actor(agent, environment, environment.batch_size, settings)
-        self._actor = actor
+        self.actor = actor
         self._observe()
         # Acting may fall back to eager code even where the update must not.
         mode = CaptureMode(mode.enabled and not settings.unroll_with_grad)
@@ -92,35 +93,35 @@ class Rollout:
         if isinstance(environment, TensorBatch):
             self._in_torch = _ActingAndStepping(agent, actor, environment, self.latest, first_id)
         step: Any = self._in_torch or (lambda *_: actor.act(algorithm.rollout_step))
-        self._acting = Captured("acting", step, agent, stream, mode)
-        self.captured = [self._acting]
+        self.acting = Captured("acting", step, agent, stream, mode)
+        self.captured = [self.acting]
         self.inexact: list[str] = []
         self._is_cut_off = False
 
     def _send_attributes(self) -> None:
         if (values := attribute_values(self._agent)) != self._sent:
-            self._environment._set_attributes(values)
+            self.environment._set_attributes(values)
             self._sent = values
 
     def _observe(self) -> None:
-        self._actor.observe(self._environment._table)
+        self.actor.observe(self.environment._table)
         if self._first_id:
-            self._actor.table.arrays.time_step.env_id[-1] += self._first_id
+            self.actor.table.arrays.time_step.env_id[-1] += self._first_id
 
     def take_over(self, rows: Rows) -> None:
         """Go on from the last `rows` of other environments, whose episodes end as at a time limit.
 
         So no transition leads from one of those to one of ours, which must just have been reset.
         """
-        self._actor.table.bytes[...] = rows
-        self._actor.table.arrays.time_step.step_type[-1] = StepType.LAST
+        self.actor.table.bytes[...] = rows
+        self.actor.table.arrays.time_step.step_type[-1] = StepType.LAST
         self._is_cut_off = True
 
     def fill(self, random_steps: int, is_initial: bool = False) -> Collected:
         """With `random_steps` still to come, the actions of this unroll are random."""
         if self._has_attributes:
             self._send_attributes()
-        actor, environment, unroll = self._actor, self._environment, self.latest
+        actor, unroll = self.actor, self.latest
         history, rows = self._history, unroll._table.bytes
         if history:
             rows[:history] = actor.table.bytes[:-1]
@@ -129,18 +130,32 @@ class Rollout:
             num_steps = self._step_by_step(act, random_steps > 0)
             unroll.rollout_info = act.finish()
         elif self._in_torch is not None:
-            num_steps = self._in_torch.fill(self._acting, random_steps > 0, self._is_cut_off)
+            num_steps = self._in_torch.fill(self.acting, random_steps > 0, self._is_cut_off)
             self._is_cut_off = False
         else:
-            num_steps = self._step_by_step(self._acting, random_steps > 0)
+            num_steps = self._step_by_step(self.acting, random_steps > 0)
         actor.note_upcoming_state()
         rows[-1] = actor.row
-        finished = environment._finished.copy()
-        environment._finished.clear()
+        return self._collected(num_steps)
+
+    def _collected(self, num_steps: int) -> Collected:
+        finished = self.environment._finished.copy()
+        self.environment._finished.clear()
         return Collected(num_steps, finished)
 
+    @property
+    def is_all_in_torch(self) -> bool:
+        """Whether `fill` only repeats `acting`, and then copies the actor's row."""
+        has_more = self._has_attributes or self._settings.unroll_with_grad or self.actor.keeps_state
+        return self._in_torch is not None and not has_more
+
+    def settle(self, earlier_steps: int) -> Collected:
+        """After such unrolls by other means, of which all but the last had `earlier_steps`."""
+        environment = self.environment
+        return self._collected(earlier_steps * environment.batch_size + environment.settle())
+
     def _step_by_step(self, act: Callable[[], None], is_random: bool) -> int:
-        actor, step, num_steps = self._actor, self._environment._step, 0
+        actor, step, num_steps = self.actor, self.environment._step, 0
         for row in self.latest._table.bytes[self._history : -1]:
             act()
             if is_random:
@@ -156,10 +171,10 @@ class Rollout:
 
     def state_dict(self) -> dict[str, Any]:
         return {
-            "actor": self._actor.state_dict(),
-            "acting": self._acting.state_dict(),
+            "actor": self.actor.state_dict(),
+            "acting": self.acting.state_dict(),
             "stream": self._stream.state_dict(),
-            "environments": self._environment._save(),
+            "environments": self.environment._save(),
             "is_cut_off": self._is_cut_off,
         }
 
@@ -169,13 +184,13 @@ class Rollout:
             if state["has_rows"]:
                 self.take_over(state["actor"]["rows"].numpy())
             return
-        self._actor.load_state_dict(state["actor"])
-        self._acting.load_state_dict(state["acting"])
+        self.actor.load_state_dict(state["actor"])
+        self.acting.load_state_dict(state["acting"])
         self._stream.load_state_dict(state["stream"])
-        self.inexact = self._environment._restore(state["environments"])
+        self.inexact = self.environment._restore(state["environments"])
         self._sent, self._is_cut_off = {}, state.get("is_cut_off", False)
         if not self._is_cut_off:
-            self._actor.replace_time_step(self._environment._table)
+            self.actor.replace_time_step(self.environment._table)
 
 
 class _ActingAndStepping:

@@ -3,8 +3,9 @@
 import logging
 import math
 from collections.abc import Callable, Iterable, Mapping
+from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 from alf_like._runtime.agent import Agent
 from alf_like.core.errors import ConfigError, _suggest
@@ -87,6 +88,20 @@ class Schedules:
             self.refresh()
         for hyperparameter in self._scheduled:
             hyperparameter.follow(self._local(self._progress))
+
+    @property
+    def are_foreseeable(self) -> bool:
+        """Whether the counters alone say what `advance` will write."""
+        return not self._followers and self._num_assignments == Hyperparameter._num_assignments
+
+    def tensors(self) -> list[Tensor]:
+        """Those that `advance` writes."""
+        return [hyperparameter.value for hyperparameter in self._scheduled]
+
+    def values_at(self, progress: Progress) -> list[float]:
+        """What it would write then."""
+        sources: list[Any] = [hyperparameter.source for hyperparameter in self._scheduled]
+        return [source(self._local(progress)) for source in sources]
 
     def values(self, optimizers: Iterable[nn.Module]) -> dict[str, float]:
         """Those that are set, without the settings of any optimizer but these."""

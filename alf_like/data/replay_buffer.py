@@ -123,6 +123,10 @@ class ReplayBuffer:
     def clear(self) -> None:
         self._move_cursor(self.count, self.count)
 
+    def _follow_cursor(self) -> None:
+        """After compiled code has added rows."""
+        self.oldest, self.count = (self._cursor_array[:2] // self.num_environments).tolist()
+
     def _move_cursor(self, oldest: int, count: int) -> None:
         self.oldest, self.count = oldest, count
         num_starts = count - oldest - self.window.length - self.window.look_ahead + 1

@@ -101,6 +101,11 @@ class Ending:
         self._is_watching = threshold.is_set
 
     @property
+    def follows_training(self) -> bool:
+        """Whether any iteration's metrics may end the run."""
+        return self._is_watching and self._source != "eval"
+
+    @property
     def is_reached(self) -> bool:
         if self._progress.epoch_share:  # Metrics and evaluations are of whole epochs.
             return False

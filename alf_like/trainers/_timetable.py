@@ -75,6 +75,26 @@ class Timetable:
             or 0 < progress.num_env_steps <= progress.env_steps + self._steps_per_iteration
         )
 
+    def num_quiet(self) -> int:
+        """How many iterations may surely come without a summary, and with nothing due between."""
+        progress, number = self._progress, self._progress.iteration
+        if progress.num_episodes or not number:  # Any may turn out to be the last.
+            return 0
+        counts = [-(number + 1) % self._summary_interval]
+        marks = [(self._checkpoint_marks, self._num_checkpoints)]
+        if self._eval_interval is None:
+            marks.append((self._evaluation_marks, _EVALUATIONS_PER_BUDGET))
+        else:
+            counts.append(self._eval_interval - number % self._eval_interval)
+        for limit, counter, pace in (
+            (progress.num_iterations, number, 1),
+            (progress.num_env_steps, progress.env_steps, self._steps_per_iteration),
+        ):
+            if limit:
+                ends = [limit, *(-(-(done + 1) * limit // parts) for done, parts in marks)]
+                counts.append((min(ends) - counter - 1) // pace)
+        return min(counts)
+
     def end_iteration(self) -> None:
         progress = self._progress
         self._previous = progress.state_dict()

@@ -1,6 +1,7 @@
 """Users' own periodic work."""
 
 import inspect
+import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -81,6 +82,11 @@ class _Callbacks(list[Callback]):
 
     def due_at(self, iteration: int) -> list[Callback]:
         return [callback for callback in self._periodic if iteration % callback.interval == 0]
+
+    def num_quiet(self, iteration: int) -> int:
+        """How many iterations after this one have no callback due."""
+        counts = (-(iteration + 1) % callback.interval for callback in self._periodic)
+        return min(counts, default=sys.maxsize)
 
     def give_scalars(self, trainer: Any, scalars: dict[str, float], step: int) -> None:
         for callback in self._listeners:

@@ -203,10 +203,24 @@ class Trainer:
                 self._answer_requests()
             if ending.is_reached:
                 break
-            self._iterate()
+            if not self._iterate_quietly():
+                self._iterate()
         self._reporter.finish()
         timetable.ask_for_evaluation()
         self._evaluate_and_save(is_last=True)
+
+    def _iterate_quietly(self) -> bool:
+        """Make as one compiled loop the next iterations that nothing has to look at, if any."""
+        loop, timetable, schedules = self._parts.stage.loop, self._timetable, self._schedules
+        if loop is None or not schedules.are_foreseeable or self._ending.follows_training:
+            return False
+        count = min(timetable.num_quiet(), self._callbacks.num_quiet(self.progress.iteration))
+        if count < 2 or self._session.journal.has_entries_ahead or not loop.run(count, schedules):
+            return False
+        self._reporter.is_summarized = False
+        schedules.advance()
+        timetable.end_iteration()
+        return True
 
     def _iterate(self) -> None:
         reporter, phases = self._reporter, self._parts.phases

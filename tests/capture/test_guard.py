@@ -436,11 +436,16 @@ def opened(link, depth):
 
 @pytest.fixture
 def without_a_compiler(monkeypatch):
-    def interpreted(trace):
-        run = interpreter(trace.calls, {})
-        return lambda: run() or []
+    class Interpreted:
+        draws = repeats = False
 
-    monkeypatch.setattr(cpu, "Program", interpreted)
+        def __init__(self, trace, stream):
+            self._run = interpreter(trace.calls, {})
+
+        def __call__(self):
+            return self._run() or []
+
+    monkeypatch.setattr(cpu, "Program", Interpreted)
 
 
 @settings(max_examples=150, suppress_health_check=[HealthCheck.function_scoped_fixture])

@@ -12,6 +12,7 @@ from suite import on_classic_control
 from alf_like import ConfigError
 from alf_like._capture import draws, self_check
 from alf_like._capture.guard import reads, stamps
+from alf_like._capture.trace import Draw
 from alf_like.ops import _torch_private
 
 
@@ -48,7 +49,12 @@ FAULTS = {
     "bytecode": (reads, "_lines", lambda code: {}, "a global"),
     "torch's modes": (_torch_private, "GlobalStateGuard", lambda: BLIND, "autocast"),
     "backward passes": (_torch_private, "grad_past_modes", without_modes, "in a backward pass"),
-    "draws": (draws, "filler", lambda _, __, noise: noise.uniform_, "differs from eager code"),
+    "draws": (
+        draws,
+        "lifted",
+        lambda _, __, x: Draw("uniform", x, (0, 1)),
+        "differs from eager code",
+    ),
 }
 
 

@@ -58,6 +58,7 @@ class Program:
         left_to_torch: The operations that have no kernel of ours.
         draws: Whether it makes the trace's draws, from `stream`. If not, its caller must.
         repeats: Whether it has `repeat`.
+        entry: If so, the addresses of that function in C++ and of its `memory`.
     """
 
     def __init__(self, trace: Trace, stream: Stream | None = None) -> None:
@@ -104,11 +105,12 @@ class Program:
             function.argtypes = [ctypes.c_void_p, ctypes.c_long, ctypes.c_void_p, ctypes.c_void_p]
             function.restype = ctypes.c_long
             self._repeat = functools.partial(function, table)
+            self.entry = ctypes.cast(function, ctypes.c_void_p).value, ctypes.addressof(table)
 
     def __call__(self) -> list[Tensor]:
         for step in self._steps:
             if number := step():
-                raise GraphFault(self._faults[number - 1])
+                raise self.fault(number)
         return self._outputs
 
     def repeat(self, times: int, goes_on: Tensor | None, kept: Tensor | None) -> int:
@@ -118,8 +120,11 @@ class Program:
         """
         addresses = (None if each is None else each.data_ptr() for each in (goes_on, kept))
         if (done := self._repeat(times, *addresses)) < 0:
-            raise GraphFault(self._faults[-done - 1])
+            raise self.fault(-done)
         return done
+
+    def fault(self, number: int) -> GraphFault:
+        return GraphFault(self._faults[number - 1])
 
     def _repeat_source(self, outputs: Sequence[View]) -> str:
         if not outputs:

@@ -31,6 +31,7 @@ class TensorBatch(InProcessEnvironment):
     Attributes:
         is_sound: Whether the last step's values fit the spaces. If not, take no further step.
         num_steps: How many steps it has taken since `settle`.
+        num_ended: How many episodes have ended in those.
     """
 
     def __init__(
@@ -58,7 +59,7 @@ class TensorBatch(InProcessEnvironment):
             name: torch.full((size,), _UNREPORTED, dtype=torch.float64) for name in names
         }
         self._counts = np.zeros(3, np.int64)
-        self.num_steps, self._num_fillers, self._num_ended = torch.from_numpy(self._counts)
+        self.num_steps, self._num_fillers, self.num_ended = torch.from_numpy(self._counts)
         self.is_sound = torch.ones((), dtype=torch.bool)
         self._is_sound = self.is_sound.numpy()
         self._state: Nest = None
@@ -163,7 +164,7 @@ class TensorBatch(InProcessEnvironment):
         self._log.index_copy_(0, self.num_steps.view(1), totals.unsqueeze(0))
         self.num_steps.add_(1)
         self._num_fillers.add_(is_new.long().sum())
-        self._num_ended.add_(has_ended.long().sum())
+        self.num_ended.add_(has_ended.long().sum())
 
     def settle(self) -> int:
         """Note the episodes that have ended. Returns how many of the steps were not fillers."""
@@ -195,6 +196,10 @@ class TensorBatch(InProcessEnvironment):
         with self._stream:
             self.advance(torch.tensor(actions, dtype=self._now.prev_action.dtype))
         return self.settle()
+
+    @property
+    def num_about_to_restart(self) -> int:
+        return np.count_nonzero(self._has_ended)
 
     def end_episodes(self) -> None:
         """The next step starts new ones, and these do not count."""

@@ -42,6 +42,7 @@ from alf_like.trainers._evaluation.episodes import (
 from alf_like.trainers._evaluation.match import game_tags, match_for
 from alf_like.trainers._session import Session
 from alf_like.trainers._stages.games import turns_check
+from alf_like.trainers._stages.iterations import iteration_loop
 from alf_like.trainers._stages.stage import Hooks, Stage, build_agent, build_learner, capture_mode
 from alf_like.trainers.phase import Phase
 
@@ -173,7 +174,10 @@ class RLStage(Stage):
             safe_point=hooks.safe_point,
         )
         if replay is not None:
-            self.batches = ReplayBatches(agent, replay, stream)
+            self.batches = batches = ReplayBatches(agent, replay, stream)
+            if self._observing is None and not config.profiling:
+                parts = collector, replay, batches, learner, self._progress
+                self.loop = iteration_loop(self.algorithm, *parts)
             attached.observe_for_replay = replay.add
             attached.train_from_replay_buffer = functools.partial(learner.train, self.batches)
 

@@ -20,6 +20,7 @@ from alf_like.core.errors import ConfigError
 from alf_like.data.samples import DataFormat
 from alf_like.environments._spaces import Interface
 from alf_like.trainers._session import Session
+from alf_like.trainers._stages.iterations import IterationLoop
 from alf_like.trainers.initial_weights import InitialWeights
 from alf_like.trainers.phase import Phase
 
@@ -51,6 +52,7 @@ class Stage:
     phase: Phase
     algorithm: Algorithm
     learner: Learner
+    loop: IterationLoop | None = None
 
     @property
     def captured(self) -> list[Captured]:
