@@ -100,7 +100,8 @@ class Replay:
         if settings.whole_replay_buffer_training:
             rows = unroll.length if settings.clear_replay_buffer else length
             self.batch_size = min(batch_size, -(-rows // window.num_trained) * num_environments)
-            self.epochs = Epochs(self.buffer, self.batch_size, stream)
+            count = settings.num_updates_per_train_iter
+            self.epochs = Epochs(self.buffer, self.batch_size, count, stream)
         self.demonstrations = demonstrated and Demonstrations(agent, demonstrated, spec, window)
         shown = self.demonstrations.buffer if self.demonstrations else None
         self.samplers = Samplers(

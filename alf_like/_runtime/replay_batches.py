@@ -35,13 +35,11 @@ class ReplayBatches(BatchSource):
         self.draws_ahead = self._prepares or not self._samplers.compiles  # Of the compiled part.
 
     def batches(self) -> Generator[Batches]:
-        buffer, count = self._buffer, self._settings.num_updates_per_train_iter
+        buffer = self._buffer
         buffer._catch_up()
         if self._epochs is None and not self._can_sample():
             return
-        for times, num_windows in (
-            self._epochs.epochs(count) if self._epochs else self._draws(count)
-        ):
+        for times, num_windows in self._epochs.shuffled() if self._epochs else self._draws():
             num_samples = num_windows * buffer.window.num_trained
             if not self.draws_ahead:
                 yield Batches(None, num_samples, times)
@@ -58,9 +56,9 @@ class ReplayBatches(BatchSource):
         self._all_can_sample = self._all_can_sample or self._ranks.all(can_sample)
         return self._all_can_sample
 
-    def _draws(self, count: int) -> Iterator[tuple[int, int]]:
+    def _draws(self) -> Iterator[tuple[int, int]]:
         """Numbers of updates that need no Python between them, and of their windows."""
-        samplers = self._samplers
+        samplers, count = self._samplers, self._settings.num_updates_per_train_iter
         if not samplers.need_python:
             yield count, count * self._size
             return

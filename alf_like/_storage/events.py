@@ -68,8 +68,11 @@ class _EventFile:
     def add(self, step: int, summary: Any) -> None:
         self._write(step, summary=summary)
 
-    def add_scalar(self, step: int, tag: str, value: float) -> None:
-        self._write(step, summary={"value": [{"tag": tag, "simple_value": value}]})
+    def add_scalars(self, step: int, values: dict[str, float]) -> None:
+        """As one record, since checksums take most of the time."""
+        self._write(
+            step, summary={"value": [{"tag": t, "simple_value": values[t]} for t in values]}
+        )
 
     def flush(self) -> None:
         self._guarded(self._file.flush)
@@ -142,13 +145,17 @@ class EventWriter:
     def _write_scalars(
         self, waiting: dict[tuple[int, str], list[float]], file: _EventFile
     ) -> dict[int, dict[str, float]]:
-        written: dict[int, dict[str, float]] = collections.defaultdict(dict)
+        means: dict[int, dict[str, float]] = collections.defaultdict(dict)
         for (step, tag), values in sorted(waiting.items()):
-            file.add_scalar(step, tag, mean := sum(values) / len(values))
-            written[step][tag_in_run(self._part, tag)] = float(mean)
+            means[step][tag] = float(sum(values) / len(values))
+        for step, scalars in means.items():
+            file.add_scalars(step, scalars)
         waiting.clear()
         file.flush()
-        return written
+        return {
+            step: {tag_in_run(self._part, tag): mean for tag, mean in scalars.items()}
+            for step, scalars in means.items()
+        }
 
     def close(self) -> None:
         self._file.close()

@@ -162,8 +162,9 @@ class ReplayBuffer:
 
     def window_starts(self) -> Tensor:
         """Positions for `gather` whose windows train on each step in the buffer once."""
-        rows = torch.arange(self.oldest, self.count, self.window.num_trained).unsqueeze(1)
-        return (rows * self.num_environments + torch.arange(self.num_environments)).flatten()
+        rows = np.arange(self.oldest, self.count, self.window.num_trained)[:, None]
+        starts = rows * self.num_environments + np.arange(self.num_environments)
+        return torch.from_numpy(starts.reshape(-1))
 
     def gather(self, starts: Tensor) -> Experience:
         """The windows at `starts`. A start of -1 is padding, and has no valid step."""

@@ -115,8 +115,8 @@ def test_whole_buffer_windows_train_on_each_step_once(
 def test_an_epochs_last_batch_is_filled_with_distinct_steps_that_do_not_count(rules, num_distinct):
     buffer = filled([5], 2, 5, Window(1, bootstraps=False))
     with _rules.following(rules):
-        epochs = Epochs(buffer, 8, Stream(0))
-    assert next(epochs.epochs(1)) == (2, 10)
+        epochs = Epochs(buffer, 8, 1, Stream(0))
+    assert next(epochs.shuffled()) == (2, 10)
     first, last = epochs.read(again=False), epochs.read(again=False)
     assert not last.valid[:, 2:].any()
     assert trained_steps(first) + trained_steps(last) == real_steps(range(5), 2)

@@ -71,8 +71,8 @@ def test_curves_leave_out_what_a_resume_took_back_its_break_and_a_cut_off_point(
             file = events._EventFile(Path("events"), first)
             for step in steps:
                 now += 10
-                file.add_scalar(step, "loss", first + step)
-                file.add_scalar(step, "other", 0)
+                file.add_scalars(step, {"loss": first + step})
+                file.add_scalars(step, {"other": 0})
         file.close()
     file._path.write_bytes(file._path.read_bytes()[:-60])
     (curve,) = read_curves(Path("events"), ["loss"]).values()

@@ -107,8 +107,7 @@ class Ranking:
         # Without an experiment's summary, TensorBoard takes the columns from all settings.
         for summary in protos.hparams(self._values(result), metrics)[1:]:
             file.add(0, summary)
-        for tag, value in metrics.items():
-            file.add_scalar(0, tag, value)
+        file.add_scalars(0, metrics)
         file.close()
 
     def _values(self, result: Result) -> dict[str, Any]:
