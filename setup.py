@@ -10,6 +10,6 @@ setup(
         "alf_like.examples": ["*.gin"],
         "alf_like._capture.cpu": ["*.cpp", "*.h"],
         "alf_like._capture.cpu.rules": ["*.h"],
-        "alf_like.trainers._stages": ["*.cpp"],
+        "alf_like._runtime.loops": ["*.cpp"],
     },
 )

@@ -73,6 +73,7 @@ class Graph:
     Attributes:
         watch: The Python state that it has used.
         repeating: Once it is compiled, its program if that can run without Python.
+        entry: Then, the addresses of that program's `repeat` in C++ and of its memory.
     """
 
     def __init__(
@@ -176,14 +177,22 @@ class Graph:
         return self._run is not None
 
     def compile(self) -> None:
-        self._draws, self.repeating = self._trace.draws, None
+        self._draws = self._trace.draws
+        self.repeating: cpu.Program | None = None
         if cuda.gpu_of(self._trace) is not None:
             self._run = cuda.Replayed(loops.unrolled(self._trace)).__call__
             return
         program = cpu.Program(self._trace, self._stream)
         self._run = program.__call__  # Python calls a method faster than an object.
         self._draws = [] if program.draws else self._draws
-        self.repeating = program if program.repeats else None
+        if program.repeats:
+            self.repeating, self.entry = program, np.array(program.entry, np.int64)
+            self.entry_address = self.entry.ctypes.data
+
+    @property
+    def needs_python(self) -> bool:
+        """For a run, as things are now."""
+        return self.repeating is None or bool(self._items and summary.should_record_summaries())
 
     def run_first(self, data: Nest) -> None:
         """As `run`, but a `GraphFault` leaves all as it was, for eager code to try."""

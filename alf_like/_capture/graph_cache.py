@@ -13,7 +13,7 @@ from typing import Any
 import optree
 from torch import Tensor, nn
 
-from alf_like._capture.cpu import GraphFault, Program
+from alf_like._capture.cpu import GraphFault
 from alf_like._capture.graph import Graph
 from alf_like._capture.guard.places import Binding, Place
 from alf_like._capture.guard.python_state import Snapshot
@@ -98,10 +98,10 @@ class GraphCache:
             f"in {self._name}, {fault}. TrainerConfig.compile = False shows the line."
         )
 
-    def native(self, key: Hashable) -> Program | None:
+    def native(self, key: Hashable) -> Graph | None:
         """For C++ that is about to call it, until Python runs again. `note_calls` must follow."""
-        graph = self._about_to_run(key)
-        return graph and graph.repeating
+        graph = self._graphs.get(key)
+        return None if graph is None or graph.needs_python else self._about_to_run(key)
 
     def note_calls(self, key: Hashable, count: int, fault: int) -> None:
         """Those of all graphs. The last, of `key`, may have given the number of a fault."""

@@ -12,6 +12,7 @@ from alf_like._capture.step import Captured, CaptureMode
 from alf_like._config.settings import by_algorithm
 from alf_like._runtime.actor import Actor
 from alf_like._runtime.agent import Agent
+from alf_like._runtime.loops.gymnasium_unroll import GymnasiumUnroll, is_suitable
 from alf_like.algorithms.base import Algorithm
 from alf_like.core._streams import Stream
 from alf_like.core._table import Rows
@@ -94,6 +95,10 @@ class Rollout:
             self._in_torch = _ActingAndStepping(agent, actor, environment, self.latest, first_id)
         step: Any = self._in_torch or (lambda *_: actor.act(algorithm.rollout_step))
         self.acting = Captured("acting", step, agent, stream, mode)
+        self._shortcut = None
+        if mode.enabled and is_suitable(environment):
+            parts = self.acting, actor, self.environment, self.latest
+            self._shortcut = GymnasiumUnroll(*parts, first_id)
         self.captured = [self.acting]
         self.inexact: list[str] = []
         self._is_cut_off = False
@@ -155,18 +160,24 @@ class Rollout:
         return self._collected(earlier_steps * environment.batch_size + environment.settle())
 
     def _step_by_step(self, act: Callable[[], None], is_random: bool) -> int:
-        actor, step, num_steps = self.actor, self.environment._step, 0
-        for row in self.latest._table.bytes[self._history : -1]:
+        actor, unroll, row, num_steps = self.actor, self.latest, 0, 0
+        while row < unroll.length:
+            if self._shortcut is not None and not (is_random or self._is_cut_off):
+                num_rows, steps = self._shortcut.run(row)
+                row, num_steps = row + num_rows, num_steps + steps
+                if num_rows:
+                    continue
             act()
             if is_random:
                 with self._stream:
                     actor.randomize_action()
-            row[...] = actor.row
+            unroll._table.bytes[self._history + row] = actor.row
             if self._is_cut_off:
                 self._is_cut_off = False
             else:
-                num_steps += step(actor.action)
+                num_steps += self.environment._step(actor.action)
             self._observe()
+            row += 1
         return num_steps
 
     def state_dict(self) -> dict[str, Any]:

@@ -26,13 +26,27 @@ struct Generator {
     left = SIZE, next = 0;
   }
 
-  uint32 word() {
-    if (--left == 0) refill();
-    uint32 x = words[next++];
+  static uint32 tempered(uint32 x) {
     x ^= x >> 11;
     x ^= x << 7 & 0x9d2c5680;
     x ^= x << 15 & 0xefc60000;
     return x ^ x >> 18;
+  }
+
+  uint32 word() {
+    if (--left == 0) refill();
+    return tempered(words[next++]);
+  }
+
+  // The same for many at once.
+  void take(uint32 *out, long count) {
+    while (count) {
+      *out++ = word();
+      long run = minimum<long>(--count, left - 1);
+      const uint64 *from = words + next;
+      _Pragma("omp simd") for (long n = 0; n < run; n++) out[n] = tempered(from[n]);
+      out += run, count -= run, next += run, left -= run;
+    }
   }
 
   // From [0, 1), with as many random bits as the type has digits.
@@ -58,6 +72,18 @@ template <class T> void draw_exponential(Generator *from, T *out, long size, dou
   for (long n = 0; n < size; n++) out[n] = -1 / rate * log1p_(-from->unit(0.0));
 }
 
+// Dropout needs many of these. Each is `unit(0.0) < chance`, compared as whole numbers.
+template <class T> void draw_bernoulli(Generator *from, T *out, long size, double chance) {
+  int64 bound = __builtin_ceil(chance * 0x1p53);
+  uint32 pairs[2 * 256];
+  for (long first = 0; first < size; first += 256) {
+    long count = minimum<long>(256, size - first);
+    from->take(pairs, 2 * count);
+    _Pragma("omp simd") for (long n = 0; n < count; n++)
+      out[first + n] = int32((int64(pairs[2 * n] & 0x1fffff) << 32 | pairs[2 * n + 1]) < bound);
+  }
+}
+
 // The transform of Box and Muller makes two normal numbers from two uniform ones.
 constexpr double TURN = 6.283185307179586;
 
@@ -69,7 +95,8 @@ template <class T> void make_16_normal(T *x, T mean, T deviation) {
   }
 }
 
-template <class T> void draw_normal(Generator *from, T *out, long size, double mean, double deviation) {
+template <class T>
+void draw_normal(Generator *from, T *out, long size, double mean, double deviation) {
   if (size >= 16) {
     draw_uniform<T>(from, out, size, 0, 1);
     for (long n = 0; n + 16 <= size; n += 16) make_16_normal<T>(out + n, mean, deviation);

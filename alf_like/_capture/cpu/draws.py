@@ -8,8 +8,11 @@ from alf_like._capture.cpu.statements import Routine, literal
 from alf_like._capture.trace import Draw, View
 from alf_like.core._streams import Stream
 
-_FLOATS = (torch.float32, torch.float64)
-_TYPES = {"uniform": _FLOATS, "normal": _FLOATS, "exponential": _FLOATS, "random": (torch.int64,)}
+_TYPES: dict[str, tuple[torch.dtype, ...]] = {
+    **dict.fromkeys(("uniform", "normal", "exponential"), (torch.float32, torch.float64)),
+    "bernoulli": (torch.float32, torch.float64, torch.bool),
+    "random": (torch.int64,),
+}
 _WIDEST_RANGE = 2**28  # For a wider one, torch takes two words.
 
 
@@ -27,7 +30,8 @@ def routines(draws: Sequence[Draw], stream: Stream) -> list[Routine]:
 
     def routine(draw: Draw) -> Routine:
         noise = View.lasting(draw.noise)
-        arguments = ", ".join(literal(value, noise.dtype) for value in draw.arguments)
+        dtype = torch.float64 if draw.kind == "bernoulli" else noise.dtype
+        arguments = ", ".join(literal(value, dtype) for value in draw.arguments)
         body = f"draw_{draw.kind}((Generator *)p0, p1, {noise.numel}, {arguments});"
         return Routine(body, [state, noise], [state], [state, noise], "draws.h")
 

@@ -32,6 +32,19 @@ int count(int, unsigned long table, void *, void *) {{
   return 0;
 }}
 }}"""
+_COMPARER = """extern "C" int are_same(long *table) {
+  for (long n = 0; n < table[0]; n++)
+    if (*(long *)table[1 + 2 * n] != table[2 + 2 * n]) return 0;
+  return 1;
+}"""
+
+
+@functools.cache
+def _comparer() -> Any:
+    try:
+        return ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.c_void_p)(("are_same", load(_COMPARER)))
+    except (OSError, RuntimeError):  # A GPU needs no C++ compiler.
+        return None
 
 
 def _reader(addresses: Iterable[int]) -> Callable[[], Any]:
@@ -70,10 +83,12 @@ class Stamps:
     ) -> None:
         self._targets = tables, cells, objects
         self.read: Callable[[], np.ndarray] = self._ask_each
+        self.addresses: list[int] | None = None
         if version_of := _version_finder():
             contents = (id(cell) + _HEAD for cell in cells)
             classes = (id(each) + _HEAD - _WORD for each in objects)
-            self.read = _reader([*map(version_of, tables), *contents, *classes])
+            self.addresses = [*map(version_of, tables), *contents, *classes]
+            self.read = _reader(self.addresses)
 
     def _ask_each(self) -> np.ndarray:
         tables, cells, objects = self._targets
@@ -117,10 +132,29 @@ class TensorStamps:
     def __init__(self, tensors: Sequence[Tensor]) -> None:
         self._kept = tensors, [tensor.untyped_storage() for tensor in tensors]
         rows = [[at + n for (at, _), n in zip(_fields(t), _offsets())] for t in tensors]
-        self._outer = _reader(sorted({address for row in rows for address in row[:2]}))
-        self._inner = _reader(sorted({address for row in rows for address in row[2:]}))
+        outer = sorted({address for row in rows for address in row[:2]})
+        inner = sorted({address for row in rows for address in row[2:]})
+        self._outer, self._inner, self.addresses = _reader(outer), _reader(inner), outer + inner
         self._old = self._outer().tobytes(), self._inner().tobytes()
 
     def hold(self) -> bool:
         # The inner words may have been freed, unless the outer ones are as they were.
         return self._outer().tobytes() == self._old[0] and self._inner().tobytes() == self._old[1]
+
+
+class AllStamps:
+    """`hold()` is a quicker sign that both kinds are as they were. Without C++, it is false."""
+
+    def __init__(self, tensors: TensorStamps, stamps: Stamps) -> None:
+        # It stops at the first word that differs, so it reads no inner one that has been freed.
+        addresses = [*tensors.addresses, *(stamps.addresses or ())]
+        pairs = np.stack([np.array(addresses, np.int64), _reader(addresses)()], 1)
+        table = np.append(len(pairs), pairs)
+        self._expected = table[2 + 2 * len(tensors.addresses) :: 2]
+        self.hold: Callable[[], Any] = bool
+        if stamps.addresses is not None and (compare := _comparer()):
+            self.hold = functools.partial(compare, table.ctypes.data_as(ctypes.c_void_p))
+
+    def expect(self, stamps: np.ndarray) -> None:
+        """What `Stamps.read` gives now."""
+        self._expected[:] = stamps[: len(self._expected)]

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from alf_like._capture.guard import places
 from alf_like._capture.guard.places import Place
-from alf_like._capture.guard.stamps import Stamps, TensorStamps, touched
+from alf_like._capture.guard.stamps import AllStamps, Stamps, TensorStamps, touched
 from alf_like.ops import _torch_private
 
 _REQUIRES_GRAD = operator.attrgetter("requires_grad")
@@ -82,19 +82,21 @@ class Watch:
         self._tables = [place.target for place in self._busy for _ in place.keys or ()]
         self._keys = [key for place in self._busy for key in place.keys or ()]
         self._trained = [t for t in tensors if t.requires_grad or type(t) is not Tensor]
-        self._read_stamps = Stamps(tables, self._cells, objects).read
-        self._has_same_tensors = TensorStamps(tensors).hold
+        self._stamps, self._tensors = Stamps(tables, self._cells, objects), TensorStamps(tensors)
+        self._all = AllStamps(self._tensors, self._stamps)
         self._has_same_modes = _torch_private.GlobalStateGuard().check
         self._old_pointers = self._pointers()
         self._take_stamps()
 
     def _take_stamps(self) -> None:
-        self._old_stamps = self._read_stamps().tobytes()
+        self._all.expect(stamps := self._stamps.read())
+        self._old_stamps = stamps.tobytes()
         self._in_cells = gc.get_referents(*self._cells)  # So that no other gets their addresses.
 
     def _pointers(self) -> list[Any]:
         pointers = list(map(_REQUIRES_GRAD, self._trained))
-        pointers += map(contextvars.ContextVar.get, self._variables, _MISSING)
+        if self._variables:
+            pointers += map(contextvars.ContextVar.get, self._variables, _MISSING)
         if self._tables:
             pointers += map(dict.get, self._tables, self._keys, _MISSING)
         if self._holders:
@@ -102,15 +104,16 @@ class Watch:
         return pointers
 
     def changed(self) -> list[Place]:
+        is_untouched = self._all.hold()
         if not (
             self._has_same_modes()
-            and self._has_same_tensors()
+            and (is_untouched or self._tensors.hold())
             and all(map(operator.is_, self._pointers(), self._old_pointers))
         ):
             if not (changed := _changed(self.places)):
                 self._sort()
             return changed
-        if (stamps := self._read_stamps().tobytes()) == self._old_stamps:
+        if is_untouched or (stamps := self._stamps.read().tobytes()) == self._old_stamps:
             return self._others and _changed(self._others)
         # Most often that is by an attribute which the step does not use.
         suspects = [self._stamped[n] for n in touched(self._old_stamps, stamps)]

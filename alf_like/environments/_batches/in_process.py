@@ -21,10 +21,10 @@ class InProcessEnvironment(BatchedEnvironment):
         self._ids = ids
         self._arrays = self._table.arrays
         self._arrays.env_id[:] = ids
-        # Lists are fastest one row at a time. A batch that steps all at once makes them arrays.
-        self._has_ended: Any = [False] * len(ids)
-        self._returns: Any = [0.0] * len(ids)
-        self._lengths: Any = [0] * len(ids)
+        # Memoryviews are fastest one row at a time. A batch that steps all at once keeps arrays.
+        totals = (np.zeros(len(ids), dtype) for dtype in (bool, float, np.int64))
+        kept: list[Any] = [array if batch else array.data for array in totals]
+        self._has_ended, self._returns, self._lengths = kept
         self._extras: list[dict[str, float]] = [{} for _ in ids]
         observations = Observations(interface, self._arrays.observation, self._place, batch)
         self._write_observation, self._check_observations = observations.write, observations.check

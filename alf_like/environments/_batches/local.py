@@ -17,11 +17,15 @@ from alf_like.environments._observations import Observations
 from alf_like.environments._saving.resumable import CannotRestore, Replayed, Resumable
 from alf_like.environments._spaces import Interface
 
-_USUAL_REWARDS = frozenset([int, np.int64, np.float32, np.float64])
+USUAL_REWARDS = frozenset([int, np.int64, np.float32, np.float64])
 
 
 class LocalEnvironment(InProcessEnvironment):
-    """Environments `ids` of a run. Each is seeded by its id, so where it runs changes nothing."""
+    """Environments `ids` of a run. Each is seeded by its id, so where it runs changes nothing.
+
+    Attributes:
+        steps: The function that steps each. `note_step` takes what it returns.
+    """
 
     def __init__(
         self, make: Callable[[], Any], ids: range, seed: int, info_keys: tuple[str, ...]
@@ -34,6 +38,7 @@ class LocalEnvironment(InProcessEnvironment):
                     Interface.of(env, info_keys)
                 self._resumables.append(Resumable(env, derive_seed(seed, "environment", env_id)))
             super().__init__(Interface.of(self._resumables[0].env, info_keys), ids)
+            self.steps = [resumable.step for resumable in self._resumables]
             self._convert_actions = self._interface.action_converter()
             self._has_vector_reward = bool(self._interface.reward_shape)
             # A memoryview stores one number in half the time that an array takes.
@@ -44,54 +49,55 @@ class LocalEnvironment(InProcessEnvironment):
 
     def _reset(self, seeds: Sequence[int | None]) -> None:
         for row, seed in enumerate(seeds):
-            self._reset_row(row, seed)
+            self.reset_row(row, seed)
         self._check_observations()
 
-    def _reset_row(self, row: int, seed: int | None = None) -> None:
+    def reset_row(self, row: int, seed: int | None = None) -> None:
         observation, info = self._resumables[row].reset(seed)
         self._start_episode(row)
         self._write_observation(row, observation)
         self._note_info(row, info or {})
 
     def _step(self, actions: np.ndarray) -> int:
-        resumables, has_ended, lengths = self._resumables, self._has_ended, self._lengths
-        has_info_keys = self._interface.info_keys
         self._arrays.prev_action[...] = actions
         num_steps = 0
         for row, action in enumerate(self._convert_actions(actions)):
-            if has_ended[row]:
-                self._reset_row(row)
+            if self._has_ended[row]:
+                self.reset_row(row)
                 continue
             try:
-                observation, reward, terminated, truncated, info = resumables[row].step(action)
+                self.note_step(row, self.steps[row](action))
             except Exception as error:
                 name_wrong_api(error, "step")
                 raise
             num_steps += 1
-            lengths[row] = length = lengths[row] + 1
-            if self._has_vector_reward:
-                reward = self._checked_reward(row, reward)
-                if not np.abs(reward).max() < LARGEST_REWARD:
-                    raise self._non_finite_reward(row, reward)
-                self._returns[row] += float(reward.sum())
-            else:
-                if (kind := type(reward)) is not float:
-                    is_usual = kind in _USUAL_REWARDS
-                    reward = float(reward) if is_usual else self._checked_reward(row, reward)
-                if not abs(reward) < LARGEST_REWARD:
-                    raise self._non_finite_reward(row, reward)
-                self._returns[row] += reward
-            self._rewards[row] = reward
-            self._write_observation(row, observation)
-            if info or has_info_keys:
-                self._note_info(row, info)
-            # The step type and the discount are written only when they change.
-            if terminated or truncated:
-                self._end_episode(row, terminated)
-            elif length == 1:
-                self._arrays.step_type[row] = StepType.MID
         self._check_observations()
         return num_steps
+
+    def note_step(self, row: int, result: Any) -> None:
+        observation, reward, terminated, truncated, info = result
+        self._lengths[row] = length = self._lengths[row] + 1
+        if self._has_vector_reward:
+            reward = self._checked_reward(row, reward)
+            if not np.abs(reward).max() < LARGEST_REWARD:
+                raise self._non_finite_reward(row, reward)
+            self._returns[row] += float(reward.sum())
+        else:
+            if (kind := type(reward)) is not float:
+                is_usual = kind in USUAL_REWARDS
+                reward = float(reward) if is_usual else self._checked_reward(row, reward)
+            if not abs(reward) < LARGEST_REWARD:
+                raise self._non_finite_reward(row, reward)
+            self._returns[row] += reward
+        self._rewards[row] = reward
+        self._write_observation(row, observation)
+        if info or self._interface.info_keys:
+            self._note_info(row, info)
+        # The step type and the discount are written only when they change.
+        if terminated or truncated:
+            self._end_episode(row, terminated)
+        elif length == 1:
+            self._arrays.step_type[row] = StepType.MID
 
     def _checked_reward(self, row: int, reward: Any) -> Any:
         """A float, or an array of the shape of the `reward_space`."""
@@ -131,6 +137,7 @@ class LocalEnvironment(InProcessEnvironment):
             except CannotRestore as problem:
                 problems.append(f"environment {self._ids[row]} starts a new episode: {problem}")
                 self._cut_off(row)
+            self.steps[row] = resumable.step
         return problems
 
     def _verify(self, row: int, replayed: Replayed) -> None:

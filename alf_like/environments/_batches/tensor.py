@@ -51,8 +51,6 @@ class TensorBatch(InProcessEnvironment):
         super().__init__(interface, range(size), type(env).__name__)
         self._values = TensorValues(interface, size, type(env).__name__)
         self._now = self._table.tensors
-        self._has_ended = np.zeros(size, bool)
-        self._returns, self._lengths = np.zeros(size), np.zeros(size, np.int64)
         self._totals = list(map(torch.from_numpy, (self._has_ended, self._returns, self._lengths)))
         names = ["SuccessRate", *(name for key in info_keys for name in (key, f"{key}_sum"))]
         self._reported = {

@@ -49,8 +49,6 @@ class VectorEnvironment(InProcessEnvironment):
             interface = Interface.of_spaces(*spaces, (), info_keys, max_episode_steps)
             size = env.num_envs
             super().__init__(interface, range(size), "the vector environment")
-            self._has_ended = np.zeros(size, bool)
-            self._returns, self._lengths = np.zeros(size), np.zeros(size, int)
             self._convert_actions = interface.batch_action_converter()
             self._takes_tensors = bool(env.metadata.get("torch"))
             self._window = _window(self, env.metadata) if has_window else None

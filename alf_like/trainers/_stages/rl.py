@@ -18,6 +18,7 @@ from alf_like._runtime.agent import Agent
 from alf_like._runtime.collector import Collector, Source, episode_tags
 from alf_like._runtime.demonstration_steps import demonstration_steps
 from alf_like._runtime.learner import BatchSource
+from alf_like._runtime.loops.iterations import iteration_loop
 from alf_like._runtime.prioritized import PrioritySettings
 from alf_like._runtime.replay import Replay, attach_sampler
 from alf_like._runtime.replay_batches import ReplayBatches
@@ -42,7 +43,6 @@ from alf_like.trainers._evaluation.episodes import (
 from alf_like.trainers._evaluation.match import game_tags, match_for
 from alf_like.trainers._session import Session
 from alf_like.trainers._stages.games import turns_check
-from alf_like.trainers._stages.iterations import iteration_loop
 from alf_like.trainers._stages.stage import Hooks, Stage, build_agent, build_learner, capture_mode
 from alf_like.trainers.phase import Phase
 

@@ -11,6 +11,7 @@ from alf_like._config.settings import part_of
 from alf_like._distributed.learner import DataParallelLearner
 from alf_like._runtime.agent import Agent
 from alf_like._runtime.learner import Learner, LearnerSettings
+from alf_like._runtime.loops.iterations import IterationLoop
 from alf_like._runtime.modes import warn_of_resting_models
 from alf_like._runtime.precision import check_bfloat16
 from alf_like._storage.saver import Saver
@@ -20,7 +21,6 @@ from alf_like.core.errors import ConfigError
 from alf_like.data.samples import DataFormat
 from alf_like.environments._spaces import Interface
 from alf_like.trainers._session import Session
-from alf_like.trainers._stages.iterations import IterationLoop
 from alf_like.trainers.initial_weights import InitialWeights
 from alf_like.trainers.phase import Phase
 

@@ -9,12 +9,12 @@ import optree
 import torch
 from torch import Tensor, nn
 
-from alf_like._runtime.actor import where_rows
 from alf_like._runtime.agent import Agent
 from alf_like.core.errors import ConfigError
 from alf_like.core.nest import Nest, flatten, flatten_with_names, map_structure
 from alf_like.core.time_step import StepType, TimeStep
 from alf_like.environments._spaces import Leaf
+from alf_like.ops.masking import _where_rows
 from alf_like.workflow._export.function import Function, needed, traced
 
 
@@ -67,7 +67,7 @@ class _Policy(nn.Module):
             steps = map_structure(lambda *leaves: torch.cat(leaves), earlier, steps)
         seen = map_structure(lambda leaf: leaf[0], self.transformers(steps))
         state = map_structure(
-            lambda start, carried: where_rows(now.is_first(), start, carried),
+            lambda start, carried: _where_rows(now.is_first(), start, carried),
             self._initial,
             memory["recurrent"],
         )

@@ -29,6 +29,7 @@ def many_draws():
         *(torch.randn(size) for size in (1, 15, 3, 16, 37)),
         *(torch.randn(20, dtype=torch.float64), torch.normal(2.0, 3.0, (18,))),
         *(torch.randint(-4, 9, (11,)), torch.empty(7).exponential_(2.0)),
+        *(torch.dropout(torch.ones(size), 0.3, True) for size in (3, 1001)),
     ]
 
 

@@ -1,10 +1,5 @@
 // What `OffPolicyAlgorithm.train_iter` does, again and again. `iterations.py` declares `Plan`.
 
-struct Graph {
-  long (*repeat)(char **memory, long times, const char *goes_on, char *kept);
-  char **memory;
-};
-
 // `Rollout.fill`'s last row, and then `ReplayBuffer.add`.
 static void store(Plan &p) {
   long size = p.row_bytes, *cursor = p.cursor;  // The buffer's `first`, `end` and `num_starts`.

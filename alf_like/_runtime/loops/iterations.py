@@ -4,20 +4,16 @@
 which of its iterations were made here.
 """
 
-import ctypes
 import dataclasses
-import functools
 import time
-from importlib import resources
-from typing import Any
 
 import numpy as np
 import torch
 
-from alf_like._capture.cpu.library import load
 from alf_like._capture.graph import most_at_once
 from alf_like._runtime.collector import Collector
 from alf_like._runtime.learner import Learner
+from alf_like._runtime.loops.plan import Plan, address
 from alf_like._runtime.replay import Replay
 from alf_like._runtime.replay_batches import ReplayBatches
 from alf_like._runtime.rollout import Rollout
@@ -33,26 +29,6 @@ _METHODS = (
 )
 _USUAL = {name: getattr(OffPolicyAlgorithm, name) for name in _METHODS.split()}
 _LONGEST_CYCLE = 16  # Of updates, after which all optimizers' periods start again.
-
-
-@functools.cache
-def _function(fields: str) -> Any:
-    body = resources.files(__package__).joinpath("iterations.cpp").read_text(encoding="utf-8")
-    function = load(f"struct Plan {{ {fields} }};\n{body}").run
-    function.argtypes, function.restype = [ctypes.c_long] * 9, ctypes.c_long
-    return function
-
-
-def _field(name: str, value: Any) -> tuple[str, int]:
-    """Its declaration in C++, and its word. An array or a tensor gives its address."""
-    if isinstance(value, int):
-        return f"long {name};", value
-    array = np.asarray(value)
-    return f"{'long' if array.dtype == np.int64 else 'char'} *{name};", array.ctypes.data
-
-
-def _address(array: np.ndarray[Any, Any]) -> int:
-    return array.__array_interface__["data"][0]
 
 
 def iteration_loop(
@@ -109,8 +85,7 @@ class IterationLoop:
             "updates_per_iteration": self.replay.settings.num_updates_per_train_iter,
             "is_finite": self.learner.finite.has_passed,
         }
-        declarations, words = zip(*map(_field, fields, fields.values()))
-        self._declarations, self._plan = " ".join(declarations), np.array(words, np.int64)
+        self._plan = Plan("iterations.cpp", fields, 8)
         self._most = 2
 
     def run(self, count: int, schedules: Schedules) -> int:
@@ -131,9 +106,9 @@ class IterationLoop:
         entries = np.array([graph.entry for graph in graphs if graph], np.int64)
         done = np.zeros(3, np.int64)
         learner.note_stream()
-        fault = _function(self._declarations)(
-            *(_address(self._plan), count, _address(entries), _address(entries[1:]), len(variants)),
-            *(_address(targets), len(targets), _address(values), _address(done)),
+        fault = self._plan.run(
+            *(count, address(entries), address(entries[1:]), len(variants)),
+            *(address(targets), len(targets), address(values), address(done)),
         )
         iterations, updates, steps = done.tolist()
         self.progress.iteration += iterations

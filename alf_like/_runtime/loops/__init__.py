@@ -1,0 +1,1 @@
+"""Loops in C++ around compiled graphs. Each is a shortcut: Python gives the same bits, slower."""
