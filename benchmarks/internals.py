@@ -45,17 +45,19 @@ def wrap_parts(wrap):
     and gives "environment", "acting", "replay" or "update".
     """
     from alf_like._capture.step import Captured
+    from alf_like._runtime.loops.gymnasium_unroll import GymnasiumUnroll
     from alf_like._runtime.replay import Replay
-    from alf_like.environments import BatchedEnvironment
+    from alf_like.environments._batches.local import LocalEnvironment
 
-    construct, parts = BatchedEnvironment.__init__, {"acting": "acting", "the update": "update"}
+    construct, parts = LocalEnvironment.__init__, {"acting": "acting", "the update": "update"}
 
-    # Each kind of batch has its own `_step`. With evaluation off, the only batch is for training.
+    # With evaluation off, the only batch is for training.
     def construct_wrapped(batch, *arguments, **options):
         construct(batch, *arguments, **options)
-        batch._step = wrap(batch._step, lambda _: "environment")
+        batch.steps[:] = (wrap(step, lambda _: "environment") for step in batch.steps)
 
-    BatchedEnvironment.__init__ = construct_wrapped
+    LocalEnvironment.__init__ = construct_wrapped
+    GymnasiumUnroll.run = wrap(GymnasiumUnroll.run, lambda _: "acting")
     Replay.add = wrap(Replay.add, lambda _: "replay")
     Captured.run_some = wrap(Captured.run_some, lambda step: parts.get(step._name, "replay"))
 

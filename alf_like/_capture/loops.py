@@ -36,7 +36,8 @@ def is_end(statement: Any) -> bool:
 
 def stretches(statements: Sequence[Any]) -> Iterator[tuple[Call | None, list[Any], Call | None]]:
     """Cuts them at the marks. Each piece comes between its two marks, or two Nones."""
-    begin, piece = None, []
+    begin: Call | None = None
+    piece: list[Any] = []
     for each in statements:
         if loop_begun_by(each):
             if begin is not None:

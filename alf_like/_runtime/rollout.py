@@ -97,8 +97,7 @@ class Rollout:
         self.acting = Captured("acting", step, agent, stream, mode)
         self._shortcut = None
         if mode.enabled and is_suitable(environment):
-            parts = self.acting, actor, self.environment, self.latest
-            self._shortcut = GymnasiumUnroll(*parts, first_id)
+            self._shortcut = GymnasiumUnroll(self.acting, actor, environment, self.latest, first_id)
         self.captured = [self.acting]
         self.inexact: list[str] = []
         self._is_cut_off = False

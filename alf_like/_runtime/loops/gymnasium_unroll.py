@@ -3,6 +3,7 @@
 import ctypes
 import sys
 from ctypes import py_object
+from typing import TypeGuard
 
 import numpy as np
 
@@ -30,7 +31,7 @@ def _is_real(leaf: object) -> bool:
     return leaf.dtype in ("float32", "float64") and leaf.low.ndim > 0 and leaf.low.size > 0
 
 
-def is_suitable(environment: BatchedEnvironment) -> bool:
+def is_suitable(environment: BatchedEnvironment) -> TypeGuard[LocalEnvironment]:
     """With images or nested values, the time goes elsewhere."""
     interface, action = environment._interface, environment._interface.action_space
     return (

@@ -197,7 +197,7 @@ class TensorBatch(InProcessEnvironment):
 
     @property
     def num_about_to_restart(self) -> int:
-        return np.count_nonzero(self._has_ended)
+        return int(np.count_nonzero(self._has_ended))
 
     def end_episodes(self) -> None:
         """The next step starts new ones, and these do not count."""

@@ -80,7 +80,8 @@ class TensorValues:
                 f"{self._name}.step gave {count}. It must give (state, reward, terminated), and "
                 "may add a dictionary of info. The platform keeps the time limit."
             )
-        state, reward, terminated, info = (*result, {})[:4]
+        parts: list[Any] = [*result, {}]
+        state, reward, terminated, info = parts[:4]
         is_alike = optree.tree_structure(state) == optree.tree_structure(like)
         if not is_alike or _layout(state) != _layout(like):
             raise TrainingError(
