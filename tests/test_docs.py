@@ -81,6 +81,17 @@ def test_the_script_on_a_page_learns(page):
     assert script["run"].eval["Metrics/AverageReturn"] > (-5.1 if "Corridor" in script else 195)
 
 
+@pytest.mark.slow
+def test_the_tensor_environment_on_its_page_learns():
+    exec(blocks("extending/tensor_environment.md")[0], script := {"__name__": "__main__"})
+    assert script["run"].eval["Metrics/AverageReturn"] > -3
+
+
+def test_the_scan_on_its_page_runs():
+    exec(blocks("extending/compiling.md")[0], script := {})
+    assert script["outputs"][-1].equal(script["last_state"])
+
+
 def test_the_tutorials_files_work():
     environment, gin, _, search, _, _, use = blocks("start/tutorial.md")
     for name, text in {
