@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from alf_like.core._configurable import configurable
+from alf_like.core._tracing import is_traced
 from alf_like.core.checks import Fraction, NonNegative, Positive
 from alf_like.core.errors import ConfigError
 from alf_like.core.hyperparameter import ScheduledWeight
@@ -57,6 +58,10 @@ class _Adaptive(Optimizer):
         )
         mean = state["mean"].lerp(gradient, 1 - self.betas[0])
         square = state["square"].lerp(gradient * gradient, 1 - self.betas[1])
+        if is_traced() and mean.dtype == torch.float32:
+            # Without a gradient they decay to denormal numbers, on which processors are slow.
+            tiny = torch.finfo(mean.dtype).tiny
+            mean, square = (x.masked_fill(x.abs() < tiny, 0) for x in (mean, square))
         return {"count": count, "mean": mean, "square": square}, first, second
 
     def _adam(self, parameters: Tensor, gradient: Tensor, state: _State) -> tuple[Tensor, _State]:

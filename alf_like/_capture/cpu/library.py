@@ -17,14 +17,18 @@ import secrets
 import shutil
 import subprocess
 import tempfile
+from collections.abc import Iterator
 from importlib import resources
 from pathlib import Path
+
+import filelock
 
 from alf_like._process.signals import blocking_signals
 
 _log = logging.getLogger(__name__)
 
 MAX_CACHE_BYTES = 100_000_000
+_SECONDS_TO_WAIT = 30  # For another run that builds the same library. It may have been suspended.
 _OWN_FILE = re.compile(r"[0-9a-f]{32}-[0-9a-f]{32}\.(so|part)")
 _PROCESSOR = {
     **dict.fromkeys(("arm64", "aarch64"), ("-mcpu=native",)),
@@ -96,12 +100,26 @@ def load(source: str, fuses_multiply_add: bool = False) -> ctypes.CDLL:
         options.append("-fno-tree-pre")  # It turns some comparisons into what GCC cannot vectorise.
     key = _digest(repr((source, _FLAGS, options, _target(compiler), platform.libc_ver())).encode())
     if (content := _cached(key)) is None:
-        with tempfile.TemporaryDirectory() as scratch:
-            built = Path(scratch) / f"{key}.so"
-            _run(compiler, source, *options, "-shared", "-o", str(built))
-            content = built.read_bytes()
-        _store(key, content)
+        with _one_at_a_time(key):
+            if (content := _cached(key)) is None:
+                with tempfile.TemporaryDirectory() as scratch:
+                    built = Path(scratch) / f"{key}.so"
+                    _run(compiler, source, *options, "-shared", "-o", str(built))
+                    content = built.read_bytes()
+                _store(key, content)
     return _opened(content)
+
+
+@contextlib.contextmanager
+def _one_at_a_time(key: str) -> Iterator[None]:
+    """Runs that start together need the same library. One builds it, and the others wait."""
+    with contextlib.ExitStack() as release:
+        with contextlib.suppress(OSError):  # Without the lock, each builds its own.
+            cache_folder().mkdir(mode=0o700, parents=True, exist_ok=True)
+            path = cache_folder() / f"{key}.lock"
+            release.enter_context(filelock.FileLock(path, timeout=_SECONDS_TO_WAIT))
+            release.callback(path.unlink, missing_ok=True)
+        yield
 
 
 @functools.cache
