@@ -42,7 +42,7 @@ def obstacle() -> str | None:
 
 def _check() -> None:
     _require(not _torch_private.missing, f"it lacks {', '.join(_torch_private.missing)}")
-    with Stream(0), torch.enable_grad(), torch.autocast("cpu", enabled=False):
+    with torch.inference_mode(False), Stream(0), torch.autocast("cpu", enabled=False):
         _check_trace()
         _check_refusals()
         _check_guard()

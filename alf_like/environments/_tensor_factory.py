@@ -4,6 +4,7 @@ import contextlib
 import functools
 import importlib
 import inspect
+import numbers
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -11,7 +12,7 @@ import gymnasium
 
 from alf_like._config import gin_session
 from alf_like.core import _rules
-from alf_like.core.errors import ConfigError
+from alf_like.core.errors import ConfigError, _suggest
 from alf_like.environments._factory import (
     CannotRender,
     EnvironmentFactory,
@@ -73,9 +74,9 @@ def tensor_factory(
 
 def _keeps_to_gymnasium() -> bool:
     """A twin has only some of its original's attributes, and earlier runs began without twins."""
-    return (
-        gin_session.where_bound("TrainerConfig.env_attributes") is not None or _rules.version() < 4
-    )
+    bindings = gin_session.current_configuration().bindings
+    has_attributes = any(b.key == "TrainerConfig.env_attributes" and b.value for b in bindings)
+    return has_attributes or _rules.version() < 4
 
 
 def _own(env_name: str | Callable[..., Any], is_sure: bool) -> Callable[..., Any] | None:
@@ -85,10 +86,17 @@ def _own(env_name: str | Callable[..., Any], is_sure: bool) -> Callable[..., Any
         module, _, name = env_name.rpartition(":")
         if not module or import_registrar(env_name) in gymnasium.registry:
             return None
-        found = getattr(importlib.import_module(module), name, None)
-    kind = getattr(found, "func", found)
-    is_tensor = inspect.isclass(kind) and issubclass(kind, TensorEnvironment)
+        members = vars(importlib.import_module(module))
+        tensors = [key for key, member in members.items() if _is_tensor_class(member)]
+        if name not in members and (advice := _suggest(name, tensors)):
+            raise ConfigError(f"the module '{module}' has no '{name}'.{advice}", _ENV_NAME)
+        found = members.get(name)
+    is_tensor = _is_tensor_class(getattr(found, "func", found))
     return found if is_tensor or (is_sure and callable(found)) else None
+
+
+def _is_tensor_class(kind: object) -> bool:
+    return inspect.isclass(kind) and issubclass(kind, TensorEnvironment)
 
 
 def _built(make: Callable[..., Any], limit: int | None, arguments: dict[str, Any]) -> Any:
@@ -108,13 +116,11 @@ def _built(make: Callable[..., Any], limit: int | None, arguments: dict[str, Any
     for space in ("observation_space", "action_space"):
         if not isinstance(getattr(env, space, None), gymnasium.Space):
             raise ConfigError(f"{name} needs an `{space}` from gymnasium.spaces.", _ENV_NAME)
-    if limit is not None:
-        env.max_episode_steps = limit or None
-    if not isinstance(steps := env.max_episode_steps, int | None) or (
-        steps is not None and steps < 1
-    ):
+    steps = env.max_episode_steps if limit is None else limit or None
+    if steps is not None and not (isinstance(steps, numbers.Integral) and steps > 0):
         raise ConfigError(
             f"{name}.max_episode_steps must be a whole number above 0, or None, not {steps!r}.",
             _ENV_NAME,
         )
+    env.max_episode_steps = steps and int(steps)
     return env

@@ -1,7 +1,7 @@
 """`scan`, a loop over time that is traced and compiled once, however long it is."""
 
 import contextlib
-import gc
+import itertools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -12,6 +12,7 @@ from torch import Tensor
 from alf_like.core._tracing import NeedsUnrolling, may_loop, setting
 from alf_like.core.nest import Nest, flatten, map_structure
 from alf_like.ops import _torch_private
+from alf_like.ops._scan_reach import Reach
 
 _SHORTEST_LOOP = 8
 
@@ -79,17 +80,16 @@ class _Loop:
 
     def run(self, step: Step) -> tuple[Nest, Nest]:
         carried = [leaf.detach().clone() for leaf in self._state]
-        first_node, enclosed = _torch_private.next_node_number(), _enclosed_by(step)
+        first_node, reach = _torch_private.next_node_number(), Reach(step)
         with self._passes(is_backward=False):
             self._before = [x.clone().requires_grad_(x.is_floating_point()) for x in carried]
             self._rows = [self._row(x).requires_grad_(x.requires_grad) for x in self._inputs]
-            given = self._input_structure.unflatten(self._rows)
-            output, state = step(given, self._state_structure.unflatten(self._before))
+            output, state = self._one_pass(step)
             self._outputs, structure = _tensors_of(output)
             self._after, state_structure = _tensors_of(state)
             layouts = [[(x.shape, x.dtype) for x in some] for some in (carried, self._after)]
             is_alike = state_structure == self._state_structure and layouts[0] == layouts[1]
-            if not is_alike or enclosed != _enclosed_by(step):
+            if not is_alike or reach.has_changed(self._outputs + self._after):
                 raise NeedsUnrolling
             stacked = [STACKED(row.detach(), self._length) for row in self._outputs]
             for steps, row in zip(stacked, self._outputs):
@@ -105,6 +105,18 @@ class _Loop:
         count = len(stacked)
         return structure.unflatten(results[:count]), state_structure.unflatten(results[count:])
 
+    def _one_pass(self, step: Step) -> tuple[Nest, Nest]:
+        """It may not write to its arguments, since they are copies."""
+        versions = [each._version for each in self._before + self._rows]
+        given = self._input_structure.unflatten(self._rows)
+        try:
+            results = step(given, self._state_structure.unflatten(self._before))
+        except RuntimeError:  # If the error is the step's own, it comes again.
+            raise NeedsUnrolling from None
+        if versions != [each._version for each in self._before + self._rows]:
+            raise NeedsUnrolling
+        return results
+
     def follows_gradients(self) -> list[bool]:
         """For each of the results."""
         return [each.requires_grad for each in self._outputs + self._after]
@@ -115,10 +127,10 @@ class _Loop:
         pairs = zip(self._state, of_state)
         carried = [torch.zeros_like(x) if grad is None else grad.clone() for x, grad in pairs]
         totals = [torch.zeros_like(x) for x in self._inputs + self._weights]
-        sources = self._before + self._rows + self._weights
+        sources, matters = self._before + self._rows + self._weights, self._mattering(given)
         with self._passes(is_backward=True):
             rows = [None if grad is None else self._row(grad) for grad in of_outputs]
-            grads = rows + [each.clone() for each in carried]
+            grads = rows + [x.clone() if flag else None for x, flag in zip(carried, matters)]
             found = _gradients(self._outputs + self._after, grads, sources)
             for slot, grad in zip(carried, found):
                 slot.zero_() if grad is None else slot.copy_(grad)
@@ -126,6 +138,16 @@ class _Loop:
                 if grad is not None:
                     self._write_row(total, grad) if number < len(self._rows) else total.add_(grad)
         return [None if grad is None else total for total, grad in zip(carried + totals, found)]
+
+    def _mattering(self, given: Sequence[Tensor | None]) -> list[bool]:
+        """Which parts of the state have a gradient in some pass. Zeros could turn into NaN."""
+        results = [x for x, grad in zip(self._outputs + self._after, given) if grad is not None]
+        flags = [grad is not None for grad in given[len(self._outputs) :]]
+        for _ in self._before:
+            reached = {*map(id, _leaves_under(results, 0))}
+            flags = [flag or id(before) in reached for flag, before in zip(flags, self._before)]
+            results += itertools.compress(self._after, flags)
+        return flags
 
 
 class _Differentiated(torch.autograd.Function):
@@ -151,14 +173,6 @@ def _tensors_of(nest: Nest) -> tuple[list[Tensor], Any]:
     if not all(isinstance(leaf, Tensor) for leaf in leaves):
         raise NeedsUnrolling
     return leaves, structure
-
-
-def _enclosed_by(step: Step) -> list[Any]:
-    """It differs once `step` has counted its calls, or collected something, in a closure."""
-    values = gc.get_referents(*getattr(step, "__closure__", None) or ())
-    values.append(getattr(getattr(step, "__self__", step), "__dict__", None))
-    parts = (optree.tree_leaves(value) for value in values)
-    return [leaf if isinstance(leaf, int | float) else id(leaf) for some in parts for leaf in some]
 
 
 def _leaves_under(results: list[Tensor], first_node: int) -> list[Tensor]:

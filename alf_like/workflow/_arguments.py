@@ -15,6 +15,7 @@ from alf_like._config.python import configuration_of
 from alf_like._config.statements import Configuration, references
 from alf_like.core.errors import ConfigError, _suggest
 from alf_like.data.sources.datasets import torch_dataset
+from alf_like.environments import TensorEnvironment
 from alf_like.trainers._from_python import environment_values
 
 _OWNERS = ("TrainerConfig", "create_environment")
@@ -69,9 +70,10 @@ def _environment(env: Any) -> Any:
     is_registered = isinstance(inner, gymnasium.Env) and inner.spec is not None
     name = type(inner).__name__ if isinstance(inner, gymnasium.Env) else "MyEnv"
     call = f"gymnasium.make({inner.spec.id!r})" if is_registered else f"{name}(...)"
+    given = type(env).__name__ if isinstance(env, TensorEnvironment) else f"lambda: {call}"
     raise ConfigError(
         f"`env` takes an id, a class or a function, not a built {type(env).__name__}: the run "
-        f"makes several environments of its own. Write env=lambda: {call}."
+        f"makes several environments of its own. Write env={given}."
     )
 
 

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -16,6 +17,7 @@ from alf_like.core.time_step import StepType
 from alf_like.environments._observations import Observations
 from alf_like.workflow._arguments import from_arguments
 from alf_like.workflow._loading import Loaded, loaded_run
+from alf_like.workflow._scores import best_seed_folder
 
 
 class Policy:
@@ -51,6 +53,16 @@ class Policy:
     def _decide(self, *_: object) -> None:
         self._actor.act(self.algorithm.predict_step)
 
+    def _act(self) -> None:
+        if self._actor.bytes.is_inference():  # Loaded in inference mode, it cannot leave that.
+            return self._decide()
+        try:
+            with torch.inference_mode(False):  # So one graph serves callers in every mode.
+                self._acting()
+        except TrainingError as error:
+            error.add_note("For a loaded policy, pass compile=False to load_policy.")
+            raise
+
     def _place(self, row: int) -> str:
         return f"the caller, at step {self._num_steps} of the episode,"
 
@@ -67,7 +79,7 @@ class Policy:
         """The greedy action, for `env.step`. `reward` is for algorithms that look at it."""
         self._observe(observation, reward)
         with self._bindings(), summary._recording_to(None):
-            self._acting()
+            self._act()
         self._table.arrays.step_type[0] = StepType.MID
         self._num_steps += 1
         self._table.arrays.prev_action[:] = self._actor.action
@@ -95,10 +107,12 @@ def load_policy(
 ) -> Policy:
     """The policy of a run, at its `"latest"` or `"best"` checkpoint, or at an iteration.
 
+    Of the folder of `train --seeds`, it is the best seed's.
     After its first 50 actions it is compiled, unless the run or `settings` have `compile=False`.
     If the run has parts that cannot be imported, pass them as you did to `train`: the `algorithm`,
     or the `data_transformer_ctor` among the `settings`.
     """
     given = from_arguments(algorithm, None, None, settings)
+    root_dir = best_seed_folder(Path(root_dir).expanduser()) or root_dir
     with loaded_run(root_dir, checkpoint, given=given) as loaded:
         return Policy(loaded)

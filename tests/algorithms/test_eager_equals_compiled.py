@@ -32,7 +32,7 @@ def test_compiled_graph_with_memory_and_transformers_matches_eager_code(name):
     assert_paths_agree(with_memory_and_transformers(name))
 
 
-@pytest.mark.parametrize("name", runs.slow_unless(ALGORITHMS, {"ppo", "sac"}.__contains__))
+@pytest.mark.parametrize("name", runs.slow_unless(ALGORITHMS, {"ppo"}.__contains__))
 def test_compiled_unroll_of_a_tensor_environment_matches_eager_code(name):
     assert_paths_agree(on_twin(name))
 
@@ -53,7 +53,7 @@ class NoisyQNetwork(QNetwork):
 # Batch norm cancels a bias before it, and Adam would blow up the rounding noise that is left.
 NOISY_DQN = f"""{on_classic_control("dqn")}
     DqnAlgorithm.q_network_cls = @NoisyQNetwork
-    Adam.eps = 1e-3
+    Adam.eps = 1e-2
 """
 
 

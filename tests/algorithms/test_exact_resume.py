@@ -21,7 +21,7 @@ def test_compiled_algorithm_resumes_exactly(name):
     assert_algorithm_resumes_exactly(name, True)
 
 
-@pytest.mark.parametrize("name", slow_unless(ALGORITHMS, {"ppo", "sac"}.__contains__))
+@pytest.mark.parametrize("name", slow_unless(ALGORITHMS, {"ppo", "dqn"}.__contains__))
 @pytest.mark.parametrize("compiles", [False, True])
 def test_run_on_a_tensor_environment_resumes_exactly(name, compiles):
     assert_resumes_exactly(on_twin(name), compile=compiles)

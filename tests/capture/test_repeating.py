@@ -1,6 +1,10 @@
 """Compiled loops: a step that repeats, the draws within it, and `ops.scan`."""
 
+import functools
+import types
+
 import pytest
+import runs
 import torch
 from torch import nn
 
@@ -155,6 +159,30 @@ class Cells(nn.Module):
 
         return step
 
+    def iterating(self):
+        numbers = iter(range(1000))
+        return lambda x, state: self.plain()(x * next(numbers), state)
+
+    def remembering(self):
+        def step(memory, x, state):
+            memory.last, earlier = x, memory.last
+            return self.plain()(x + earlier, state)
+
+        return functools.partial(step, types.SimpleNamespace(last=0))
+
+    def adding_in_place(self):
+        total = torch.zeros(4, 3)
+        return lambda x, state: self.plain()(total.add_(x).clone(), state)
+
+    def writing_its_state(self):
+        def step(x, state):
+            first = state[0] * 1
+            with torch.no_grad():
+                state[1].mul_(0.5)
+            return first + x, (first + state[1].detach(), x + 0)
+
+        return step
+
     def nested(self):
         def step(x, state):
             _, state = ops.scan(self.plain(), state, x.expand(8, 4, 3))
@@ -192,9 +220,13 @@ def has_loop(call):
 
 LOOPS = ["plain", "swapping", "normalizing", "calling_torch"]
 COPIES = ["drawing", "with_earlier_result", "counting", "collecting"]
+COPIES += ["iterating", "remembering", "adding_in_place", "writing_its_state"]
+SLOW = {"nested", "calling_torch", "collecting", "iterating", "with_earlier_result"}
 
 
-@pytest.mark.parametrize("kind", [*LOOPS, *COPIES, pytest.param("nested", marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    "kind", runs.slow_unless([*LOOPS, *COPIES, "nested"], lambda kind: kind not in SLOW)
+)
 def test_a_scan_gives_the_values_and_gradients_of_a_plain_loop(kind):
     (expected, _), (found, call) = (results_of(kind, compiles) for compiles in (False, True))
     torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-4)
@@ -212,6 +244,25 @@ def test_a_scan_is_traced_once_whatever_its_length():
     (_, short), (found, long) = (results_of("plain", True, length) for length in (9, 300))
     assert len(graph_of(short)._trace.calls) == len(graph_of(long)._trace.calls)
     torch.testing.assert_close(found, results_of("plain", False, 300)[0], rtol=1e-3, atol=1e-3)
+
+
+def test_state_that_the_loss_does_not_use_gets_no_gradient():
+    weight, spare, found = (
+        torch.ones(3).requires_grad_(),
+        torch.ones(3).requires_grad_(),
+        torch.zeros(4),
+    )
+
+    def one_pass(x, state):  # The root of 0 has no finite gradient.
+        return x * state[0], (state[0] * weight, (state[0] * 0 * spare).sqrt())
+
+    def step():
+        outputs, _ = ops.scan(one_pass, (torch.ones(3), torch.zeros(3)), torch.ones(9, 3))
+        gradient, unused = torch.autograd.grad(outputs.sum(), [weight, spare], allow_unused=True)
+        found[:3], found[3] = gradient, unused is None
+
+    (call := captured(step))()
+    assert has_loop(call) and found.tolist() == [36, 36, 36, 1]
 
 
 def test_an_eager_scan_is_a_running_sum():

@@ -161,6 +161,11 @@ def test_a_bad_value_gets_the_error_of_any_environment(part, value, compiles, me
         )
 
 
+def keeping_a_goal(self, size):
+    self.goal = torch.randn(size, 1)
+    return torch.zeros(size, 1)
+
+
 def step_giving(make):
     return {"step": lambda self, state, action: make(state)}
 
@@ -171,6 +176,7 @@ def step_giving(make):
         ({"reset": lambda self, size: np.zeros((size, 1))}, r"reset\(2\) gave ndarray"),
         ({"reset": lambda self, size: torch.zeros(1)}, "each with 2 rows"),
         ({"observe": lambda self, state: state[:, 0]}, r"array of shape \(2, 1\) there, as Odd"),
+        ({"reset": keeping_a_goal}, "sets the attribute 'goal'.* part of the state"),
         ({"action_space": None}, "needs an `action_space`"),
         ({"max_episode_steps": 0.5}, "max_episode_steps must be a whole number"),
         (step_giving(lambda s: (s, s[:, 0], False, False, {})), "gave 5 values"),
@@ -183,6 +189,13 @@ def step_giving(make):
 def test_a_mistake_is_named(changes, message):
     with pytest.raises((TrainingError, ConfigError), match=message):
         create_environment(type("Odd", (Slider,), changes), 2).step(np.zeros((2, 1)))
+
+
+def test_a_misspelt_class_and_an_instance_get_their_remedies():
+    with pytest.raises(ConfigError, match="Did you mean 'Slider'"):
+        create_environment("tensor_envs:Slidr")
+    with pytest.raises(ConfigError, match=r"Write env=Slider\."):
+        alf_like.train(algorithm=PPOAlgorithm, env=Slider())
 
 
 def test_a_function_needs_the_backend():

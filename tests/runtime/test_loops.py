@@ -1,11 +1,13 @@
 """The loops in C++ around graphs are shortcuts, which change no bit and hide no error."""
 
 from pathlib import Path
+from unittest import mock
 
 import gymnasium
 import numpy as np
 import pytest
 import runs
+import torch
 from gymnasium.spaces import Box, Discrete
 from suite import ALGORITHMS, assert_equal_trees, on_classic_control, train_with_hook
 
@@ -83,6 +85,26 @@ def test_a_callback_has_its_iterations_and_what_it_changes_is_followed(monkeypat
     with pytest.raises(TrainingError, match="is nan, at update 301 in iteration 101"):
         train_with_hook("run", off_policy("dqn"), actions, num_iterations=200, compile=True)
     assert seen == [25, 50, 75, 100] and sum(counts) > 80
+
+
+@alf_like.configurable
+class AddingUp(DqnAlgorithm):
+    def __init__(self, observation_spec, action_spec):
+        super().__init__(observation_spec, action_spec)
+        self.register_buffer("total", torch.zeros(()))
+
+    def after_update(self):
+        self.total += self.progress.iteration if hasattr(self, "progress") else 0
+
+
+@pytest.mark.slow
+def test_an_update_that_reads_the_counters_never_gets_old_ones():
+    text = f"{off_policy('dqn')}TrainerConfig.algorithm_ctor = @AddingUp"
+    actions = {"start": lambda t: setattr(t.algorithm, "progress", t.progress)}
+    with mock.patch("suite.Hook.interval", 1000, create=True):
+        train_with_hook("run", text, actions, num_iterations=400, compile="'auto'")
+    assert "Compiling the update" in runs.log("run")
+    assert runs.saved("run")["weights"]["total"] == 3 * sum(range(400))
 
 
 def test_an_algorithm_with_its_own_iteration_keeps_it(monkeypatch):

@@ -51,11 +51,12 @@ class Drifting(Slider):
     """It keeps state of its own, outside the state that it is given."""
 
     def __init__(self, in_python):
-        self.drift = 0.0 if in_python else torch.zeros(())
+        self.settings = torch.zeros(2)
+        self.drift = 0.0 if in_python else self.settings[1]
 
     def step(self, state, action):
         self.drift += 0.01
-        return super().step(state + self.drift, action)
+        return super().step(state + self.drift + self.settings.sum(), action)
 
 
 class Steady(alf_like.TensorEnvironment):

@@ -32,11 +32,12 @@ def interrupted_at(update, event=signal.SIGTERM):
     run = Learner.step
 
     def then_interrupt(learner, *arguments):
-        run(learner, *arguments)
+        done = run(learner, *arguments)
         if learner._progress.updates == update:
             outcome = event() if callable(event) else signal.raise_signal(event)
             if isinstance(outcome, BaseException):
                 raise outcome
+        return done
 
     with mock.patch.object(Learner, "step", then_interrupt):
         yield

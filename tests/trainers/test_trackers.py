@@ -104,8 +104,9 @@ def test_a_record_that_is_half_written_is_read_once_it_is_whole():
     follower = ScalarFollower(Path("run"))
     points = follower.take(3, 1000)
     file.write_bytes(whole)
-    (last,) = follower.take(3, 1000)
-    found = ((p.tag, p.env_steps or p.step, p.value) for p in [*points, last])
+    last = follower.take(3, 1000)
+    assert {point.step for point in last} == {3}
+    found = ((p.tag, p.env_steps or p.step, p.value) for p in [*points, *last])
     assert curves_of(found) == in_tensorboard("run")
 
 

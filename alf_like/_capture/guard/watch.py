@@ -59,6 +59,7 @@ class Watch:
         self.places.append(_TorchModes(None, "torch's default type, autocast or grad mode"))
         for place in self.places:
             place.mark()
+        self._holding = {id(p.target) for p in self.places if type(p) is not places.Class}
         self._busy: set[Place] = set()
         self._touches: collections.Counter[Place] = collections.Counter()
         self._sort()
@@ -129,6 +130,10 @@ class Watch:
         if busy := {place for place in often if _has_few_steady_entries(place)}:
             self._busy |= busy
             self._sort()
+
+    def watches(self, target: Any) -> bool:
+        """Whether the step has used an entry of a dictionary, or a slot of an object."""
+        return id(target) in self._holding
 
     def sees_any(self, others: Iterable[Place]) -> Place | None:
         """One of those that has changed in an entry which is watched here too."""

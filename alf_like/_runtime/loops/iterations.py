@@ -97,6 +97,9 @@ class IterationLoop:
         graphs = [acting.graphs.native(None), *map(learner.update.graphs.native, variants)]
         if not all(graphs) or not (acting.is_compiled and learner.update.is_compiled):
             return 0
+        counters = vars(self.progress), buffer  # They stand still in here.
+        if any(graph and graph.watch.watches(each) for graph in graphs for each in counters):
+            return 0
         count, start = min(count, self._most), time.perf_counter()
         tensors = schedules.tensors()
         if any(tensor.dtype != torch.float32 for tensor in tensors):

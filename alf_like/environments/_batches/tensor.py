@@ -115,7 +115,9 @@ class TensorBatch(InProcessEnvironment):
     def advance(self, action: Tensor) -> None:
         """Write the next time steps into the table. An episode that has ended starts anew."""
         values, is_new = self._values, self._totals[0].clone()
+        attributes = dict(vars(self._env))
         fresh, restarts = self._fresh(self.batch_size), is_new.to(self._device)
+        values.check_reset_keeps_nothing(attributes, vars(self._env))
 
         def unless_new(state: Nest) -> Nest:
             return map_structure(lambda a, b: _where_rows(restarts, a, b), fresh, state)

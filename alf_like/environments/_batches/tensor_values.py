@@ -72,6 +72,15 @@ class TensorValues:
             )
         return state
 
+    def check_reset_keeps_nothing(self, before: dict[str, Any], after: dict[str, Any]) -> None:
+        for name, value in after.items():
+            if isinstance(value, Tensor) and value is not before.get(name):
+                raise TrainingError(
+                    f"{self._name}.reset sets the attribute '{name}'. It runs on every step, for "
+                    "the episodes that have ended, so it would change the others too. Return the "
+                    "tensor as a part of the state."
+                )
+
     def stepped(self, result: Any, like: Nest) -> tuple[Nest, Tensor, Tensor, dict[str, Tensor]]:
         """The state, and on the CPU the reward, `terminated` and what is read of the info."""
         if not isinstance(result, tuple) or len(result) not in (3, 4):

@@ -144,6 +144,15 @@ def _overlapping_arrays(attributes: dict[str, Any]) -> set[str]:
     return overlapping
 
 
+def _tensors_that_share(attributes: dict[str, Any]) -> set[str]:
+    """A view, and the tensor that it is of. They are restored in place, so that they stay so."""
+    tensors = {name: value for name, value in attributes.items() if is_tensor(value)}
+    views = [t for t in tensors.values() if t._base is not None and 0 not in t.stride()]
+    own = [view for view in views if any(view._base is tensor for tensor in tensors.values())]
+    ids = {id(each) for view in own for each in (view, view._base)}
+    return {name for name, tensor in tensors.items() if id(tensor) in ids}
+
+
 def _find_links(
     value: Any,
     state: dict[str, Any] | None,
@@ -213,11 +222,14 @@ def _restore_state(
 ) -> None:
     """`restored` has what is already filled, by id: two names for it may have parted since."""
     attributes = vars(holder)
+    shared = _tensors_that_share(attributes)
     for name, saved in state["values"].items():
         # Decoding shares tensors, and the environment may change its own in place.
         present, value = attributes.get(name), decode(copy.deepcopy(saved), "cuda")
         if id(present) not in restored and _refill(present, value):
             restored[id(present)] = present
+        elif name in shared and is_tensor(value) and attributes[name].shape == value.shape:
+            attributes[name].detach().copy_(value)
         elif is_tensor(present) and is_tensor(value):  # Checkpoints load onto the CPU.
             attributes[name] = value.to(attributes[name].device)
         else:
