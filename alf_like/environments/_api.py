@@ -1,9 +1,12 @@
-"""Names the mistake when an environment's `reset` or `step` is not as Gymnasium has it."""
+"""Calls to Gymnasium's API: names the mistake when `reset` or `step` is not as it should be."""
 
 import numbers
 import re
 import traceback
 from typing import Any
+
+import gymnasium
+from gymnasium.wrappers import OrderEnforcing, PassiveEnvChecker
 
 from alf_like.core.errors import TrainingError
 
@@ -58,3 +61,12 @@ def name_wrong_api(error: Exception, method: str) -> None:
         if f".{method}(" in (last.line or ""):  # A wrapper of the user's.
             where = f"{last.filename}, line {last.lineno}"
             raise _wrong(method, f"is unpacked wrongly in {where} ({cause})") from None
+
+
+def skip_spent_checks(env: Any) -> None:
+    """Two wrappers of `gymnasium.make` check only the first steps, and then just cost time."""
+    while isinstance(env, gymnasium.Wrapper):
+        outer, env = env, env.env
+        is_pair = (type(outer), type(env)) == (OrderEnforcing, PassiveEnvChecker)
+        if is_pair and env.checked_step and getattr(env, "checked_data_reuse", True):
+            outer.step = env.env.step  # type: ignore[method-assign]

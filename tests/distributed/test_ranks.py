@@ -16,6 +16,7 @@ from suite import (
     kill,
     on_classic_control,
     on_toy,
+    on_twin,
     terminate,
     train_with_hook,
     with_memory_and_transformers,
@@ -126,6 +127,7 @@ RESUMED = {
     "sac": (on_classic_control("sac"), True),
     "graph_sac": (GRAPH_SAC + WARM_START + "GraphSacAlgorithm.replay = 'episodes'", False),
     "frozen_phase": (PHASES, False),
+    "sac_on_a_twin": (on_twin("sac"), True),
 }
 
 

@@ -1,5 +1,8 @@
 """The loops in C++ around graphs are shortcuts, which change no bit and hide no error."""
 
+import os
+import signal
+import threading
 from pathlib import Path
 from unittest import mock
 
@@ -105,6 +108,21 @@ def test_an_update_that_reads_the_counters_never_gets_old_ones():
         train_with_hook("run", text, actions, num_iterations=400, compile="'auto'")
     assert "Compiling the update" in runs.log("run")
     assert runs.saved("run")["weights"]["total"] == 3 * sum(range(400))
+
+
+def test_a_signal_is_answered_within_a_long_quiet_stretch(monkeypatch):
+    counts = counting(monkeypatch, IterationLoop)
+    timer = threading.Timer(0.3, os.kill, (os.getpid(), signal.SIGTERM))
+    monkeypatch.setattr("suite.Hook.interval", 30, raising=False)
+
+    def go_quiet(trainer):
+        trainer._callbacks[0].interval = 10**9
+        timer.start()
+
+    settings = {"num_iterations": 10**9, "summary_interval": 10**9, "compile": True}
+    with pytest.raises(SystemExit):
+        train_with_hook("run", off_policy("dqn"), {30: go_quiet}, **settings)
+    assert runs.status("run")["checkpoint_iteration"] >= sum(counts) > 30
 
 
 def test_an_algorithm_with_its_own_iteration_keeps_it(monkeypatch):

@@ -8,7 +8,7 @@ import numpy as np
 
 from alf_like.core._plain import decode, encode
 from alf_like.core._streams import derive_seed
-from alf_like.environments._api import checked_reset
+from alf_like.environments._api import checked_reset, skip_spent_checks
 from alf_like.environments._saving.attributes import copy_layers, restore_layers
 
 MAX_REPLAYED_STEPS = 100_000
@@ -72,6 +72,7 @@ class Resumable:
         """Start an episode. One with a given `seed` is for evaluation, and is never saved."""
         first, self._first = self._first, None
         self._actions = []
+        skip_spent_checks(self.env)
         if seed is not None:
             return self._reset_with(seed)
         self._num_episodes += 1
