@@ -1,10 +1,11 @@
 """A whole training in rejax, on gymnax's port of the environment.
 
 The two sides share the rate, discounts, clipping, entropy bonus and weight of the value loss.
-Neither clips gradients. These differ:
+These differ:
 
 - Its layers start from LeCun's normal distribution, and ours orthogonal.
-- It clips the value loss too, and takes a time limit for a true ending.
+- It clips the value loss, and we clip the gradient's norm.
+- It takes a time limit for a true ending.
 - It keeps the log-probabilities and values from acting, and ours computes them in one batch.
 """
 
