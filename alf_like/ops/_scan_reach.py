@@ -1,17 +1,18 @@
 """What the `step` of a scan could use to tell one pass from another."""
 
 import gc
+import logging
 import operator
 import types
 from typing import Any
 
 import numpy as np
-from torch import Tensor
+from torch import Tensor, nn
 
 from alf_like.core._tracing import NeedsUnrolling
 
 _MOST_OBJECTS = 100_000
-_NOT_OPENED = (type, types.ModuleType, types.CodeType, Tensor)
+_NOT_OPENED = (type, types.ModuleType, types.CodeType, Tensor, logging.Logger)
 
 
 def _parts_of(value: Any) -> list[Any]:
@@ -20,7 +21,10 @@ def _parts_of(value: Any) -> list[Any]:
         return [value.__closure__, value.__defaults__, value.__kwdefaults__, vars(value), *named]
     if hasattr(type(value), "__next__"):  # An iterator moves out of sight.
         raise NeedsUnrolling
-    return [] if issubclass(type(value), _NOT_OPENED) else gc.get_referents(value)
+    kind = type(value)
+    # An algorithm leads to the whole trainer, from which a step takes no values.
+    is_ours = kind.__module__.startswith("alf_like.") and not issubclass(kind, nn.Module | tuple)
+    return [] if is_ours or issubclass(kind, _NOT_OPENED) else gc.get_referents(value)
 
 
 class Reach:

@@ -35,6 +35,7 @@ from alf_like.data.samples import DataFormat
 from alf_like.environments._spaces import Interface
 from alf_like.trainers import TrainerConfig
 from alf_like.trainers._from_python import is_of_agent
+from alf_like.workflow._scores import best_seed_folder
 
 _log = logging.getLogger(__name__)
 
@@ -72,6 +73,7 @@ def loaded_run(
     `given` has what the caller knows better than the record.
     """
     root = Path(root_dir).expanduser()
+    root = best_seed_folder(root) or root
     store = CheckpointStore(root)
     if which is None:
         newest = next(store.readable(), None)

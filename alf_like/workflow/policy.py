@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -17,7 +16,6 @@ from alf_like.core.time_step import StepType
 from alf_like.environments._observations import Observations
 from alf_like.workflow._arguments import from_arguments
 from alf_like.workflow._loading import Loaded, loaded_run
-from alf_like.workflow._scores import best_seed_folder
 
 
 class Policy:
@@ -113,6 +111,5 @@ def load_policy(
     or the `data_transformer_ctor` among the `settings`.
     """
     given = from_arguments(algorithm, None, None, settings)
-    root_dir = best_seed_folder(Path(root_dir).expanduser()) or root_dir
     with loaded_run(root_dir, checkpoint, given=given) as loaded:
         return Policy(loaded)

@@ -6,13 +6,16 @@ import types
 import pytest
 import runs
 import torch
+from suite import on_classic_control, train_with_hook
 from torch import nn
 
+import alf_like
 from alf_like import ops, summary
 from alf_like._capture import cpu
 from alf_like._capture.cpu import draws
 from alf_like._capture.step import Captured, CaptureMode
 from alf_like._capture.tracer import trace
+from alf_like.algorithms import DqnAlgorithm
 from alf_like.core._streams import Stream
 
 
@@ -263,6 +266,25 @@ def test_state_that_the_loss_does_not_use_gets_no_gradient():
 
     (call := captured(step))()
     assert has_loop(call) and found.tolist() == [36, 36, 36, 1]
+
+
+@alf_like.configurable
+class Scanning(DqnAlgorithm):
+    def summed(self, reward, total):
+        return total, total + reward
+
+    def train_step(self, batch):
+        sums, _ = ops.scan(self.summed, torch.zeros(()), batch.reward.flatten())
+        summary.scalar("sum", sums[-1])
+        return super().train_step(batch)
+
+
+def test_the_step_of_a_scan_can_be_a_method_of_the_algorithm():
+    found = []
+    actions = {"end": lambda trainer: found.append(has_loop(trainer._parts.learner.update))}
+    text = f"{on_classic_control('dqn')}TrainerConfig.algorithm_ctor = @Scanning"
+    train_with_hook("run", text, actions, num_iterations=1, compile=True)
+    assert found == [True]
 
 
 def test_an_eager_scan_is_a_running_sum():

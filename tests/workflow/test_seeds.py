@@ -12,7 +12,9 @@ import runs
 from hypothesis import given
 from hypothesis import strategies as st
 from ranks import assert_all_end
+from suite import assert_equal_trees
 
+import alf_like
 from alf_like import ConfigError
 from alf_like.workflow._sweep import seeds
 from alf_like.workflow._sweep.space import read_seeds, seeds_text
@@ -101,6 +103,8 @@ def test_seeds_that_are_killed_and_added_to_have_the_bits_of_a_run_alone(capsys)
     assert f"Best seed: {best} " in result.stdout
     assert json.loads(runs.call("play", f"--root_dir={ROOT}"))["checkpoint_iteration"] == 40
     assert f"best score, in {ROOT}/seed_{best}." in capsys.readouterr().err
+    loaded = (alf_like.load_policy(root).algorithm for root in (ROOT, f"{ROOT}/seed_{best}"))
+    assert_equal_trees(*(each.state_dict() for each in loaded))
     runs.call("report", f"--root_dir={ROOT}")
     (group,) = csv.DictReader(Path("report.csv").read_text().splitlines())
     assert group["seeds"] == "4"
