@@ -5,7 +5,6 @@ A block lies between the lines `<!-- results: ITEMS -->` and `<!-- end -->`. The
     SUITE        The suite's findings, in words.
     SUITE.TABLE  One of its tables. A table of `other` that has only findings is put as words.
     examples     The table of examples. The page's own first two columns stay.
-    headline     The README's table of speeds beside Stable-Baselines3 and SBX.
     fastest      The README's table of the fastest peer on each workload.
 
 Commas separate items, and each is given with its command and processor. A page shows a figure once,
@@ -14,7 +13,6 @@ processor, since they differ so much between makers.
 """
 
 import dataclasses
-import decimal
 import re
 import textwrap
 from pathlib import Path
@@ -29,13 +27,8 @@ BLOCK = re.compile(r"(?ms)^(<!-- results: ([^\n]+?) -->\n)(.*?)^(?=<!-- end -->)
 WIDTH = 100
 MOST_IN_A_PARAGRAPH = 2  # Findings. More are put as a list.
 ON_EVERY_PROCESSOR = "speed.training"
-HEADLINE_COLUMNS = {
-    "`ppo`": "PPO",
-    "`dqn`": "DQN",
-    "`sac_small`": "SAC, small",
-    "`sac_large`": "SAC, large",
-}
-HEADLINE_ROWS = {"Compiled / SB3": "Stable-Baselines3", "Compiled / SBX": "SBX, its JAX port"}
+SB3_WORKLOADS = ("`ppo`", "`dqn`", "`sac_small`", "`sac_large`")
+SB3_RATIOS = ("Compiled / SB3", "Compiled / SBX")
 
 
 @dataclasses.dataclass
@@ -58,8 +51,6 @@ def filled(text: str) -> str:
 def block(items: str, old: str) -> str:
     if items == "examples":
         return examples(old)
-    if items == "headline":
-        return headline()
     if items == "fastest":
         return fastest()
     pieces = [piece for item in items.split(",") for piece in pieces_of(item.strip())]
@@ -162,10 +153,6 @@ def examples(old: str) -> str:
     return f"{markdown(rows)}\n\nFrom {origin(last['command'], last['processor'])}."
 
 
-def rounded(cell: str) -> str:
-    return str(decimal.Decimal(figures(cell)[0]).quantize(decimal.Decimal("0.1"), "ROUND_HALF_UP"))
-
-
 def fastest() -> str:
     """Its ratios keep both decimals, so that a narrow loss is not rounded to a draw."""
     [races] = pieces_of("whole_loop.races")
@@ -175,8 +162,8 @@ def fastest() -> str:
     ]
     last = store.read("speed")[-1]
     ratios = {row["Figure"]: row for row in last["tables"]["training"]}
-    for workload in HEADLINE_COLUMNS:
-        figure = min(HEADLINE_ROWS, key=lambda figure: number(ratios[figure][workload]))
+    for workload in SB3_WORKLOADS:
+        figure = min(SB3_RATIOS, key=lambda figure: number(ratios[figure][workload]))
         rows.append([workload, "Gymnasium", figure.split()[-1], ratios[figure][workload]])
     header = ["Workload", "Environment", "Fastest peer", "alf_like is this many times as fast"]
     table = Table("fastest", header, ([*row[:-1], figures(row[-1])[0]] for row in rows))
@@ -186,15 +173,3 @@ def fastest() -> str:
         f"{origin(last['command'], last['processor'])}."
     )
     return f"{markdown(table.rows)}\n\n{wrapped(note)}"
-
-
-def headline() -> str:
-    rows = [
-        {"Times as fast as": peer, "On one core of": processor}
-        | {title: rounded(row[workload]) for workload, title in HEADLINE_COLUMNS.items()}
-        for figure, peer in HEADLINE_ROWS.items()
-        for processor, tables in by_processor(store.read("speed")).items()
-        for row in tables["training"]
-        if row["Figure"] == figure
-    ]
-    return markdown(rows)
