@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from alf_like._runtime.learner import Learner, Outcome, Stepping
-from alf_like._runtime.losses import Reduction, total
+from alf_like._runtime.learner import Learner, Stepping
+from alf_like._runtime.losses import Outcome, Reduction, total
 from alf_like._runtime.update_checks import NonFiniteUpdate
 from alf_like.core import _ranks
 from alf_like.core._tracing import is_traced

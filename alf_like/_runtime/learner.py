@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import itertools
 import math
-from collections.abc import Callable, Generator, Hashable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -13,15 +13,16 @@ from torch import Tensor, nn
 from alf_like._capture.step import Captured, CaptureMode
 from alf_like._runtime import update_checks
 from alf_like._runtime.agent import Agent
-from alf_like._runtime.losses import Reduction, followed_losses, mean_extra, total
+from alf_like._runtime.batches import BatchSource
+from alf_like._runtime.losses import Outcome, Reduction, followed_losses, total
 from alf_like._runtime.modes import TrainingMode
 from alf_like._runtime.precision import mixed_precision
+from alf_like._runtime.update_summaries import summarize_gradients, summarize_outcome
 from alf_like.algorithms.base import Algorithm
 from alf_like.core import _ranks, summary
 from alf_like.core._streams import Stream
 from alf_like.core._tracing import is_traced
 from alf_like.core.schedulers import Progress
-from alf_like.core.time_step import LossInfo
 from alf_like.optimizers._assignment import Declaration, assign_parameters
 from alf_like.optimizers._groups import Gradient, Gradients, ParameterGroup
 
@@ -35,38 +36,6 @@ class LearnerSettings:
     debug_summaries: bool = False
     summarize_grads_and_vars: bool = False
     update_counter_every_mini_batch: bool = False
-
-
-class Outcome(NamedTuple):
-    losses: dict[str, Tensor]
-    gradients: Gradients
-    reductions: list[Reduction]  # One for each batch that the losses are means over.
-    in_use: list[Tensor]  # The losses of the optimizers whose turn it is.
-
-
-class Batches(NamedTuple):
-    """For `times` updates in a row. More than one must each find their own batch in `read`."""
-
-    given: Any  # Tensors for `read`, or None.
-    num_samples: int
-    times: int = 1
-
-
-class BatchSource:
-    """Where batches come from: an unroll, replay or samples. All but `batches` is compiled."""
-
-    batches: Callable[..., Generator[Batches]]
-    is_unroll: bool | None = None  # None for supervised samples.
-
-    def read(self, given: Any, again: bool = False) -> Any:
-        """A batch, or a list of batches whose gradients accumulate. `again` asks for the same."""
-        return given
-
-    def reduction(self, info: LossInfo, batch: Any) -> Reduction:
-        raise NotImplementedError
-
-    def note(self, batch: Any, outcome: Outcome, summarize_batch: bool) -> None:
-        """The last part of an update."""
 
 
 class _Variant(NamedTuple):
@@ -183,7 +152,7 @@ class Learner:
         if not self.finite.passed:
             raise self._non_finite(outcome, batch)
         if reductions and summary.should_record_summaries():
-            self._summarize(outcome)
+            summarize_outcome(outcome, self._settings.summarize_grads_and_vars)
 
     def _stepping(self, number: int) -> Stepping:
         return tuple(number % group.period == 0 for group in self.groups)
@@ -211,7 +180,7 @@ class Learner:
             variant.source.note(batch, outcome, is_summarized and self._settings.debug_summaries)
             if is_summarized:
                 summary.scalar("loss", total(outcome.losses.values()))
-                self._summarize(outcome)
+                summarize_outcome(outcome, self._settings.summarize_grads_and_vars)
 
     def _outcome(self, variant: _Variant, batch: Any) -> Outcome:
         with torch.enable_grad():
@@ -281,9 +250,7 @@ class Learner:
         gradients = outcome.gradients
         checked = total([*outcome.in_use, *(gradient.norm for _, gradient in gradients)])
         if self._settings.summarize_grads_and_vars and summary.should_record_summaries():
-            for group, gradient in gradients:  # Before they are clipped.
-                for name, part in group.split(gradient.flat).items():
-                    summary.histogram(f"summarize_grads/{name}", part)
+            summarize_gradients(gradients)  # Before they are clipped.
         self.checks.note_turns(itertools.compress(self.groups, stepping), gradients)
         gate = self.finite.gate(checked, is_traced() or self.update.is_compiled)
         if gate is not None or self.finite.passed:
@@ -292,18 +259,6 @@ class Learner:
 
     def _non_finite(self, outcome: Outcome, batch: Any) -> update_checks.NonFiniteUpdate:
         return update_checks.non_finite(outcome.losses, outcome.gradients, batch, self._progress)
-
-    @torch.no_grad()
-    def _summarize(self, outcome: Outcome) -> None:
-        for name, loss in outcome.losses.items():
-            summary.scalar(f"loss/{name}", loss)
-        for name in outcome.reductions[0].info.extra or ():
-            summary.scalar(f"values/{name}", mean_extra(outcome.reductions, name))
-        for group, gradient in outcome.gradients:
-            summary.scalar(f"grad_norm/{group.name}", gradient.norm)
-            if self._settings.summarize_grads_and_vars:
-                for name, parameter in group.parameters.items():
-                    summary.histogram(f"summarize_vars/{name}", parameter)
 
     def state_dict(self) -> dict[str, Any]:
         return {

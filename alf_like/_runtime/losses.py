@@ -3,7 +3,7 @@
 import functools
 import operator
 from collections.abc import Collection, Iterable, Sequence
-from typing import Any
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -11,7 +11,7 @@ from torch import Tensor
 from alf_like.core.errors import ConfigError, _suggest
 from alf_like.core.time_step import LossInfo
 from alf_like.optimizers._assignment import Declaration
-from alf_like.optimizers._groups import ParameterGroup
+from alf_like.optimizers._groups import Gradients, ParameterGroup
 
 
 def total(losses: Iterable[Tensor]) -> Tensor:
@@ -122,13 +122,11 @@ class WindowReduction(Reduction):
         return (value if weight is None else value * weight).sum() / self._count
 
 
-def mean_extra(reductions: Sequence[Reduction], name: str) -> Tensor | None:
-    """A value of `LossInfo.extra`, over the batches of one update."""
-    values: Any = [reduction.extra(name) for reduction in reductions]
-    if len(values) == 1 or values[0] is None:
-        return values[0]
-    counts = [reduction.count for reduction in reductions]
-    return total(map(torch.mul, values, counts)) / total(counts).clamp(min=1)
+class Outcome(NamedTuple):
+    losses: dict[str, Tensor]
+    gradients: Gradients
+    reductions: list[Reduction]  # One for each batch that the losses are means over.
+    in_use: list[Tensor]  # The losses of the optimizers whose turn it is.
 
 
 def followed_losses(

@@ -7,12 +7,22 @@ from typing import Any
 
 from alf_like._process.signals import Requests
 from alf_like._process.startup import permanent_imports
-from alf_like.bin._command import program, quoted
+from alf_like.bin._command import Command, program, quoted
 from alf_like.core.errors import ConfigError
+
+
+def add_seed_flags(command: Command) -> None:
+    examples = "10 (for 0 to 9), 100-109, or a list such as 1,2,5"
+    command.add_string("seeds", None, f"Train a run for each seed: {examples}.")
+    command.add_integer(
+        "max_worker_num", None, "How many seeds train at a time; by default they fill the cores.", 1
+    )
 
 
 def train_seeds(flags: Any, requests: Requests) -> int:
     """Returns the exit code."""
+    if flags.seeds is None:
+        raise ConfigError("--max_worker_num is for several seeds. Add --seeds, or leave it out.")
     from alf_like.workflow._sweep.pool import Launcher, launching
     from alf_like.workflow._sweep.space import read_seeds
 

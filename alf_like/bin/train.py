@@ -6,20 +6,14 @@ import sys
 from alf_like._process.signals import HANDLED_SIGNALS, handling_signals
 from alf_like._process.startup import permanent_imports
 from alf_like.bin._command import Command
-from alf_like.bin._seeds import train_seeds
-from alf_like.core.errors import ConfigError
+from alf_like.bin._seeds import add_seed_flags, train_seeds
 
 _COMMAND = Command("train", __doc__)
 _COMMAND.add_gin_flags()
 _COMMAND.add_string("root_dir", None, "The run's folder; by default runs/<last gin file>.")
 _COMMAND.add_bool("check", False, "Only build the run, try one tiny iteration and describe it.")
 _COMMAND.add_integer("nproc", 1, "How many data-parallel ranks train on this machine.")
-_COMMAND.add_string(
-    "seeds", None, "Train a run for each seed: 10 (for 0 to 9), 100-109, or a list such as 1,2,5."
-)
-_COMMAND.add_integer(
-    "max_worker_num", None, "How many seeds train at a time; by default they fill the cores.", 1
-)
+add_seed_flags(_COMMAND)
 
 _EXIT_TRY_AGAIN = 75
 
@@ -29,12 +23,8 @@ def main(arguments: list[str] | None = None) -> None:
     for number in HANDLED_SIGNALS:
         signal.signal(number, signal.SIG_IGN)
     with handling_signals() as requests, _COMMAND.running(arguments) as flags:
-        if flags.seeds is not None:
+        if flags.seeds is not None or flags.max_worker_num:
             sys.exit(train_seeds(flags, requests))
-        if flags.max_worker_num:
-            raise ConfigError(
-                "--max_worker_num is for several seeds. Add --seeds, or leave it out."
-            )
         with permanent_imports():
             from alf_like._distributed.group import launched_rank
             from alf_like.bin._closing import print_closing

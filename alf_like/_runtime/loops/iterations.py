@@ -11,11 +11,11 @@ import numpy as np
 import torch
 
 from alf_like._capture.graph import most_at_once
+from alf_like._runtime.batches.replay import ReplayBatches
 from alf_like._runtime.collector import Collector
 from alf_like._runtime.learner import Learner
 from alf_like._runtime.loops.plan import Plan, address
 from alf_like._runtime.replay import Replay
-from alf_like._runtime.replay_batches import ReplayBatches
 from alf_like._runtime.rollout import Rollout
 from alf_like._runtime.schedules import Schedules
 from alf_like.algorithms.base import Algorithm, OffPolicyAlgorithm

@@ -15,16 +15,16 @@ from alf_like._config.settings import part_of
 from alf_like._distributed.actors.rollouts import ActorSettings, RemoteRollouts, is_remote
 from alf_like._distributed.actors.worker import Recipe
 from alf_like._runtime.agent import Agent
+from alf_like._runtime.batches import BatchSource
+from alf_like._runtime.batches.replay import ReplayBatches
+from alf_like._runtime.batches.unroll import UnrollBatches, observing_step
 from alf_like._runtime.collector import Collector, Source, episode_tags
 from alf_like._runtime.demonstration_steps import demonstration_steps
-from alf_like._runtime.learner import BatchSource
 from alf_like._runtime.loops.iterations import iteration_loop
 from alf_like._runtime.prioritized import PrioritySettings
 from alf_like._runtime.replay import Replay, attach_sampler
-from alf_like._runtime.replay_batches import ReplayBatches
 from alf_like._runtime.replay_settings import ReplaySettings, replay_length, replay_window
 from alf_like._runtime.rollout import Rollout, RolloutSettings
-from alf_like._runtime.unroll_batches import UnrollBatches, observing_step
 from alf_like._storage.saver import Saver
 from alf_like.algorithms._protocols import Attachments
 from alf_like.algorithms.base import OffPolicyAlgorithm, OnPolicyAlgorithm

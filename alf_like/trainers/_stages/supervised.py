@@ -10,8 +10,8 @@ from alf_like._capture.guard.python_state import leaving_no_trace
 from alf_like._capture.step import CaptureMode
 from alf_like._distributed.learner import DataParallelLearner
 from alf_like._runtime.agent import Agent
+from alf_like._runtime.batches.samples import SampleBatches
 from alf_like._runtime.inference import prepared_batch
-from alf_like._runtime.sample_batches import SampleBatches
 from alf_like.algorithms.supervised import SupervisedAlgorithm
 from alf_like.core._streams import Stream, derive_seed
 from alf_like.core.batch import Batch

@@ -6,10 +6,10 @@ from typing import Any
 import torch
 
 from alf_like._runtime.agent import Agent
-from alf_like._runtime.learner import Batches, BatchSource, Outcome
-from alf_like._runtime.losses import WindowReduction
+from alf_like._runtime.batches import Batches, BatchSource
+from alf_like._runtime.losses import Outcome, WindowReduction
 from alf_like._runtime.replay import Replay
-from alf_like._runtime.unroll_batches import summarize_steps
+from alf_like._runtime.update_summaries import summarize_steps
 from alf_like.core import _ranks
 from alf_like.core._streams import Stream
 from alf_like.core.nest import map_structure

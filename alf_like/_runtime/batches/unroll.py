@@ -6,11 +6,12 @@ import torch
 
 from alf_like._capture.step import Captured, CaptureMode
 from alf_like._runtime.agent import Agent
-from alf_like._runtime.learner import Batches, BatchSource, Learner, Outcome
-from alf_like._runtime.losses import WindowReduction
+from alf_like._runtime.batches import Batches, BatchSource
+from alf_like._runtime.learner import Learner
+from alf_like._runtime.losses import Outcome, WindowReduction
+from alf_like._runtime.update_summaries import summarize_steps
 from alf_like.core import _ranks, summary
 from alf_like.core._streams import Stream, isolated_streams
-from alf_like.core.nest import flatten_with_names
 from alf_like.core.time_step import Experience, LossInfo
 from alf_like.data.unroll import Unroll
 
@@ -82,10 +83,3 @@ def observing_step(
 
     name = f"{type(module).__name__}.observe"
     return Captured(name, observe, agent, stream, CaptureMode(mode.enabled))
-
-
-def summarize_steps(batch: Experience) -> None:
-    named = {"reward": batch.reward, "action": batch.action, "rollout_info": batch.rollout_info}
-    for name, leaf in flatten_with_names(named):
-        summary.histogram(f"batch/{name}", leaf)
-    summary.scalar("batch/valid_share", batch.valid)

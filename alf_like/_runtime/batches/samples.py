@@ -6,9 +6,10 @@ from collections.abc import Callable, Generator, Iterator
 import torch
 from torch import Tensor
 
+from alf_like._runtime.batches import Batches, BatchSource
 from alf_like._runtime.inference import prepared_batch
-from alf_like._runtime.learner import Batches, BatchSource, Outcome
-from alf_like._runtime.losses import Reduction, mean_extra, total
+from alf_like._runtime.losses import Outcome, Reduction, total
+from alf_like._runtime.update_summaries import mean_extra
 from alf_like.algorithms.supervised import SupervisedAlgorithm
 from alf_like.core import summary
 from alf_like.core.batch import Batch
