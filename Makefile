@@ -11,7 +11,7 @@ unexport PYTHONDONTWRITEBYTECODE
 INSTALL := $(BIN)/python -m pip install --quiet --no-compile --constraint constraints.txt --editable
 # What `make benchmark` runs, for hours. `make benchmark SUITES=speed` runs one.
 SUITES := speed whole_loop many_seeds kernels off_policy_speed search_speed replay_size \
-	collection learning muzero atari epoch_speed supervised scaling probes sweeps examples \
+	collection learning scoreboard muzero atari epoch_speed supervised scaling probes sweeps examples \
 	hypernetwork segmentation graph_scaling
 # What `make portability` tries. OLDEST also gets the oldest versions of the other packages.
 OLDEST := py3.12-torch2.10

@@ -7,7 +7,7 @@ setup(
     package_dir={"alf_like": "alf_like", "alf_like.examples": "examples"},
     package_data={
         "alf_like": ["py.typed"],
-        "alf_like.examples": ["*.gin"],
+        "alf_like.examples": ["*.gin", "baselines/*.json"],
         "alf_like._capture.cpu": ["*.cpp", "*.h"],
         "alf_like._capture.cpu.rules": ["*.h"],
         "alf_like._runtime.loops": ["*.cpp"],

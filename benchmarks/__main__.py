@@ -100,7 +100,7 @@ def write_docs() -> None:
         if (text := pages.filled(old := page.read_text("utf-8"))) != old:
             page.write_text(text, "utf-8")
             print(f"Filled {page}.")
-    print(f"Drew {picture.draw()}.")
+    print(f"Drew {picture.draw()} and {picture.draw_scoreboard()}.")
 
 
 def main(arguments: list[str]) -> int:

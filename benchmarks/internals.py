@@ -93,3 +93,17 @@ def compiled_bytes(function):
     from alf_like._capture.tracer import trace
 
     return Program(trace(function))._arena.nbytes()
+
+
+def draw_baselines(files, path, decorate):
+    """`report`'s figure for a paper. `decorate` gets each panel, with the files that it shows."""
+    from alf_like.workflow._report import plots
+    from alf_like.workflow._report.baselines import read_baselines
+    from alf_like.workflow._report.comparison import compare
+
+    comparisons = compare(read_baselines(list(map(str, files)), ()))
+    with plots.styled(for_paper=True):
+        figure = plots.paper_figure(comparisons)
+        for axes, comparison in zip(figure.axes, comparisons):
+            decorate(axes, {run.folder for run in comparison.runs})
+        figure.savefig(path, dpi=110, pil_kwargs={"optimize": True})

@@ -222,7 +222,7 @@ def test_a_race_is_won_only_with_the_same_work_and_return(change, miss):
 
 
 def test_the_readme_names_the_fastest_peer_even_where_it_wins(stand_in):
-    workloads = list(pages.HEADLINE_COLUMNS)
+    workloads = list(pages.SB3_WORKLOADS)
     ratios = [["Compiled / SB3", 12, 3, 4, 5], ["Compiled / SBX", 9, 10, 2, 0.5]]
     race = ["`pendulum_ppo`", "Compiled", "RLtools", "0.97 (0.90 to 1.10)"]
     tables = {

@@ -18,7 +18,16 @@ SHORTER = {
         TrainerConfig.initial_collect_steps = 40
         TrainerConfig.replay_buffer_length = 100
         TrainerConfig.max_eval_episode_steps = 10""",
+    "dqn_pong": """TrainerConfig.num_env_steps = 60
+        TrainerConfig.initial_collect_steps = 40
+        TrainerConfig.max_eval_episode_steps = 10""",
     "sac_half_cheetah": "TrainerConfig.max_eval_episode_steps = 10",
+    "ppo_mujoco": "TrainerConfig.max_eval_episode_steps = 10",
+    "efficient_mujoco": """TrainerConfig.num_env_steps = 60
+        TrainerConfig.initial_collect_steps = 40
+        TrainerConfig.max_eval_episode_steps = 10""",
+    "pqn_minatar": "TrainerConfig.max_eval_episode_steps = 100",
+    "droq_pendulum": "TrainerConfig.num_env_steps = 520",
     "rainbow_minatar_breakout": "TrainerConfig.max_eval_episode_steps = 100",
 }
 

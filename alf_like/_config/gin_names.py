@@ -22,6 +22,9 @@ _NAMES_BY_MODULE = {
     "alf_like.algorithms.ppo": "PPOAlgorithm PPOLoss",
     "alf_like.algorithms.dqn": "DqnAlgorithm",
     "alf_like.algorithms.sac": "SacAlgorithm",
+    "alf_like.algorithms.tqc": "TqcAlgorithm",
+    "alf_like.algorithms.crossq": "CrossQAlgorithm",
+    "alf_like.algorithms.pqn": "PqnAlgorithm",
     "alf_like.algorithms.target_entropy": "calc_default_target_entropy",
     "alf_like.algorithms.intrinsic_reward": "IntrinsicReward",
     "alf_like.algorithms.td_loss": "OneStepTDLoss NStepTDLoss",
@@ -44,7 +47,9 @@ _NAMES_BY_MODULE = {
     "alf_like.environments.create": "create_environment",
     "alf_like.environments.atari": "AtariPreprocessing",
     "alf_like.data.replay_buffer": "ReplayBuffer",
-    "alf_like.data.transformers": "ObservationNormalizer RewardScaling RewardClipping FrameStacker",
+    "alf_like.data.transformers": (
+        "ObservationNormalizer RewardNormalizer RewardScaling RewardClipping FrameStacker"
+    ),
     "alf_like.data.splits": "split_data",
     "alf_like.data.sources.images": "image_folder",
     "alf_like.data.sources.table": "text_table",
@@ -59,6 +64,7 @@ _NAMES_BY_MODULE = {
     "alf_like.trainers.phase": "Phase",
     "alf_like.data.reward_noise": "RewardNoise",
     "alf_like.networks.encoder": "EncodingNetwork",
+    "alf_like.networks.layers": "SimbaLayers BatchRenorm",
     "alf_like.networks.target": "TargetNetwork",
     "alf_like.networks.actors": "ActorDistributionNetwork ActorNetwork",
     "alf_like.networks.critics": "ValueNetwork CriticNetwork",

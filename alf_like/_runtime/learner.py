@@ -97,20 +97,24 @@ class Learner:
         self.update.trace(self._variant(source, (), self._progress.updates + 1))
 
     def train(self, source: BatchSource, *arguments: Any, options: Options = ()) -> int:
-        """One update for each of the source's batches. Returns the number of samples."""
-        batches, num_samples = source.batches(*arguments), 0
+        """An update for each of the source's batches, up to a stop. Counts their samples."""
+        batches, num_samples, has_stopped = source.batches(*arguments), 0, False
         try:
             for given, count, times in batches:
-                while times:
-                    times -= self.step(source, given, options, times)
-                num_samples += count
+                done = 0
+                while done < times and not has_stopped:
+                    made, has_stopped = self.step(source, given, options, times - done)
+                    done += made
+                num_samples += count * done // times
         finally:
             batches.close()
         self.finite.catch_up()
         return num_samples
 
-    def step(self, source: BatchSource, given: Any, options: Options = (), most: int = 1) -> int:
-        """One update, or up to `most` as one loop if they are alike. Returns how many."""
+    def step(
+        self, source: BatchSource, given: Any, options: Options = (), most: int = 1
+    ) -> tuple[int, bool]:
+        """Up to `most` updates as one loop. Returns how many, and whether the algorithm stops."""
         progress = self._progress
         progress.updates += 1
         variant = self._variant(source, options, progress.updates)
@@ -119,9 +123,10 @@ class Learner:
             most = 1
         self.note_stream()
         done = self.update.run_some(variant, given, most, self.finite.has_passed)
-        progress.updates += done - 1
+        has_stopped = self.finite.take_stop()
+        progress.updates += done - has_stopped - 1
         self.check_finite(variant, given, done)
-        return done
+        return done - has_stopped, has_stopped
 
     def note_stream(self) -> None:
         self._stream_before[:] = self._stream_now
@@ -190,7 +195,10 @@ class Learner:
         for part in batch if isinstance(batch, list) else [batch]:
             with mixed_precision(self._agent.device, self._settings.enable_amp), _ranks.pooling():
                 info = self._algorithm.train_step(part, **dict(variant.options))
-            yield variant.source.reduction(info, part)
+                stops = update_checks.stop_of(self._algorithm, part, info)
+            reduction = variant.source.reduction(info, part)
+            reduction.stops = stops
+            yield reduction
 
     def _differentiate(
         self, given: Iterable[Reduction], stepping: Stepping, is_complete: bool = True
@@ -252,7 +260,8 @@ class Learner:
         if self._settings.summarize_grads_and_vars and summary.should_record_summaries():
             summarize_gradients(gradients)  # Before they are clipped.
         self.checks.note_turns(itertools.compress(self.groups, stepping), gradients)
-        gate = self.finite.gate(checked, is_traced() or self.update.is_compiled)
+        stops = outcome.reductions[-1].stops if outcome.reductions else None
+        gate = self.finite.gate(checked, stops, is_traced() or self.update.is_compiled)
         if gate is not None or self.finite.passed:
             for group, gradient in gradients:
                 group.apply(gradient, gate)

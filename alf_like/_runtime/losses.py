@@ -23,9 +23,11 @@ class Reduction:
 
     Attributes:
         count: How many steps or samples that is.
+        stops: What `should_stop_updates` says of it.
     """
 
     count: Tensor
+    stops: Tensor | None = None
     _device: torch.device
 
     def __init__(self, info: LossInfo) -> None:

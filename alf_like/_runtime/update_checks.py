@@ -9,9 +9,11 @@ import torch
 from torch import Tensor, nn
 
 from alf_like.algorithms.base import Algorithm
+from alf_like.core import _ranks
 from alf_like.core.errors import ConfigError, TrainingError
 from alf_like.core.nest import Nest, flatten_with_names
 from alf_like.core.schedulers import Progress
+from alf_like.core.time_step import LossInfo
 from alf_like.optimizers._groups import Gradients, ParameterGroup
 
 _log = logging.getLogger(__name__)
@@ -26,13 +28,13 @@ class NonFiniteUpdate(TrainingError):
 
 
 class FiniteCheck:
-    """Keeps an update that is not finite from being applied.
+    """Keeps an update from being applied if it is not finite, or if the algorithm stops at it.
 
     Args:
         runs_ahead: Whether a GPU is given the next update before it is asked about the last.
 
     Attributes:
-        passed: Whether the last update was finite, unless it runs ahead.
+        passed: Whether the last update was applied. Running ahead, only a stop makes it false.
         has_passed: The same as a tensor.
     """
 
@@ -40,10 +42,26 @@ class FiniteCheck:
         self._progress, self._runs_ahead = progress, runs_ahead
         self.has_passed = torch.ones((), dtype=torch.bool)
         self.passed = self.has_passed.numpy()
+        self._has_stopped = torch.zeros((), dtype=torch.bool)
+        self._stopped = self._has_stopped.numpy()
         self._num_skipped = torch.zeros((), dtype=torch.int64, device=device)
 
-    def gate(self, value: Tensor, is_compiled: bool) -> Tensor | None:
-        """Whether `value` is finite, for a graph. Eager code gets None, and looks at `passed`."""
+    def gate(self, value: Tensor, stops: Tensor | None, is_compiled: bool) -> Tensor | None:
+        """Whether to apply an update, for a graph. Eager code gets None, and looks at `passed`."""
+        gate = self._is_finite(value, is_compiled)
+        if stops is None:
+            return gate
+        self._has_stopped.copy_(self.has_passed & stops.cpu())
+        self.has_passed.copy_(self.has_passed & ~self._has_stopped)
+        return None if gate is None else gate & ~stops
+
+    def take_stop(self) -> bool:
+        """Whether the algorithm has stopped at the last update, which then counts as no fault."""
+        if has_stopped := bool(self._stopped):
+            self._stopped[...], self.passed[...] = False, True
+        return has_stopped
+
+    def _is_finite(self, value: Tensor, is_compiled: bool) -> Tensor | None:
         if not is_compiled:
             self.passed[...] = math.isfinite(value.item())
             return None
@@ -142,6 +160,20 @@ def _check_followed(group: ParameterGroup, names: list[str], losses: dict[str, T
             f"optimizer '{group.name}' follows {names}, which has no gradient. Batches "
             "carry none: run the networks again in train_step."
         )
+
+
+def stop_of(algorithm: Algorithm, batch: Any, info: LossInfo) -> Tensor | None:
+    """What the algorithm's `should_stop_updates` says, on any rank."""
+    with torch.no_grad():
+        stops = algorithm.should_stop_updates(batch, info)
+    if stops is None:
+        return None
+    if not isinstance(stops, Tensor) or stops.dtype != torch.bool or stops.ndim:
+        raise ConfigError(
+            f"{type(algorithm).__name__}.should_stop_updates must return None or one bool as a "
+            "tensor, such as `ops.masked_mean(error, batch.valid) > limit`."
+        )
+    return _ranks.summed(stops.float()) > 0 if _ranks.is_pooling() else stops
 
 
 def check_parameters(root: nn.Module) -> None:

@@ -3,6 +3,7 @@
 from alf_like.algorithms.actor_critic import ActorCriticAlgorithm, ActorCriticBase, ActorCriticLoss
 from alf_like.algorithms.base import Algorithm, OffPolicyAlgorithm, OnPolicyAlgorithm
 from alf_like.algorithms.classifier import Classifier
+from alf_like.algorithms.crossq import CrossQAlgorithm
 from alf_like.algorithms.ddpg import DdpgAlgorithm, Td3Algorithm
 from alf_like.algorithms.dqn import DqnAlgorithm
 from alf_like.algorithms.feature_extractor import FeatureExtractor
@@ -12,12 +13,14 @@ from alf_like.algorithms.intrinsic_reward import IntrinsicReward
 from alf_like.algorithms.mcts import MCTS, GumbelMCTS, Search
 from alf_like.algorithms.muzero import MuzeroAlgorithm
 from alf_like.algorithms.ppo import PPOAlgorithm, PPOLoss
+from alf_like.algorithms.pqn import PqnAlgorithm
 from alf_like.algorithms.regressor import Regressor
 from alf_like.algorithms.regularizers import ConditionalDecoder, CutMix, VirtualAdversarialLoss
 from alf_like.algorithms.sac import SacAlgorithm
 from alf_like.algorithms.supervised import SupervisedAlgorithm
 from alf_like.algorithms.target_entropy import calc_default_target_entropy
 from alf_like.algorithms.td_loss import NStepTDLoss, OneStepTDLoss
+from alf_like.algorithms.tqc import TqcAlgorithm
 from alf_like.algorithms.transitions import Transitions
 
 __all__ = [
@@ -28,6 +31,7 @@ __all__ = [
     "Algorithm",
     "Classifier",
     "ConditionalDecoder",
+    "CrossQAlgorithm",
     "CutMix",
     "DdpgAlgorithm",
     "DqnAlgorithm",
@@ -43,11 +47,13 @@ __all__ = [
     "OneStepTDLoss",
     "PPOAlgorithm",
     "PPOLoss",
+    "PqnAlgorithm",
     "Regressor",
     "SacAlgorithm",
     "Search",
     "SupervisedAlgorithm",
     "Td3Algorithm",
+    "TqcAlgorithm",
     "Transitions",
     "VirtualAdversarialLoss",
     "calc_default_target_entropy",

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from alf_like import configurable, ops
+from alf_like import configurable, ops, summary
 from alf_like.algorithms.base import Algorithm, OnPolicyAlgorithm
 from alf_like.algorithms.intrinsic_reward import IntrinsicRewardCtor
 from alf_like.core.hyperparameter import Hyperparameter, ScheduledFraction, ScheduledWeight
@@ -80,18 +80,26 @@ class ActorCriticLoss(nn.Module):
     def policy_loss(self, log_prob: Tensor, advantage: Tensor, info: ActorCriticInfo) -> Tensor:
         return -log_prob * advantage
 
+    def value_loss(self, value: Tensor, info: ActorCriticInfo) -> Tensor:
+        return self._td_error_loss_fn(info.target_value, value)
+
+    def diagnostics(self, log_prob: Tensor, info: ActorCriticInfo) -> dict[str, Tensor]:
+        """Further values of each step, to log."""
+        return {}
+
     def forward(self, batch: Experience, policy: Distribution, value: Tensor) -> LossInfo:
         info: ActorCriticInfo = batch.rollout_info
         advantage = info.advantage
         if self._normalize_advantages:
             advantage = ops.masked_normalize(advantage, batch.valid)
-        entropy = policy.entropy()
+        entropy, log_prob = policy.entropy(), policy.draw_log_prob(info.draw)
         losses = {
-            "policy": self.policy_loss(policy.draw_log_prob(info.draw), advantage, info),
-            "value": self.td_loss_weight.value * self._td_error_loss_fn(info.target_value, value),
+            "policy": self.policy_loss(log_prob, advantage, info),
+            "value": self.td_loss_weight.value * self.value_loss(value, info),
             "entropy": -self.entropy_regularization.value * entropy,
         }
-        return LossInfo(losses, extra={"entropy": entropy, "value": value})
+        extra = {"entropy": entropy, "value": value} | self.diagnostics(log_prob.detach(), info)
+        return LossInfo(losses, extra=extra)
 
 
 class ActorCriticBase(Algorithm):
@@ -158,6 +166,9 @@ class ActorCriticBase(Algorithm):
         policy, value = self._evaluate(experience)
         draw = experience.rollout_info.draw
         advantage, target_value = self.loss.targets(experience, value)
+        if summary.should_record_summaries():
+            explained = ops.explained_variance(target_value, value, experience.valid)
+            summary.scalar("values/explained_variance", explained)
         info = ActorCriticInfo(draw, policy.draw_log_prob(draw), advantage, target_value)
         return experience._replace(rollout_info=info)
 

@@ -152,6 +152,10 @@ class Algorithm(nn.Module):
         """The losses for a batch `[T, B, ...]`."""
         raise NotImplementedError(f"{type(self).__name__} must define train_step")
 
+    def should_stop_updates(self, batch: Experience, info: LossInfo) -> Tensor | None:
+        """A 0-d bool. If true, no optimizer steps on this `info`, or later in this iteration."""
+        return None
+
     def after_update(self) -> None:
         """Runs after the optimizers, as part of the update. Move target networks here."""
 

@@ -5,7 +5,6 @@ Rainbow, QR-DQN, IQN and R2D2 are this algorithm with other heads, losses and re
 
 from collections.abc import Callable
 
-import torch
 from torch import Tensor
 
 from alf_like import configurable, ops
@@ -111,9 +110,7 @@ class DqnAlgorithm(OffPolicyAlgorithm):
         if self._epsilon_spread:
             last = max(self.num_environments - 1, len(q) - 1, 1)
             epsilon = epsilon ** (1 + self._epsilon_spread / last * time_step.env_id)
-        explores = torch.rand(len(q), device=q.device) < epsilon
-        random_action = ops.random_legal_action(q, action_mask(time_step.observation))
-        return AlgStep(torch.where(explores, random_action, q.argmax(-1)), state)
+        return AlgStep(ops.epsilon_greedy(q, epsilon, action_mask(time_step.observation)), state)
 
     def predict_step(self, time_step: TimeStep, state: Nest) -> AlgStep:
         q, state = self._act(time_step, state)

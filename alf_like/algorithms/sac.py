@@ -1,11 +1,13 @@
 """Soft actor-critic with a tuned temperature (Haarnoja et al., 2018, arXiv:1812.05905).
 
-With discrete actions, expectations over the policy are exact sums (Christodoulou, 2019).
+With discrete actions, expectations over the policy are exact sums (Christodoulou, 2019). With
+`num_sampled_critics` it is REDQ (Chen et al., 2021), and with dropout DroQ (Hiraoka et al., 2022).
 """
 
 import functools
 import math
 from collections.abc import Callable
+from typing import Annotated
 
 import torch
 from torch import Tensor, nn
@@ -13,13 +15,14 @@ from torch import Tensor, nn
 from alf_like import configurable, ops
 from alf_like.algorithms.base import OffPolicyAlgorithm
 from alf_like.algorithms.intrinsic_reward import IntrinsicRewardCtor
-from alf_like.algorithms.target_entropy import TargetEntropy, entropy_for
+from alf_like.algorithms.target_entropy import TargetEntropy, discrete_target, entropy_for
 from alf_like.algorithms.td_loss import NStepTDLoss, OneStepTDLoss
-from alf_like.core.checks import PositiveCount
+from alf_like.algorithms.transitions import Transitions
+from alf_like.core.checks import PositiveCount, Range
 from alf_like.core.errors import ConfigError
 from alf_like.core.hyperparameter import Hyperparameter, ScheduledFraction, ScheduledWeight
 from alf_like.core.nest import Nest, flatten
-from alf_like.core.specs import TensorSpec, action_mask
+from alf_like.core.specs import TensorSpec
 from alf_like.core.time_step import AlgStep, Experience, LossInfo, TimeStep
 from alf_like.networks import (
     ActorDistributionNetwork,
@@ -31,7 +34,7 @@ from alf_like.networks import (
 )
 from alf_like.optimizers import Adam, Optimizer
 
-_OFF_THE_MODE = 0.1  # The default target entropy leaves this chance to all but the best action.
+NumCritics = Annotated[int, Range(1, 100)]
 
 
 @configurable(denylist=["observation_spec", "action_spec"])
@@ -51,6 +54,9 @@ class SacAlgorithm(OffPolicyAlgorithm):
         target_update_tau: How far the target critics move; 1 is a copy.
         target_update_period: The number of updates between their moves.
         actor_update_period: The number of updates between steps of the actor and temperature.
+        num_critics: The target and the actor follow the smallest of this many.
+        num_sampled_critics: If set, the target follows the smallest of this many, which each update
+            draws anew, and the actor follows the mean of all.
     """
 
     random_initial_actions = True
@@ -83,6 +89,8 @@ class SacAlgorithm(OffPolicyAlgorithm):
         critic_loss_ctor: Callable[..., NStepTDLoss] = OneStepTDLoss,
         q_network_cls: Callable[..., Network] = QNetwork,
         intrinsic_reward_ctor: IntrinsicRewardCtor | None = None,
+        num_critics: NumCritics = 2,
+        num_sampled_critics: NumCritics | None = None,
     ) -> None:
         super().__init__(observation_spec, action_spec)
         self._is_discrete = action_spec.is_discrete
@@ -92,9 +100,15 @@ class SacAlgorithm(OffPolicyAlgorithm):
                 f"{action_spec}. Use PPOAlgorithm.",
                 "TrainerConfig.algorithm_ctor",
             )
+        if (num_sampled_critics or 0) > num_critics:
+            key = "SacAlgorithm.num_sampled_critics"
+            raise ConfigError(f"{key} must not be above num_critics, which is {num_critics}.", key)
+        self._num_sampled = num_sampled_critics
         self.actor = actor_network_cls(observation_spec, action_spec)
         critic_cls = q_network_cls if self._is_discrete else critic_network_cls
-        self.critics = Ensemble(critic_cls(observation_spec, action_spec) for _ in range(2))
+        self.critics = Ensemble(
+            critic_cls(observation_spec, action_spec) for _ in range(num_critics)
+        )
         if not all(getattr(critic, "gives_plain_values", True) for critic in self.critics):
             raise ConfigError(
                 "SacAlgorithm's critics give plain values. Unset QNetwork's head_ctor, latent_ctor "
@@ -146,62 +160,81 @@ class SacAlgorithm(OffPolicyAlgorithm):
     def predict_value(self, time_step: TimeStep, state: Nest) -> Tensor:
         action = self.predict_step(time_step, state).output
         values, _ = self._q(action, time_step.observation, state[1])
-        return self.td_loss.expected(torch.minimum(*values))
+        return self.value_for_actor(values)
 
-    def _outlook(
-        self, critics: nn.Module, observation: Nest, state: Nest, step_type: Tensor
+    def value_for_actor(self, values: list[Tensor]) -> Tensor:
+        """The critics' outputs as one value, on the scale of the rewards."""
+        if self._num_sampled:
+            return self.td_loss.expected(torch.stack(values)).mean(0)
+        return self.td_loss.expected(functools.reduce(torch.minimum, values))
+
+    def value_for_target(self, values: list[Tensor]) -> Tensor:
+        """The same for the end of a transition."""
+        if self._num_sampled and self._num_sampled < len(values):
+            lots = torch.rand(len(values), device=values[0].device)
+            is_drawn = (lots.unsqueeze(1) > lots).sum(1) < self._num_sampled
+            values = [q.masked_fill(~drawn, math.inf) for q, drawn in zip(values, is_drawn)]
+        return self.td_loss.expected(functools.reduce(torch.minimum, values))
+
+    def outlook(
+        self, observation: Nest, state: Nest, step_type: Tensor, is_target: bool = False
     ) -> tuple[tuple[Tensor, Tensor], Nest]:
-        """The policy's value by the smaller of `critics`, and its entropy."""
+        """The policy's value by the critics or their targets, and its entropy."""
+        critics = self.target if is_target else self.critics
+        combined = self.value_for_target if is_target else self.value_for_actor
         policy, actor_state = self.actor(observation, state[0], step_type)
         if self._is_discrete:
             values, critic_state = critics(observation, state[1], step_type)
-            q = self.td_loss.expected(torch.minimum(*values))
+            q = combined(values)
             value, entropy = (policy.logits.softmax(-1) * q).sum(-1), policy.entropy()
         else:
             action, log_prob = policy.sample_with_log_prob()
             values, critic_state = critics((observation, action), state[1], step_type)
-            value, entropy = self.td_loss.expected(torch.minimum(*values)), -log_prob
+            value, entropy = combined(values), -log_prob
         return (value, entropy), (actor_state, critic_state)
 
     def _entropy(self, observation: Nest, state: Nest, step_type: Tensor) -> tuple[Tensor, Nest]:
         policy, actor_state = self.actor(observation, state[0], step_type)
         return policy.entropy(), (actor_state, state[1])
 
-    def _target_entropy(self, observation: Nest) -> Tensor:
-        if not self._is_discrete:
-            return self.target_entropy.value
-        mask = action_mask(observation)
-        num_legal = self.log_alpha.new_full((), self.action_spec.num_categories[0])
-        others = (num_legal if mask is None else (mask != 0).sum(-1)) - 1.0
-        off, on = _OFF_THE_MODE, 1 - _OFF_THE_MODE
-        entropy = off * (others.clamp(min=1) / off).log() - on * math.log(on)
-        return self.target_entropy.or_else(entropy) * (others > 0)
-
     def tuned_values(self) -> dict[str, Tensor]:
         return {"temperature": self.fixed_temperature.or_else(self.log_alpha.detach().exp())}
+
+    def both_ends(self, steps: Transitions) -> tuple[list[Tensor], Tensor, Tensor]:
+        """Each critic's output where the transitions start; the value and entropy at their end."""
+        next_value, next_entropy = steps.at_end(functools.partial(self.outlook, is_target=True))
+        observation, state, step_type = steps.inputs(self.outlook)
+        values, _ = self._q(steps.now.action, observation, state[1], step_type)
+        return values, next_value, next_entropy
+
+    def critic_loss(self, q: Tensor, steps: Transitions, next_value: Tensor) -> tuple[Tensor, ...]:
+        """The loss and the priority of each transition, for one critic's output."""
+        return self.td_loss(q, steps, next_value)
 
     def train_step(self, batch: Experience) -> LossInfo:
         steps = self.td_loss.transitions(batch)
         alpha = self.tuned_values()["temperature"]
-        outlook = functools.partial(self._outlook, self.critics)
-        observation, state, step_type = steps.inputs(outlook)
+        observation, state, step_type = steps.inputs(self.outlook)
 
-        next_value, next_entropy = steps.at_end(functools.partial(self._outlook, self.target))
+        values, next_value, next_entropy = self.both_ends(steps)
         steps.add_bonus(self._entropy, alpha)
-        soft_value = next_value + alpha * next_entropy
-        values, _ = self._q(steps.now.action, observation, state[1], step_type)
-        (loss_1, error_1), (loss_2, error_2) = (self.td_loss(q, steps, soft_value) for q in values)
+        soft_value = next_value + alpha * ops.align(next_entropy, next_value)
+        losses, errors = zip(*(self.critic_loss(q, steps, soft_value) for q in values))
 
-        (value, entropy), _ = outlook(observation, state, step_type)
+        (value, entropy), _ = self.outlook(observation, state, step_type)
         actor_loss = -(value + alpha * entropy)
 
-        surplus = entropy.detach() - self._target_entropy(observation)
+        wanted = self.target_entropy.value
+        if self._is_discrete:
+            wanted = discrete_target(self.target_entropy, self.action_spec, observation)
+        surplus = entropy.detach() - wanted
         alpha_loss = self.fixed_temperature.value.isnan() * self.log_alpha * surplus
 
+        critic_loss = functools.reduce(torch.add, losses)
         return LossInfo(
-            {"critic": loss_1 + loss_2, "actor": actor_loss, "alpha": alpha_loss},
-            extra={"temperature": alpha, "entropy": entropy, "q": self.td_loss.expected(values[0])},
-            priority=torch.maximum(error_1, error_2),
+            {"critic": critic_loss, "actor": actor_loss, "alpha": alpha_loss},
+            extra={"temperature": alpha, "entropy": entropy, "q": self.value_for_actor(values[:1])},
+            priority=functools.reduce(torch.maximum, errors),
         )
 
     def after_update(self) -> None:

@@ -78,7 +78,8 @@ class NStepTDLoss(nn.Module):
         """The loss and the priority of each transition, `[T, B]`.
 
         A distribution's `next_value` is a network's output, like `value`. A number's is a return
-        on the scale of the rewards, as `expected` gives it.
+        on the scale of the rewards, as `expected` gives it. That of quantiles may also be equally
+        likely returns on that scale, `[T, B, N]`.
         """
         if not isinstance(steps, Transitions):
             raise ConfigError(f"give {type(self).__name__} what its transitions(batch) returns.")
@@ -98,10 +99,13 @@ class NStepTDLoss(nn.Module):
             name = f"{type(self).__name__}.td_error_loss_fn"
             raise ConfigError(f"a distributional head has a loss of its own. Unset {name}.", name)
         if isinstance(value, QuantileReturns):
-            targets = self._moved(next_value.quantiles, steps)
+            if not isinstance(next_value, Tensor):
+                next_value = self._unscaled(next_value.quantiles)
+            targets = self._moved(next_value, steps)
             loss = ops.quantile_huber_loss(targets, *value, self._kappa) / (self._kappa or 1)
             return loss, (targets.mean(-1) - value.quantiles.detach().mean(-1)).abs()
-        atoms, probs = self._moved(next_value.support, steps), next_value.logits.softmax(-1)
+        atoms = self._moved(self._unscaled(next_value.support), steps)
+        probs = next_value.logits.softmax(-1)
         target = ops.categorical_projection(atoms, probs.detach(), value.support)
         log_target = target.clamp(min=1e-30).log()
         divergence = (target * (log_target - value.logits.log_softmax(-1))).sum(-1)
@@ -110,7 +114,7 @@ class NStepTDLoss(nn.Module):
     def _moved(self, returns: Tensor, steps: Transitions) -> Tensor:
         """`[T, B, N]` returns from the end of the transitions, as seen from their start."""
         reward, discount = steps.reward.unsqueeze(-1), steps.discount.unsqueeze(-1)
-        return self._scaled(ops.one_step_target(reward, discount, self._unscaled(returns)))
+        return self._scaled(ops.one_step_target(reward, discount, returns))
 
     def _scaled(self, value: Tensor) -> Tensor:
         return ops.rescale_value(value) if self._rescales else value

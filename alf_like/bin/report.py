@@ -1,12 +1,20 @@
-"""Write one HTML page, with CSV and PNG files, on a run, a sweep or several folders."""
+"""Write a page, a figure or a baseline on a run, a sweep or several folders."""
+
+import os
 
 from alf_like._process.startup import permanent_imports
 from alf_like.bin._command import Command
 
 _COMMAND = Command("report", __doc__)
-_COMMAND.add_strings("root_dir", ["runs"], "A run, or a folder with runs; by default runs")
+_COMMAND.add_strings("root_dir", [], "A run, or a folder with runs; by default runs")
+_COMMAND.add_strings(
+    "baseline", [], "Stored curves to compare with: an example's name, all, or a .json file"
+)
 _COMMAND.add_string(
-    "output", "report.html", "The page, or a folder for it; report.html by default."
+    "output",
+    "report.html",
+    "The page, or a folder for it; report.html by default. A .pdf or .svg gets a figure for a "
+    "paper, and a .json a baseline.",
 )
 
 
@@ -15,7 +23,8 @@ def main(arguments: list[str] | None = None) -> None:
         with permanent_imports():
             from alf_like.workflow._report.page import write_report
 
-        print(write_report(flags.root_dir, flags.output))
+        usual = [] if flags.baseline and not os.path.isdir("runs") else ["runs"]
+        print(write_report(flags.root_dir or usual, flags.output, flags.baseline))
 
 
 if __name__ == "__main__":

@@ -10,6 +10,7 @@ from alf_like.data.transformers import (
     FrameStacker,
     ObservationNormalizer,
     RewardClipping,
+    RewardNormalizer,
     RewardScaling,
 )
 from alf_like.data.unroll import Unroll
@@ -22,6 +23,7 @@ __all__ = [
     "ReplayBuffer",
     "RewardClipping",
     "RewardNoise",
+    "RewardNormalizer",
     "RewardScaling",
     "Sampler",
     "Unroll",

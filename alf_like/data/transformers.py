@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from alf_like.core._configurable import configurable
-from alf_like.core.checks import Positive, Range
+from alf_like.core.checks import Fraction, Positive, Range
 from alf_like.core.errors import ConfigError
 from alf_like.core.hyperparameter import Hyperparameter
 from alf_like.core.nest import Nest, flatten, map_structure
@@ -18,6 +18,7 @@ from alf_like.core.schedulers import Scheduler
 from alf_like.core.specs import TensorSpec, action_mask
 from alf_like.core.time_step import Experience, TimeStep
 from alf_like.ops.masking import align
+from alf_like.ops.returns import discounted_sum
 
 
 class DataTransformer(nn.Module):
@@ -114,6 +115,47 @@ class ObservationNormalizer(DataTransformer):
     def refresh(self) -> None:
         for moments in self.moments:
             moments.refresh()
+
+
+@configurable(denylist=["observation_spec"])
+class RewardNormalizer(DataTransformer):
+    """Divides rewards by the deviation of a running, discounted sum of them, and clips them.
+
+    The sum looks back to its episode's start, as in Stable-Baselines3's `VecNormalize`. The first
+    256 environments are the sample. No mean is taken off, since that would change the task.
+    """
+
+    running_return: Tensor
+
+    def __init__(
+        self,
+        observation_spec: Nest,
+        gamma: Fraction = 0.99,
+        clipping: Annotated[float, Range(0)] = 10.0,
+    ) -> None:
+        super().__init__(observation_spec)
+        self._gamma, self._limit = gamma, clipping or math.inf
+        self.moments = _RunningMoments(())
+        self.register_buffer("running_return", torch.zeros(256))
+
+    def forward(self, time_step: TimeStep) -> TimeStep:
+        if time_step.reward.ndim > time_step.step_type.ndim:
+            raise _misfit(self, "needs a number as the reward. Scale a vector in a wrapper")
+        scaled = time_step.reward * self.moments.scale
+        return time_step._replace(reward=scaled.clamp(-self._limit, self._limit))
+
+    def observe(self, time_step: TimeStep) -> None:
+        carried = self.running_return[: time_step.reward.shape[1]]
+        goes_on = ~time_step.is_first()[:, : len(carried)]
+        terms = torch.cat([carried[None], time_step.reward[:, : len(carried)] * goes_on])
+        decay = self._gamma * torch.cat([goes_on[:1], goes_on])
+        returns = discounted_sum(terms.flip(0), decay.flip(0)).flip(0)[1:]
+        carried.copy_(returns[-1])
+        if goes_on.any():
+            self.moments.observe(returns[goes_on].unsqueeze(0))
+
+    def refresh(self) -> None:
+        self.moments.refresh()
 
 
 @configurable(denylist=["observation_spec"])

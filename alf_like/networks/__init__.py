@@ -20,7 +20,14 @@ from alf_like.networks.distributions import (
 from alf_like.networks.encoder import EncodingNetwork, Network
 from alf_like.networks.graph import EdgeNetwork, GraphActorNetwork, GraphCriticNetwork
 from alf_like.networks.latent import VariationalLatent
-from alf_like.networks.layers import NoisyLinear, draws_noise, with_noise
+from alf_like.networks.layers import (
+    BatchRenorm,
+    NoisyLinear,
+    SimbaLayers,
+    draws_noise,
+    evaluating,
+    with_noise,
+)
 from alf_like.networks.muzero_models import Inference, MlpModel, OutputSizes, ResidualModel
 from alf_like.networks.particle_network import ParticleNetwork
 from alf_like.networks.projections import (
@@ -39,6 +46,7 @@ __all__ = [
     "MLP",
     "ActorDistributionNetwork",
     "ActorNetwork",
+    "BatchRenorm",
     "Categorical",
     "CategoricalProjectionNetwork",
     "CategoricalQHead",
@@ -66,6 +74,7 @@ __all__ = [
     "ResNet",
     "ResidualModel",
     "ScalarSupport",
+    "SimbaLayers",
     "SquashedNormal",
     "Support",
     "TargetNetwork",
@@ -75,5 +84,6 @@ __all__ = [
     "VariationalLatent",
     "clipped_exp",
     "draws_noise",
+    "evaluating",
     "with_noise",
 ]

@@ -48,12 +48,13 @@ class ValueNetwork(NetworkWithEncoder):
         return self.head(features).squeeze(-1), state
 
 
-@configurable(denylist=["observation_spec", "action_spec"])
+@configurable(denylist=["observation_spec", "action_spec", "num_outputs"])
 class CriticNetwork(Network):
     """Q(s, a) for a continuous action. It is called with the pair `(observation, action)`.
 
     The action joins for `joint_fc_layer_params`. All other layers, and a trunk, see the
-    observation alone, so the recurrent state is the same whichever action is asked about.
+    observation alone, so the recurrent state is the same whichever action is asked about. An
+    algorithm that gives it `num_outputs` gets that many values on a last axis, such as quantiles.
     """
 
     def __init__(
@@ -67,6 +68,7 @@ class CriticNetwork(Network):
         lstm_hidden_size: LayerSize | None = None,
         gru_hidden_size: LayerSize | None = None,
         encoder_ctor: EncoderCtor = EncodingNetwork,
+        num_outputs: int | None = None,
     ) -> None:
         super().__init__()
         arguments = locals() | {"fc_layer_params": observation_fc_layer_params}
@@ -74,7 +76,8 @@ class CriticNetwork(Network):
         features = TensorSpec((self.observation_encoder.output_size,))
         self.encoder = build_layers((features, action_spec), joint_fc_layer_params, arguments)
         warn_of_idle_settings(self, self.observation_encoder, self.encoder)
-        self.head = linear_head(self.encoder.output_size, 1)
+        self.head = linear_head(self.encoder.output_size, num_outputs or 1)
+        self._has_axis = num_outputs is not None
 
     def initial_state(self, batch_size: int) -> Nest:
         return self.observation_encoder.initial_state(batch_size)
@@ -84,7 +87,8 @@ class CriticNetwork(Network):
     ) -> tuple[Tensor, Nest]:
         observation, action = inputs
         features, state = self.observation_encoder(observation, state, step_type)
-        return self.head(self.encoder((features, action))[0]).squeeze(-1), state
+        values = self.head(self.encoder((features, action))[0])
+        return values if self._has_axis else values.squeeze(-1), state
 
 
 class Ensemble(nn.ModuleList):

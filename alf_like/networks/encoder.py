@@ -67,6 +67,9 @@ class EncodingNetwork(Network):
             layer comes first, and wherever the width changes.
         trunk_ctor: Builds a module of your own, which reads the whole input in place of the
             convolutions. `Trunk` says what it gets.
+        layers_ctor: Builds a module in place of the fully connected layers, such as `SimbaLayers`,
+            from the input's size, `fc_layer_params` and `activation`. It maps `[N, size]` to
+            `[N, last width]`.
 
     Attributes:
         idle_settings: Those of `norm`, `dropout` and `residual` that are set, and reach no layer.
@@ -85,6 +88,7 @@ class EncodingNetwork(Network):
         dropout: Fraction = 0.0,
         residual: bool = False,
         trunk_ctor: EncoderCtor | None = None,
+        layers_ctor: Callable[..., nn.Module] | None = None,
     ) -> None:
         super().__init__()
         if lstm_hidden_size and gru_hidden_size:
@@ -100,7 +104,10 @@ class EncodingNetwork(Network):
         layer = functools.partial(hidden_layer, gain=gain, norm=norm, dropout=dropout)
         sizes = [size, *(fc_layer_params or ())]
         self.layers = nn.ModuleList()
-        for before, width in itertools.pairwise(sizes):
+        self.own_layers = None
+        if layers_ctor and fc_layer_params:
+            self.own_layers = layers_ctor(size, fc_layer_params, activation)
+        for before, width in () if layers_ctor else itertools.pairwise(sizes):
             if not (residual and self.layers and before == width):
                 self.layers.append(layer(before, width))
             if residual:
@@ -142,6 +149,8 @@ class EncodingNetwork(Network):
         outer = features.shape[:-1]
         if len(outer) > 1:
             features = features.flatten(0, -2)
+        if self.own_layers is not None:
+            features = self.own_layers(features)
         for layer in self.layers:
             features = layer(features)
             features = features if type(layer) is ResidualLayers else self._activation(features)
@@ -237,8 +246,9 @@ def warn_of_idle_settings(network: nn.Module, *encoders: nn.Module) -> None:
     first, *others = (getattr(encoder, "idle_settings", ()) for encoder in encoders)
     if idle := [name for name in first if all(name in names for names in others)]:
         _log.warning(
-            "%s has no layer for EncodingNetwork.%s to act on. Heads, trunks and recurrent layers "
-            "are left as they are, so give its encoder fully connected layers.",
+            "%s has no layer for EncodingNetwork.%s to act on. Heads, trunks, recurrent layers and "
+            "those of layers_ctor are left as they are, so give its encoder plain, fully connected "
+            "layers.",
             *(type(network).__name__, " or ".join(idle)),
         )
 

@@ -11,8 +11,12 @@ from typing import Any, Literal
 import torch
 from torch import Tensor, nn
 
+from alf_like import configurable
+from alf_like.core.checks import Count, Fraction, PositiveCount
+from alf_like.core.errors import ConfigError
+
 Activation = Callable[[Tensor], Tensor]
-Norm = Literal["layer", "batch"] | None
+Norm = Literal["layer", "batch", "renorm"] | None
 
 _is_noisy = contextvars.ContextVar("is_noisy", default=False)
 
@@ -34,6 +38,19 @@ def with_noise() -> Iterator[None]:
 def draws_noise() -> bool:
     """Whether this is inside `with_noise`."""
     return _is_noisy.get()
+
+
+@contextlib.contextmanager
+def evaluating(module: nn.Module) -> Iterator[None]:
+    """Within an update, `module` drops nothing, and its norms use their running statistics."""
+    parts = [part for part in module.modules() if part.training]
+    for part in parts:
+        part.training = False
+    try:
+        yield
+    finally:
+        for part in parts:
+            part.training = True
 
 
 def _in_float32(input: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
@@ -71,8 +88,47 @@ def _initialized(layer: nn.Linear, gain: float | None) -> nn.Linear:
     return layer
 
 
-def normalization(norm: Literal["layer", "batch"], shape: Sequence[int]) -> nn.Module:
+@configurable(denylist=["num_features"])
+class BatchRenorm(nn.BatchNorm1d):
+    """Batch norm that is corrected towards its running statistics (Ioffe, 2017), for `[N, C, ...]`.
+
+    Args:
+        momentum: How far the running statistics move with each batch.
+        warm_up_batches: For so many, it is plain batch norm.
+    """
+
+    running_mean: Tensor
+    running_var: Tensor
+    num_batches_tracked: Tensor
+
+    def __init__(
+        self, num_features: int, momentum: Fraction = 0.01, warm_up_batches: Count = 100_000
+    ) -> None:
+        super().__init__(num_features, eps=1e-3, momentum=momentum)
+        self._rate, self._warm_up_batches = momentum, warm_up_batches
+
+    def forward(self, input: Tensor) -> Tensor:
+        weight: Tensor = self.weight
+        bias: Tensor = self.bias
+        if self.training:
+            values, axes = input.detach().float(), [0, *range(2, input.ndim)]
+            mean = values.mean(axes, keepdim=True)
+            deviation = ((values - mean).square().mean(axes) + self.eps).sqrt()
+            running = (self.running_var + self.eps).sqrt()
+            is_warm = self.num_batches_tracked.add_(1) > self._warm_up_batches
+            shift = ((mean.flatten() - self.running_mean) / running).clamp(-5, 5)
+            bias = bias + weight * torch.where(is_warm, shift, 0)
+            weight = weight * torch.where(is_warm, (deviation / running).clamp(1 / 3, 3), 1)
+        statistics = self.running_mean, self.running_var
+        return nn.functional.batch_norm(
+            input, *statistics, weight, bias, self.training, self._rate, self.eps
+        )
+
+
+def normalization(norm: Literal["layer", "batch", "renorm"], shape: Sequence[int]) -> nn.Module:
     """For a batch of vectors `(F,)` or images `(C, H, W)`. Layer norm spans a whole sample."""
+    if norm == "renorm":
+        return BatchRenorm(shape[0])
     if norm == "batch":
         return nn.BatchNorm1d(shape[0]) if len(shape) == 1 else nn.BatchNorm2d(shape[0])
     return nn.LayerNorm(list(shape))
@@ -114,6 +170,53 @@ class ResidualLayers(nn.Module):
 
     def forward(self, features: Tensor) -> Tensor:
         return features + self.second(self._activation(self.first(features)))
+
+
+@configurable(denylist=["input_size", "widths", "activation"])
+class SimbaLayers(nn.Module):
+    """SimBa (Lee et al., 2025, arXiv:2410.09754), for `EncodingNetwork.layers_ctor`.
+
+    A linear layer is followed by one block `x + down(activation(up(layer_norm(x))))` for each of
+    `widths`, and by a last layer norm. Give it inputs from an `ObservationNormalizer`.
+
+    Args:
+        expansion: How many times wider a block is within.
+    """
+
+    def __init__(
+        self,
+        input_size: int,
+        widths: Sequence[int],
+        activation: Activation,
+        expansion: PositiveCount = 4,
+    ) -> None:
+        super().__init__()
+        if len(set(widths)) > 1:
+            raise ConfigError(f"SimbaLayers needs layers of one width, not {tuple(widths)}.")
+        width, inner = widths[0], expansion * widths[0]
+        self.embedding = linear(input_size, width, 1.0)
+        self.blocks = nn.ModuleList(
+            ResidualLayers(
+                nn.Sequential(nn.LayerNorm(width), _he_linear(width, inner)),
+                _he_linear(inner, width),
+                activation,
+            )
+            for _ in widths
+        )
+        self.norm = nn.LayerNorm(width)
+
+    def forward(self, features: Tensor) -> Tensor:
+        features = self.embedding(features)
+        for block in self.blocks:
+            features = block(features)
+        return self.norm(features)
+
+
+def _he_linear(in_size: int, out_size: int) -> nn.Linear:
+    layer = nn.Linear(in_size, out_size)
+    nn.init.kaiming_normal_(layer.weight, nonlinearity="relu")
+    nn.init.zeros_(layer.bias)
+    return layer
 
 
 def copy_of(module: nn.Module, shared: Iterable[nn.Module] = ()) -> Any:

@@ -24,6 +24,8 @@ from alf_like.ops.losses import (
 from alf_like.ops.masking import (
     ILLEGAL_SCORE,
     align,
+    epsilon_greedy,
+    explained_variance,
     mask_illegal,
     masked_mean,
     masked_normalize,
@@ -60,6 +62,8 @@ __all__ = [
     "discriminative_loss",
     "element_wise_huber_loss",
     "element_wise_squared_loss",
+    "epsilon_greedy",
+    "explained_variance",
     "full_precision",
     "generalized_advantage",
     "gfsf_flow",

@@ -31,6 +31,17 @@ def masked_normalize(values: Tensor, mask: Tensor) -> Tensor:
     return centred / (masked_mean(centred.square(), mask).sqrt() + 1e-8)
 
 
+def explained_variance(target: Tensor, prediction: Tensor, mask: Tensor) -> Tensor:
+    """Of this rank's steps: 1 for a perfect prediction, and 0 for a constant one or target."""
+
+    def spread(values: Tensor) -> Tensor:
+        mean = torch.where(mask, values, 0).sum() / mask.sum().clamp(min=1)
+        return torch.where(mask, values - mean, 0).square().sum()
+
+    whole = spread(target)
+    return torch.where(whole > 0, 1 - spread(target - prediction) / whole, 0)
+
+
 def select(values: Tensor, index: Tensor) -> Tensor:
     """`values[..., index]` for each batch element: `[..., A]` and `[...]` give `[...]`."""
     return values.gather(-1, index.unsqueeze(-1)).squeeze(-1)
@@ -50,6 +61,13 @@ def mask_illegal(scores: Tensor, action_mask: Tensor | None) -> Tensor:
 def random_legal_action(like: Tensor, action_mask: Tensor | None) -> Tensor:
     """A uniform choice among the legal actions, for each row of `like`, which is `[..., A]`."""
     return mask_illegal(torch.rand(like.shape, device=like.device), action_mask).argmax(-1)
+
+
+def epsilon_greedy(q: Tensor, epsilon: Tensor | float, action_mask: Tensor | None) -> Tensor:
+    """For each row of `[B, A]`, the best legal action, or by the chance `epsilon` any of them."""
+    explores = torch.rand(len(q), device=q.device) < epsilon
+    best = mask_illegal(q, action_mask).argmax(-1)
+    return torch.where(explores, random_legal_action(q, action_mask), best)
 
 
 def _where_rows(condition: Tensor, chosen: Tensor, other: Tensor) -> Tensor:

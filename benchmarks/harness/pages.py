@@ -5,6 +5,7 @@ A block lies between the lines `<!-- results: ITEMS -->` and `<!-- end -->`. The
     SUITE        The suite's findings, in words.
     SUITE.TABLE  One of its tables. A table of `other` that has only findings is put as words.
     examples     The table of examples. The page's own first two columns stay.
+    scoreboard   The table of the long examples in examples/baselines/. `seeds` is for the others.
     fastest      The README's table of the fastest peer on each workload.
 
 Commas separate items, and each is given with its command and processor. A page shows a figure once,
@@ -14,14 +15,17 @@ processor, since they differ so much between makers.
 
 import dataclasses
 import re
+import statistics
 import textwrap
+from collections.abc import Callable
 from pathlib import Path
 
 from benchmarks import suites
 from benchmarks.harness import store
 from benchmarks.harness.processes import ROOT, Failure
 from benchmarks.harness.store import UNKNOWN, Result
-from benchmarks.harness.tables import Row, Table, Tables, column, figures, markdown, number
+from benchmarks.harness.tables import Row, Table, Tables, column, figures, markdown, number, span
+from benchmarks.workloads import scoreboard
 
 BLOCK = re.compile(r"(?ms)^(<!-- results: ([^\n]+?) -->\n)(.*?)^(?=<!-- end -->)")
 WIDTH = 100
@@ -51,8 +55,8 @@ def filled(text: str) -> str:
 def block(items: str, old: str) -> str:
     if items == "examples":
         return examples(old)
-    if items == "fastest":
-        return fastest()
+    if items in SPECIAL:
+        return SPECIAL[items]()
     pieces = [piece for item in items.split(",") for piece in pieces_of(item.strip())]
     tables = [markdown(piece.rows) for piece in pieces if piece.rows]
     return "\n\n".join([*tables, words(pieces)])
@@ -140,17 +144,21 @@ def origin(command: str, processor: str) -> str:
 
 
 def examples(old: str) -> str:
-    """The `examples` suite has most rows. The slow examples' come from the suites that run them."""
+    """Its rows come from the scoreboard, the `examples` suite and those of the slow examples."""
     results = [result for name in store.names() for result in store.read(name)]
     known = {row["Example"]: row for r in results for row in r["tables"].get("examples", [])}
+    for entry in scoreboard.ENTRIES.values():
+        if entry.is_usual_task and (stored := entry.stored()):
+            score = short(statistics.median(entry.scores(stored))) + "%" * ("acc" in entry.metric)
+            cells = {"Last evaluation": score, "Seconds": f"{60 * stored['core_minutes']:,.0f}"}
+            known[f"`{entry.example}`"] = cells
     lines = [line for line in old.splitlines() if line.startswith("|")][2:]
     rows = []
     for line in lines:
         example, shows = (cell.strip() for cell in re.split(r"(?<!\\)\|", line)[1:3])
         found = known.get(example, {"Last evaluation": "not measured", "Seconds": ""})
         rows.append({"Example": example, "Shows": shows} | found)
-    last = store.read("examples")[-1]
-    return f"{markdown(rows)}\n\nFrom {origin(last['command'], last['processor'])}."
+    return markdown(rows)
 
 
 def fastest() -> str:
@@ -173,3 +181,44 @@ def fastest() -> str:
         f"{origin(last['command'], last['processor'])}."
     )
     return f"{markdown(table.rows)}\n\n{wrapped(note)}"
+
+
+def scores(entries: list[scoreboard.Entry], header: list[str], cells: Callable[..., list]) -> str:
+    """`cells` gives the middle of a row, from an entry, its file's contents and its scores."""
+    rows, processors = [], set()
+    for entry in entries:
+        row = [*[""] * (len(header) - 1), "not measured", "", ""]
+        if stored := entry.stored():
+            seeds = [run["seed"] for run in stored["runs"]]
+            middle = cells(entry, stored, entry.scores(stored))
+            row = [*middle, span(map(str, seeds)), f"{stored['core_minutes']:.1f}"]
+            processors.add(stored["processor"])
+        rows.append([f"`{entry.example}`", *row])
+    table = Table("scores", ["Example", *header, "Seeds", "Core-minutes"], rows)
+    source = origin("python -m benchmarks scoreboard", " and ".join(sorted(processors)))
+    return f"{markdown(table.rows)}\n\n{wrapped(f'From {source}.')}"
+
+
+def short(score: float) -> str:
+    return f"{score:,.0f}" if abs(score) >= 100 else f"{score:.1f}"
+
+
+def long_scores() -> str:
+    def cells(entry: scoreboard.Entry, stored: Result, found: list[float]) -> list[str]:
+        published = f"{entry.published:,} ({entry.source})"
+        each = f" ({', '.join(map(short, found))})" * (len(found) > 1)
+        median = short(statistics.median(found)) + each
+        return [stored["task"], published, f"{entry.target:,}", median]
+
+    return scores(scoreboard.LONG, ["Task", "Published", "Target", "Median (each seed)"], cells)
+
+
+def short_scores() -> str:
+    def cells(entry: scoreboard.Entry, stored: Result, found: list[float]) -> list[str]:
+        reaching = f"{entry.num_reaching(stored)} of {len(found)}"
+        return [entry.target, short(statistics.median(found)), short(min(found)), reaching]
+
+    return scores(scoreboard.SHORT, ["Target", "Median", "Lowest", "Reach the target"], cells)
+
+
+SPECIAL = {"fastest": fastest, "scoreboard": long_scores, "seeds": short_scores}

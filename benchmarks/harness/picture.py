@@ -1,4 +1,4 @@
-"""Draws docs/speed.png from the stored results of the `speed` suite."""
+"""Draws docs/speed.png from the stored results of the `speed` suite, and docs/scoreboard.png."""
 
 from pathlib import Path
 
@@ -6,13 +6,15 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
+from benchmarks import internals
 from benchmarks.harness import store
 from benchmarks.harness.pages import by_processor, newest
 from benchmarks.harness.processes import ROOT
 from benchmarks.harness.tables import Row, Tables, figures, number
-from benchmarks.workloads import WORKLOADS
+from benchmarks.workloads import WORKLOADS, scoreboard
 
 PATH = ROOT / "docs" / "speed.png"
+SCOREBOARD = ROOT / "docs" / "scoreboard.png"
 # The Okabe-Ito colours, which colour-blind readers can tell apart. A peer has one for each maker.
 PEER_COLOURS = {"SB3": ("#0072b2", "#56b4e9", "#999999"), "SBX": ("#d55e00", "#e69f00", "#555555")}
 PART_COLOURS = {
@@ -81,4 +83,17 @@ def draw(path: Path = PATH) -> Path:
         below = {"loc": "upper center", "bbox_to_anchor": (0.5, -0.16)}
         axes.legend(ncols=columns, frameon=False, fontsize=8, columnspacing=1.2, **below)
     figure.savefig(path, dpi=100, pil_kwargs={"optimize": True})
+    return path
+
+
+def draw_scoreboard(path: Path = SCOREBOARD) -> Path:
+    entries = {scoreboard.FOLDER / f"{e.name}.json": e for e in scoreboard.LONG if e.stored()}
+
+    def add_published(axes: Axes, files: set[Path]) -> None:
+        for entry in (entries[file] for file in sorted(files)):
+            axes.axhline(entry.published, color="0.3", linestyle=":", linewidth=1)
+            place = {"xycoords": ("axes fraction", "data"), "ha": "right", "va": "bottom"}
+            axes.annotate(entry.source, (1, entry.published), color="0.3", **place)
+
+    internals.draw_baselines(entries, path, add_published)
     return path

@@ -54,7 +54,13 @@ def commit() -> str:
         return subprocess.check_output(["git", "-C", ROOT, *arguments], text=True).strip()
 
     try:
-        code = ["alf_like", "examples", "benchmarks", ":!benchmarks/results"]
+        code = [
+            "alf_like",
+            "examples",
+            "benchmarks",
+            ":!benchmarks/results",
+            ":!examples/baselines",
+        ]
         is_dirty = bool(git("status", "--porcelain", "--", *code))
         return git("rev-parse", "--short", "HEAD") + "-dirty" * is_dirty
     except (OSError, subprocess.CalledProcessError):

@@ -60,4 +60,12 @@ ALL_WORKLOADS = WORKLOADS | {
     "qr_dqn_large": dataclasses.replace(_QR_DQN, policy={"n_quantiles": 200}, warm_up_updates=50),
     "td3": dataclasses.replace(WORKLOADS["sac_small"], algorithm="TD3"),
     "td3_large": dataclasses.replace(WORKLOADS["sac_large"], algorithm="TD3", layers=[400, 300]),
+    "tqc": dataclasses.replace(WORKLOADS["sac_large"], algorithm="TQC"),
+    "crossq": dataclasses.replace(WORKLOADS["sac_large"], algorithm="CrossQ"),
+    "droq": dataclasses.replace(
+        WORKLOADS["sac_large"],
+        settings=_REPLAY | {"batch_size": 256, "gradient_steps": 20, "policy_delay": 20},
+        policy={"dropout_rate": 0.01, "layer_norm": True},
+        warm_up_updates=100,
+    ),
 }

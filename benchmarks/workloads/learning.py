@@ -29,20 +29,10 @@ EXAMPLES = {
     "sac_pendulum": Example(20_000, -180, 500),
     "ppo_pendulum": Example(200_000, -250, 4096),
     "sac_half_cheetah": Example(100_000, None, 10_000, eval_episodes=10, seeds=(0,)),
-    "rainbow_cart_pole": Example(100_000, 475),
-    "iqn_cart_pole": Example(100_000, 475),
-    "vae_dqn_cart_pole": Example(100_000, 475),
-    "sac_cart_pole": Example(100_000, 475),
-    "dqn_mountain_car": Example(150_000, -120),
-    "td3_pendulum": Example(20_000, -180),
-    "ddpg_pendulum": Example(20_000, -180),
-    "r2d2_masked_cart_pole": Example(150_000, 400),
-    "async_sac_pendulum": Example(20_000, -180),
     "ray_r2d2_masked_cart_pole": Example(150_000, 400),
     "r2d2_without_memory": control(
         "r2d2_masked_cart_pole", 150_000, 100, "QNetwork.lstm_hidden_size = None"
     ),
-    "ppo_lstm_masked_cart_pole": Example(150_000, 400),
     "ppo_without_memory": control(
         "ppo_lstm_masked_cart_pole",
         150_000,
@@ -50,7 +40,6 @@ EXAMPLES = {
         "ActorDistributionNetwork.lstm_hidden_size = None",
         "ValueNetwork.lstm_hidden_size = None",
     ),
-    "r2d3_deep_chain": Example(50_000, 0.9),
     "r2d3_without_demonstrations": control(
         "r2d3_deep_chain", 50_000, 0.9, "TrainerConfig.demonstrations = []"
     ),

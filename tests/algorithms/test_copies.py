@@ -81,6 +81,9 @@ SET_UPS = {
     "a2c": {"actor_critic": "ActorCriticAlgorithm"},
     "ppo": {"ppo": "PPOAlgorithm"},
     "sac": {"sac": "SacAlgorithm"},
+    "tqc": {"tqc": "TqcAlgorithm"},
+    "crossq": {"crossq": "CrossQAlgorithm"},
+    "pqn": {"pqn": "PqnAlgorithm"},
     "td3": {"ddpg": "Td3Algorithm"},
     "rainbow": {"dqn": "DqnAlgorithm", "td_loss": "NStepTDLoss", "q_heads": "CategoricalQHead"},
     "gumbel_muzero": {

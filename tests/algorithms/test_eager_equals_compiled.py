@@ -22,7 +22,9 @@ from alf_like._runtime import replay
 from alf_like.networks import QNetwork
 
 
-@pytest.mark.parametrize("name", ["a2c", "ppo", "dqn", "rainbow", "sac"])
+@pytest.mark.parametrize(
+    "name", ["a2c", "limited_ppo", "pqn", "dqn", "rainbow", "redq_with_simba", "tqc", "crossq"]
+)
 def test_compiled_graph_matches_eager_code(name):
     assert_paths_agree(on_classic_control(name))
 

@@ -17,6 +17,7 @@ from alf_like.data.transformers import (
     FrameStacker,
     ObservationNormalizer,
     RewardClipping,
+    RewardNormalizer,
     RewardScaling,
     _Chain,
 )
@@ -168,3 +169,33 @@ def test_a_transformer_that_breaks_its_contract_is_named(base, history, forward,
     mine = type("Mine", (base,), {"history": history, "forward": staticmethod(forward)})
     with pytest.raises(ConfigError, match=f"data_transformer_ctor builds a Mine that .*{message}"):
         _Chain(TensorSpec((3,)), [mine])(time_steps(torch.zeros(2, 1, 3)))
+
+
+@given(
+    st.lists(st.integers(1, 6), min_size=1, max_size=5), st.sampled_from([1, 3]), st.integers(0, 99)
+)
+def test_reward_normalizer_follows_a_plain_running_return_however_it_is_cut(lengths, size, seed):
+    generator = np.random.default_rng(seed)
+    is_first = generator.random((sum(lengths), size)) < 0.25
+    is_first[0] = True
+    rewards = np.where(is_first, 0, 3 + generator.normal(size=is_first.shape))
+    running, seen = np.zeros(size), []
+    for reward, first in zip(rewards, is_first):
+        running = np.where(first, 0, 0.9 * running + reward)
+        seen += list(running[~first])
+    normalizer = RewardNormalizer(TensorSpec((1,)), gamma=0.9, clipping=5)
+    step_type = torch.tensor(np.where(is_first, StepType.FIRST, StepType.MID))
+    reward = torch.tensor(rewards, dtype=torch.float32)
+    for part in zip(step_type.split(lengths), reward.split(lengths)):
+        learn(normalizer, time_steps((), *part))
+    expected = (rewards / np.sqrt(np.var(seen) + 1e-8 if seen else 1)).clip(-5, 5)
+    found = normalizer(time_steps((), step_type, reward)).reward
+    assert found.numpy() == pytest.approx(expected, rel=1e-3)
+
+
+def test_reward_normalizer_takes_many_environments_and_refuses_a_vector():
+    normalizer, step_type = RewardNormalizer(TensorSpec((1,))), torch.ones(1, 1000)
+    learn(normalizer, steps := time_steps((), step_type, torch.tensor([[0.0, 4.0] * 500])))
+    assert normalizer(steps).reward[0, -2:].tolist() == pytest.approx([0, 2])
+    with pytest.raises(ConfigError, match="needs a number as the reward"):
+        normalizer(time_steps((), step_type, torch.ones(1, 1000, 2)))

@@ -64,6 +64,10 @@ _DETERMINISTIC = f"""
     ActorNetwork.fc_layer_params = (16,)
     CriticNetwork.joint_fc_layer_params = (32, 32)
     {_REPLAY}{_RATE}"""
+_SOFT = f"""
+    ActorDistributionNetwork.fc_layer_params = (16,)
+    CriticNetwork.joint_fc_layer_params = (32, 32)
+    {_REPLAY}{_RATE}"""
 # Its targets bootstrap from stored search values, so old steps have to leave the buffer. Searches
 # this small need more exploration than the default, or they settle on one action. It ends
 # half-way, since the values are those of the policy that explores.
@@ -96,6 +100,33 @@ ALGORITHMS = {
         "PPOLoss.gamma",
         iterations_to_learn=80,
         critic="ValueNetwork",
+    ),
+    "limited_ppo": Entry(
+        f"""TrainerConfig.algorithm_ctor = @PPOAlgorithm
+        TrainerConfig.unroll_length = 12
+        TrainerConfig.mini_batch_size = 20
+        TrainerConfig.num_updates_per_train_iter = 3
+        PPOAlgorithm.target_kl = 0.002
+        PPOLoss.value_clipping = 1.0
+        {_ACTOR_CRITIC}{_RATE}""",
+        "PPOLoss.gamma",
+        iterations_to_learn=120,
+        critic="ValueNetwork",
+    ),
+    "pqn": Entry(
+        f"""TrainerConfig.algorithm_ctor = @PqnAlgorithm
+        create_environment.num_parallel_environments = 4
+        TrainerConfig.unroll_length = 12
+        TrainerConfig.mini_batch_size = 20
+        QNetwork.fc_layer_params = (16,)
+        PqnAlgorithm.optimizer = @Adam()
+        PqnAlgorithm.rollout_epsilon_greedy = @epsilon/LinearScheduler()
+        epsilon/LinearScheduler.progress_type = 'percent'
+        epsilon/LinearScheduler.schedule = [(0, 1.0), (0.5, 0.02)]
+        {_RATE}""",
+        "PqnAlgorithm.gamma",
+        iterations_to_learn=120,
+        network="QNetwork",
     ),
     "dqn": Entry(
         _DQN,
@@ -176,15 +207,50 @@ ALGORITHMS = {
     ),
     "sac": Entry(
         f"""TrainerConfig.algorithm_ctor = @SacAlgorithm
-        ActorDistributionNetwork.fc_layer_params = (16,)
-        CriticNetwork.joint_fc_layer_params = (32, 32)
         SacAlgorithm.target_update_tau = 0.5
         SacAlgorithm.actor_update_period = 2
         SacAlgorithm.initial_log_alpha = -5
+        {_SOFT}""",
+        "OneStepTDLoss.gamma",
+        continuous=True,
+        critic="CriticNetwork",
+    ),
+    "redq_with_simba": Entry(
+        f"""TrainerConfig.algorithm_ctor = @SacAlgorithm
+        EncodingNetwork.layers_ctor = @SimbaLayers
+        SimbaLayers.expansion = 2
+        SacAlgorithm.num_critics = 3
+        SacAlgorithm.num_sampled_critics = 2
+        SacAlgorithm.target_update_tau = 0.5
+        SacAlgorithm.initial_log_alpha = -5
+        ActorDistributionNetwork.fc_layer_params = (16,)
+        CriticNetwork.joint_fc_layer_params = (16,)
         {_REPLAY}{_RATE}""",
         "OneStepTDLoss.gamma",
         continuous=True,
         critic="CriticNetwork",
+    ),
+    "tqc": Entry(
+        f"""TrainerConfig.algorithm_ctor = @TqcAlgorithm
+        TqcAlgorithm.num_quantiles = 5
+        TqcAlgorithm.top_quantiles_to_drop_per_net = 1
+        TqcAlgorithm.target_update_tau = 0.5
+        TqcAlgorithm.initial_log_alpha = -5
+        {_SOFT}""",
+        "OneStepTDLoss.gamma",
+        continuous=True,
+        critic="CriticNetwork",
+    ),
+    # Batch norm cancels a bias before it, and Adam would blow up the rounding noise that is left.
+    "crossq": Entry(
+        f"""TrainerConfig.algorithm_ctor = @CrossQAlgorithm
+        CrossQAlgorithm.initial_log_alpha = -5
+        BatchRenorm.warm_up_batches = 8
+        BatchRenorm.momentum = 0.1
+        Adam.eps = 1e-3
+        {_SOFT}""",
+        "OneStepTDLoss.gamma",
+        continuous=True,
     ),
     "muzero": Entry(
         f"""{_MUZERO}{_PRIORITIES}
@@ -265,8 +331,9 @@ def on_classic_control(name):
 
 def with_memory_and_transformers(name):
     """The suites share this set-up, and so its compiled graphs. The replay buffer wraps around."""
+    more = ", @RewardNormalizer" * ("ppo" in name)
     return f"""{on_classic_control(name)}
-        TrainerConfig.data_transformer_ctor = [@FrameStacker, @ObservationNormalizer]
+        TrainerConfig.data_transformer_ctor = [@FrameStacker, @ObservationNormalizer{more}]
         {ALGORITHMS[name].memory(4)}
         TrainerConfig.replay_buffer_length = 25
         TrainerConfig.mini_batch_length = 3

@@ -186,7 +186,7 @@ def test_each_task_has_its_section_and_a_single_run_shows_all_its_panels():
 
 @pytest.mark.parametrize(
     ("root", "output", "message"),
-    [("none", "r.html", "there is no run in or under none"), (".", "r.pdf", "ends in .html")],
+    [("none", "r.html", "there is no run in or under none"), (".", "r.txt", "ends in .html")],
 )
 def test_bad_flags_are_refused(root, output, message):
     assert message in report([root], output, code=2)

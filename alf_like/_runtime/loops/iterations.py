@@ -25,7 +25,7 @@ from alf_like.data.replay_buffer import ReplayBuffer
 
 _METHODS = (
     "train_iter collect_initial_steps unroll observe_for_replay train_from_replay_buffer "
-    "finish_iteration after_train_iter"
+    "finish_iteration after_train_iter should_stop_updates"
 )
 _USUAL = {name: getattr(OffPolicyAlgorithm, name) for name in _METHODS.split()}
 _LONGEST_CYCLE = 16  # Of updates, after which all optimizers' periods start again.

@@ -46,7 +46,7 @@ _KEPT_SETTINGS = (
     *("priority_replay", *(f"priority_replay_{n}" for n in ("alpha", "beta", "eta", "eps"))),
     *_TRAINER_LIMITS,
 )
-_REWARD_TRANSFORMERS = ("RewardScaling", "RewardClipping", "RewardNoise")
+_REWARD_TRANSFORMERS = ("RewardScaling", "RewardClipping", "RewardNoise", "RewardNormalizer")
 
 
 def _setting(name: str, value: Any, of: str = "TrainerConfig") -> Binding:

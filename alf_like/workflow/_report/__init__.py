@@ -1,5 +1,5 @@
 """The work of the `report` command.
 
-`runs` reads folders, with their `curves`. `comparison` groups them and applies `statistics`.
-`plots` draws, and `page` writes the files.
+`runs` reads folders, with their `curves`, and `baselines` reads stored ones. `comparison` groups
+them and applies `statistics`. `plots` draws, and `page` writes the files.
 """

@@ -45,6 +45,7 @@ class Group:
         unfinished = sum(not run.is_finished for run in self.runs)
         repeated = len(self.runs) - unfinished - len(self.counted)
         return [
+            *[self.runs[0].name] * self.runs[0].is_baseline,
             *["too few seeds"] * (len(self.counted) < ENOUGH_SEEDS),
             *[f"{unfinished} unfinished"] * bool(unfinished),
             *[f"{repeated} without a score or a seed of its own"] * bool(repeated),
@@ -58,6 +59,13 @@ class Group:
             parts += [f"{scope}{slash}{rest.rpartition('.')[2]} = {text}"] * (text != "unset")
         parts.sort(key=lambda part: not part.startswith("algorithm_ctor"))
         return shortened(", ".join(parts), length)
+
+    def legend(self, length: int) -> str:
+        """A baseline's name, or the label, or where that is empty the algorithm."""
+        if self.runs[0].is_baseline:
+            return shortened(self.runs[0].name, length)
+        text = self.label(length) or self.runs[0].value("TrainerConfig.algorithm_ctor")
+        return text.removeprefix("algorithm_ctor = ").replace("@", "")
 
     @functools.cache  # noqa: B019  The command ends with the report.
     def band(self, tag: str, axis: str) -> tuple[np.ndarray, Estimate] | None:
@@ -78,17 +86,19 @@ class Comparison:
 
     def __init__(self, runs: Sequence[Run], first_number: int = 0) -> None:
         self.runs, self.task = runs, runs[0].task
-        judged = [run for run in runs if run.is_finished] or runs
+        own = [run for run in runs if not run.is_baseline] or runs
+        judged = [run for run in own if run.is_finished] or own
         usual = default_metric({tag for run in judged for tag in (*run.curves, *run.finals)})
-        goals = {run.goal for run in runs}
+        goals = {run.goal for run in own}
         self.metric, self.sign = (len(goals) == 1 and goals.pop()) or (usual, sign_of(usual))
-        bound = sorted({key for run in runs for key in run.bound})
-        self.keys = [key for key in bound if len({run.value(key) for run in runs}) > 1]
-        self.common = {key: runs[0].value(key) for key in bound if key not in self.keys}
+        bound = sorted({key for run in own for key in run.bound})
+        self.keys = [key for key in bound if len({run.value(key) for run in own}) > 1]
+        self.common = {key: own[0].value(key) for key in bound if key not in self.keys}
         alike = collections.defaultdict(list)
         for run in runs:
-            alike[tuple(map(run.value, self.keys))].append(run)
-        groups = [self._group(values, members) for values, members in alike.items()]
+            values = () if run.is_baseline else tuple(map(run.value, self.keys))
+            alike[values, run.is_baseline and run.folder].append(run)
+        groups = [self._group(values, members) for (values, _), members in alike.items()]
         self.groups = sorted(
             groups, key=lambda g: -self.sign * g.iqm.value if g.counted else math.inf
         )
@@ -104,7 +114,12 @@ class Comparison:
 
     @property
     def shown(self) -> list[Group]:
-        return self.groups[:MOST_COMPARED]
+        """The best, of which at most half are baselines if the user's own groups need the room."""
+        own = [group for group in self.groups if not group.runs[0].is_baseline]
+        stored = [group for group in self.groups if group.runs[0].is_baseline]
+        stored = stored[: max(MOST_COMPARED // 2, MOST_COMPARED - len(own))]
+        chosen = [*stored, *own][:MOST_COMPARED]
+        return [group for group in self.groups if group in chosen]
 
     @functools.cached_property
     def chances(self) -> dict[tuple[str, str], Estimate]:

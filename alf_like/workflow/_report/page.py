@@ -1,4 +1,4 @@
-"""Writes the report: one page that needs no other file, its tables as CSV and its picture."""
+"""Writes the report: a page with its tables and its picture, a figure, or a baseline."""
 
 import base64
 import html
@@ -11,6 +11,7 @@ from typing import Any
 from alf_like.core.errors import ConfigError, _missing_extra
 from alf_like.workflow._csv import save_table
 from alf_like.workflow._output import appearing_whole, output_path
+from alf_like.workflow._report.baselines import baseline_text, read_baselines
 from alf_like.workflow._report.comparison import ENOUGH_SEEDS, Comparison, compare
 from alf_like.workflow._report.runs import read_runs
 from alf_like.workflow._report.statistics import LEVEL, NUM_RESAMPLES, Estimate
@@ -43,7 +44,8 @@ _METHOD = (
     f"a group's runs. Intervals and bands hold {LEVEL:.0%} of {NUM_RESAMPLES:,} resamples "
     f"of the runs, and are too narrow with fewer than {ENOUGH_SEEDS} seeds. A group's curve is its "
     "IQM over the stretch that all its runs cover. Unfinished runs are dashed, and enter no "
-    "statistic. Wall time leaves out the breaks between resumes."
+    "statistic. Wall time leaves out the breaks between resumes. A baseline's is that of another "
+    "machine."
 )
 
 
@@ -51,17 +53,45 @@ class _Marked(str):
     """A cell that warns."""
 
 
-def write_report(roots: Sequence[str], output: str) -> str:
+def write_report(roots: Sequence[str], output: str, baselines: Sequence[str] = ()) -> str:
     """Returns what to tell the user."""
     has_name = Path(output).suffix and not Path(output).expanduser().is_dir()
-    page = output_path(output if has_name else str(Path(output, "report.html")), [".html"])
-    if importlib.util.find_spec("matplotlib") is None:
+    name = output if has_name else str(Path(output, "report.html"))
+    path = output_path(name, [".html", ".pdf", ".svg", ".json"])
+    kind = path.suffix.lower()
+    if kind != ".json" and importlib.util.find_spec("matplotlib") is None:
         raise _missing_extra("a report", "report")
-    from alf_like.workflow._report import plots
-
-    runs, notes = read_runs(roots)
+    runs, notes = read_runs(roots) if roots else ([], [])
+    runs += read_baselines(baselines, {run.task for run in runs})
     if len(comparisons := compare(runs)) > _MOST_TASKS:
         raise ConfigError(f"a report takes {_MOST_TASKS} tasks at most. Give fewer folders.")
+    if kind == ".html":
+        _write_page(comparisons, notes, path)
+    elif kind == ".json":
+        with appearing_whole(path) as partial:
+            partial.write_text(baseline_text(comparisons, path.stem.partition(".")[0]))
+    else:
+        _write_figure(comparisons, path)
+    summaries = [
+        f"{c.task!r}, final {name_of(c.metric)}:\n{aligned(_groups(c, True))}\n"
+        for c in comparisons
+    ]
+    more = ", with a PNG and CSV files beside it" * (kind == ".html")
+    return "\n".join([*summaries, *notes, f"Wrote {path}{more}."])
+
+
+def _write_figure(comparisons: Sequence[Comparison], path: Path) -> None:
+    from alf_like.workflow._report import plots
+
+    undated = {"CreationDate" if path.suffix.lower() == ".pdf" else "Date": None}
+    with plots.styled(for_paper=True), appearing_whole(path) as partial:
+        plots.paper_figure(comparisons).savefig(partial, metadata=undated)
+
+
+def _write_page(comparisons: Sequence[Comparison], notes: Sequence[str], page: Path) -> None:
+    from alf_like.workflow._report import plots
+
+    runs = [run for comparison in comparisons for run in comparison.runs]
     pictures = list(map(plots.picture, comparisons))
     parts = [_HEAD, *(_paragraph(note, "mark") for note in notes)]
     parts += [_section(c, name_of(c.metric), p) for c, p in zip(comparisons, pictures)]
@@ -72,11 +102,6 @@ def write_report(roots: Sequence[str], output: str) -> str:
         partial.write_bytes(plots.one_above_another(pictures))
     for ending, rows in _tables(comparisons).items():
         save_table(page.with_name(f"{page.stem}{ending}.csv"), rows)
-    summaries = [
-        f"{c.task!r}, final {name_of(c.metric)}:\n{aligned(_groups(c, True))}\n"
-        for c in comparisons
-    ]
-    return "\n".join([*summaries, *notes, f"Wrote {page}, with a PNG and CSV files beside it."])
 
 
 def _interval(estimate: Estimate, show: Any = number) -> str:

@@ -1,8 +1,10 @@
-"""The report's picture: a row of panels after another."""
+"""The report's picture, a row of panels after another, and its figure for a paper."""
 
+import contextlib
 import io
+import textwrap
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import matplotlib
@@ -27,15 +29,60 @@ _STYLE: Any = {
     "grid.alpha": 0.25,
     "font.size": 10,
 }
+# Publishers refuse Type 3 fonts.
+_FOR_PAPER = {"font.size": 8, "pdf.fonttype": 42, "svg.hashsalt": "the same file each time"}
+_PANEL_SIZE, _PANELS_IN_A_ROW = (3.25, 2.4), 3  # Inches. It is one column of a page with two.
 _WIDTH, _ROW_HEIGHT, _DPI = 11, 3.1, 120
 _LONGEST_LABEL = 60
 _MOST_UNFINISHED = 20
 _POINTS = 500
 
 
+@contextlib.contextmanager
+def styled(for_paper: bool = False) -> Iterator[None]:
+    style = _STYLE | (_FOR_PAPER if for_paper else {})
+    with matplotlib.rc_context(style), warnings.catch_warnings(action="ignore"):
+        yield
+
+
+def paper_figure(comparisons: Sequence[Comparison]) -> Figure:
+    """A panel of curves for each task, in which a label keeps its colour. Draw it `styled`."""
+    columns = min(len(comparisons), _PANELS_IN_A_ROW)
+    rows, (width, height) = -(-len(comparisons) // columns), _PANEL_SIZE
+    labels = [
+        [textwrap.fill(group.legend(3 * _LONGEST_LABEL), 45) for group in comparison.shown]
+        for comparison in comparisons
+    ]
+    lines = max(sum(label.count("\n") + 1 for label in some) for some in labels)
+    figure = Figure((width * columns, (height + 0.15 * lines) * rows), layout="constrained")
+    colours: dict[str, int] = {}
+    for place, (comparison, names) in enumerate(zip(comparisons, labels), 1):
+        axes, tag = figure.add_subplot(rows, columns, place), _curve_of_all(comparison)
+        _axes(axes, comparison.runs[0].step_name, name_of(tag))
+        axes.set_title(shortened(comparison.task, _LONGEST_LABEL))
+        used: list[int] = []
+        for group, name in zip(comparison.shown, names):
+            wanted = colours.get(name, len(colours))
+            used.append(next(n % 10 for n in range(wanted, wanted + 10) if n % 10 not in used))
+            colours.setdefault(name, used[-1])
+            _draw_group(axes, group, tag, "steps", f"C{used[-1]}")
+        keys = [Line2D([], [], color=f"C{number}") for number in used]
+        axes.legend(keys, names, loc="upper left", bbox_to_anchor=(0, -0.22), frameon=False)
+    return figure
+
+
+def _curve_of_all(comparison: Comparison) -> str:
+    """The most telling tag of which every shown group has more than one point."""
+    for tag in PREFERRED:
+        curves = ((run.curves.get(tag) for run in group.runs) for group in comparison.shown)
+        if all(any(curve and len(curve.steps) > 1 for curve in some) for some in curves):
+            return tag
+    return comparison.metric
+
+
 def picture(comparison: Comparison) -> bytes:
-    with matplotlib.rc_context(_STYLE), warnings.catch_warnings(action="ignore"):
-        is_single = len(comparison.runs) == 1
+    with styled():
+        is_single = len(comparison.runs) == 1 and not comparison.runs[0].is_baseline
         figure = _single(comparison.runs[0]) if is_single else _several(comparison)
         figure.suptitle(shortened(comparison.task, _LONGEST_LABEL), fontweight="bold")
         figure.savefig(content := io.BytesIO(), format="png", dpi=_DPI)
@@ -51,7 +98,7 @@ def one_above_another(pictures: Sequence[bytes]) -> bytes:
 
 
 def _label(group: Group) -> str:
-    return f"{group.name}: {group.label(_LONGEST_LABEL)}".removesuffix(": ")
+    return f"{group.name}: {group.legend(_LONGEST_LABEL)}"
 
 
 def _axes(axes: Any, x: str, y: str) -> None:
@@ -69,6 +116,7 @@ def _several(comparison: Comparison) -> Figure:
     groups, runs = comparison.shown, comparison.runs
     tags = [tag for tag in PREFERRED if any(tag in run.curves for run in runs)]
     heights = [*[_ROW_HEIGHT] * len(tags), 1.1 + 0.3 * len(groups)]
+    heights[0] += 0.22 * -(-len(groups) // 2)  # For the legend.
     figure = Figure((_WIDTH, sum(heights) + 0.4), layout="constrained")
     *rows, bottom = figure.subfigures(len(heights), height_ratios=heights, squeeze=False).flat
     for row, tag in zip(rows, tags):
@@ -79,13 +127,8 @@ def _several(comparison: Comparison) -> Figure:
                 _draw_group(axes, group, tag, axis, f"C{number}")
     keys = [Line2D([], [], color=f"C{number}") for number in range(len(groups))]
     for row in rows[:1]:
-        row.legend(
-            keys,
-            [g.name for g in groups],
-            loc="outside upper right",
-            ncols=len(keys),
-            frameon=False,
-        )
+        names = list(map(_label, groups))
+        row.legend(keys, names, loc="outside upper center", ncols=2, frameon=False)
     axes = bottom.subplots()
     for number, group in enumerate(groups):
         value, low, high = group.iqm

@@ -29,6 +29,7 @@ class Run:
         bound: What the user has set, as gin text by key, and what else makes a run differ.
         defaults: The values of the other parameters.
         curves: By the tags of `stop_metric`, against environment steps or else epochs.
+        is_baseline: Whether it comes from a baseline's file, which is then its `folder`.
     """
 
     folder: Path
@@ -40,6 +41,7 @@ class Run:
     defaults: dict[str, str]
     finals: dict[str, float]
     curves: dict[str, Curve]
+    is_baseline: bool = False
 
     @property
     def is_finished(self) -> bool:

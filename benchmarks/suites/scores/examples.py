@@ -1,4 +1,4 @@
-"""The last evaluation and the seconds of each example that needs no data and is quick.
+"""The last evaluation and the seconds of the quick examples that the scoreboard lacks.
 
 Each runs as it is, on seed 0, with one thread, and the seconds are those of the whole command. Two
 run at a time, except that an example with actors has the machine to itself. The others run only if
@@ -15,11 +15,13 @@ from pathlib import Path
 from benchmarks.harness import options as flags
 from benchmarks.harness.processes import ROOT, command, output_of
 from benchmarks.harness.tables import ExampleRows
+from benchmarks.workloads.scoreboard import ENTRIES
 
-TAKES = "8 minutes"
-NEEDS = "two cores, and the `minatar`, `digits` and `ray` extras"
+TAKES = "4 minutes"
+NEEDS = "two cores, and the `minatar` and `ray` extras"
 QUICK = {"examples": ["hypernet_regression", "reinforce_cart_pole"]}
 ELSEWHERE = {
+    *(entry.example for entry in ENTRIES.values()),
     *("sac_half_cheetah", "rainbow_atari", "muzero_connect_four", "muzero_cart_pole"),
     *("muzero_tic_tac_toe", "ray_muzero_tic_tac_toe", "graph_sac_discs", "graph_sac_folder"),
     *("feature_extractor_folder", "image_classifier", "text_classifier"),
