@@ -84,7 +84,8 @@ def linear_head(in_size: int, out_size: int, gain: float | None = None) -> nn.Li
 def _initialized(layer: nn.Linear, gain: float | None) -> nn.Linear:
     if gain is not None:
         nn.init.orthogonal_(layer.weight, gain)
-        nn.init.zeros_(layer.bias)
+        if layer.bias is not None:
+            nn.init.zeros_(layer.bias)
     return layer
 
 
@@ -155,7 +156,7 @@ def hidden_layer(
     """A `linear` layer for `[N, in_size]`, then dropout, then a norm (Hiraoka et al., 2022)."""
     if not (norm or dropout):
         return linear(in_size, out_size, gain)
-    layer = _Regularized(in_size, out_size)
+    layer = _Regularized(in_size, out_size, bias=norm != "renorm")  # Which would cancel it.
     layer.dropout = nn.Dropout(dropout) if dropout else None
     layer.norm = normalization(norm, (out_size,)) if norm else None
     return _initialized(layer, gain)

@@ -19,15 +19,17 @@ def every_algorithm(search):
     )
 
 
-def learn(name, text, **settings):
-    iterations = ALGORITHMS[name].iterations_to_learn
+def learn(name, text, patience=1, **settings):
+    iterations = patience * ALGORITHMS[name].iterations_to_learn
     run = runs.train("run", text, num_iterations=iterations, **settings)
     return run, alf_like.load_policy("run")
 
 
 @every_algorithm("gumbel_muzero")
 def test_time_limit_keeps_bootstrapping(name):
-    _, policy = learn(name, on_toy(name, "Constant") + f"{ALGORITHMS[name].gamma} = 0.9")
+    """TQC is slow to get there, since it drops the quantiles that rise first."""
+    text = on_toy(name, "Constant") + f"{ALGORITHMS[name].gamma} = 0.9"
+    _, policy = learn(name, text, patience=4 if name == "tqc" else 1)
     assert policy.value(np.ones(1, np.float32)) == pytest.approx(10, abs=0.3)
 
 

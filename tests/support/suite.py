@@ -241,13 +241,12 @@ ALGORITHMS = {
         continuous=True,
         critic="CriticNetwork",
     ),
-    # Batch norm cancels a bias before it, and Adam would blow up the rounding noise that is left.
     "crossq": Entry(
         f"""TrainerConfig.algorithm_ctor = @CrossQAlgorithm
         CrossQAlgorithm.initial_log_alpha = -5
         BatchRenorm.warm_up_batches = 8
         BatchRenorm.momentum = 0.1
-        Adam.eps = 1e-3
+        Adam.eps = 1e-4
         {_SOFT}""",
         "OneStepTDLoss.gamma",
         continuous=True,
