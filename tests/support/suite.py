@@ -246,7 +246,7 @@ ALGORITHMS = {
         CrossQAlgorithm.initial_log_alpha = -5
         BatchRenorm.warm_up_batches = 8
         BatchRenorm.momentum = 0.1
-        Adam.eps = 1e-4
+        Adam.eps = 1e-3
         {_SOFT}""",
         "OneStepTDLoss.gamma",
         continuous=True,

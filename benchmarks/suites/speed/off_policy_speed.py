@@ -1,10 +1,8 @@
-"""Training speed with priorities, QR-DQN, TD3, TQC, DroQ and CrossQ.
+"""Training speed with priorities, QR-DQN and TD3.
 
 The method is that of the `speed` suite. `dqn_prioritized`, `qr_dqn` and `qr_dqn_large` are its
 `dqn` workload with priorities, with 10 quantiles and with 200. `td3` has the sizes of `sac_small`,
 and `td3_large` has Stable-Baselines3's defaults: layers of 400 and 300, and a batch of 256.
-`tqc`, `droq` and `crossq` have the sizes of `sac_large`, and otherwise SBX's defaults. `droq` makes
-20 updates a step, of which one moves the actor. SBX's CrossQ also normalises its networks' inputs.
 """
 
 import sys
@@ -14,8 +12,8 @@ from benchmarks.harness import options as flags
 from benchmarks.harness.processes import measure, pin_to_one_core
 from benchmarks.harness.tables import Ratio, Table, grouped, median, span
 
-TAKES = "15 minutes"
-NEEDS = "the `benchmark` extra and `make sbx`"
+TAKES = "10 minutes"
+NEEDS = "the `benchmark` extra"
 QUICK = {"workloads": ["qr_dqn"], "repeats": 1, "seconds": 0.2}
 # Our workload: the contestant and workload that it is held against, and the lowest ratio.
 RACES = {
@@ -24,8 +22,8 @@ RACES = {
     "qr_dqn_large": ("sb3_contrib", "qr_dqn_large", 2),
     "td3": ("sb3", "td3", 2),
     "td3_large": ("sb3", "td3_large", 2),
-    **{name: ("sbx", name, 1.2) for name in ("tqc", "droq", "crossq")},
 }
+WITH_SBX = {name: ("sbx", name, 1.2) for name in ("tqc", "droq", "crossq")}
 NAMES = {"alf_like": "our `dqn`", "sb3_contrib": "sb3-contrib", "sb3": "SB3", "sbx": "SBX"}
 
 
@@ -33,11 +31,10 @@ def add_options(parser):
     flags.add_subset(parser, "--workloads", RACES)
     flags.add_repeats(parser)
     flags.add_seconds(parser)
-    flags.add_python(parser, "sbx")
 
 
 def race(workload, options):
-    sides = [("alf_like", workload), RACES[workload][:2]]
+    sides = [("alf_like", workload), (RACES | WITH_SBX)[workload][:2]]
     pythons = {"sbx": flags.python_of("sbx", options)} if sides[1][0] == "sbx" else {}
     with tempfile.TemporaryDirectory() as cache:
         runs = [
@@ -57,7 +54,7 @@ def run(options):
     pin_to_one_core()
     rows = []
     for workload in options.workloads:
-        (ours, theirs), (rival, _, lowest) = race(workload, options), RACES[workload]
+        (ours, theirs), (rival, _, lowest) = race(workload, options), (RACES | WITH_SBX)[workload]
         ratio, speeds = Ratio(ours, theirs), [f"{median(runs):,.0f}" for runs in (ours, theirs)]
         rows.append([f"`{workload}`", speeds[0], NAMES[rival], speeds[1], ratio, lowest])
         if ratio.value < lowest:
