@@ -58,7 +58,8 @@ SETTINGS = {
             "batch_size": 128,
             "target_update_interval": 256,  # Environment steps, which make 128 updates.
             "exploration_fraction": 0.1,
-            "exploration_final_eps": 0.04,
+            "exploration_final_eps": 0.2,
+            "max_grad_norm": float("inf"),
             "learning_rate": falling(1e-3),
             "policy_kwargs": {"net_arch": [128, 128]},
         },
@@ -110,10 +111,10 @@ SETTINGS = {
 
 def environments(name, count, seed=None):
     env_name = SETTINGS[name][1]
-    if name != "ppo_pendulum":
-        return make_vec_env(env_name, count, seed)
-    envs = make_vec_env(env_name, count, seed, wrapper_class=like_ppo_pendulum)
-    return VecNormalize(envs, norm_reward=False)
+    wrapper = like_ppo_pendulum if name == "ppo_pendulum" else None
+    envs = make_vec_env(env_name, count, seed, wrapper_class=wrapper)
+    is_normalized = name in ("ppo_pendulum", "dqn_cart_pole")
+    return VecNormalize(envs, norm_reward=False) if is_normalized else envs
 
 
 def build(name, seed):
