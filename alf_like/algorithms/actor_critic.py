@@ -77,13 +77,17 @@ class ActorCriticLoss(nn.Module):
         gain = gae if self._use_td_lambda_return else advantage(1.0)
         return gae if self._use_gae else gain, value + gain
 
+    def info_to_store(self, info: ActorCriticInfo, value: Tensor) -> Nest:
+        """`info`, or a named tuple that has more fields after its own."""
+        return info
+
     def policy_loss(self, log_prob: Tensor, advantage: Tensor, info: ActorCriticInfo) -> Tensor:
         return -log_prob * advantage
 
-    def value_loss(self, value: Tensor, info: ActorCriticInfo) -> Tensor:
+    def unweighted_value_loss(self, value: Tensor, info: ActorCriticInfo) -> Tensor:
         return self._td_error_loss_fn(info.target_value, value)
 
-    def diagnostics(self, log_prob: Tensor, info: ActorCriticInfo) -> dict[str, Tensor]:
+    def values_to_log(self, log_prob: Tensor, info: ActorCriticInfo) -> dict[str, Tensor]:
         """Further values of each step, to log."""
         return {}
 
@@ -95,10 +99,10 @@ class ActorCriticLoss(nn.Module):
         entropy, log_prob = policy.entropy(), policy.draw_log_prob(info.draw)
         losses = {
             "policy": self.policy_loss(log_prob, advantage, info),
-            "value": self.td_loss_weight.value * self.value_loss(value, info),
+            "value": self.td_loss_weight.value * self.unweighted_value_loss(value, info),
             "entropy": -self.entropy_regularization.value * entropy,
         }
-        extra = {"entropy": entropy, "value": value} | self.diagnostics(log_prob.detach(), info)
+        extra = {"entropy": entropy, "value": value} | self.values_to_log(log_prob.detach(), info)
         return LossInfo(losses, extra=extra)
 
 
@@ -170,7 +174,7 @@ class ActorCriticBase(Algorithm):
             explained = ops.explained_variance(target_value, value, experience.valid)
             summary.scalar("values/explained_variance", explained)
         info = ActorCriticInfo(draw, policy.draw_log_prob(draw), advantage, target_value)
-        return experience._replace(rollout_info=info)
+        return experience._replace(rollout_info=self.loss.info_to_store(info, value))
 
     def train_step(self, batch: Experience) -> LossInfo:
         if self._has_extra_step:  # Only the intrinsic reward's loss needs it.

@@ -93,11 +93,11 @@ class CrossQAlgorithm(SacAlgorithm):
         now, later = zip(*(q.chunk(2) for q in values))
         return list(now), self.value_for_target(list(later)).detach(), -log_prob
 
-    def outlook(
+    def value_and_entropy(
         self, observation: Nest, state: Nest, step_type: Tensor, is_target: bool = False
     ) -> tuple[tuple[Tensor, Tensor], Nest]:
         with evaluating(self.critics):
-            return super().outlook(observation, state, step_type)
+            return super().value_and_entropy(observation, state, step_type)
 
     def after_update(self) -> None:
         """There is no target to move."""

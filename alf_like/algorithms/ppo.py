@@ -1,6 +1,7 @@
 """Proximal policy optimisation (Schulman et al., 2017)."""
 
 from collections.abc import Callable
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -16,6 +17,16 @@ from alf_like.core.specs import TensorSpec
 from alf_like.core.time_step import Experience, LossInfo, Window
 from alf_like.networks import ActorDistributionNetwork, Network, ValueNetwork
 from alf_like.optimizers import Optimizer
+
+
+class InfoWithValue(NamedTuple):
+    """`ActorCriticInfo`, and the value from before the updates."""
+
+    draw: Tensor
+    log_prob: Tensor
+    advantage: Tensor
+    target_value: Tensor
+    value: Tensor
 
 
 @configurable
@@ -51,13 +62,10 @@ class PPOLoss(ActorCriticLoss):
             td_error_loss_fn,
         )
         self.importance_ratio_clipping = Hyperparameter(importance_ratio_clipping)
-        self.value_clipping = None if value_clipping is None else Hyperparameter(value_clipping)
-        if value_clipping is not None and use_gae and not use_td_lambda_return:
-            raise ConfigError(
-                "PPOLoss.value_clipping needs the advantage to be the value's target less the "
-                "value. Set use_td_lambda_return = True, or use_gae = False.",
-                "PPOLoss.value_clipping",
-            )
+        self._value_clipping = None if value_clipping is None else Hyperparameter(value_clipping)
+
+    def info_to_store(self, info: ActorCriticInfo, value: Tensor) -> Nest:
+        return info if self._value_clipping is None else InfoWithValue(*info, value)
 
     def _log_ratio(self, log_prob: Tensor, info: ActorCriticInfo) -> Tensor:
         # The bound keeps a ratio that is far past the clipping range from overflowing.
@@ -67,14 +75,16 @@ class PPOLoss(ActorCriticLoss):
         ratio = self._log_ratio(log_prob, info).exp()
         return ops.clipped_surrogate_loss(ratio, advantage, self.importance_ratio_clipping.value)
 
-    def value_loss(self, value: Tensor, info: ActorCriticInfo) -> Tensor:
-        loss = super().value_loss(value, info)
-        if self.value_clipping is None:
+    def unweighted_value_loss(self, value: Tensor, info: Nest) -> Tensor:
+        loss = super().unweighted_value_loss(value, info)
+        if self._value_clipping is None:
             return loss
-        old, limit = info.target_value - info.advantage, self.value_clipping.value
-        return torch.maximum(loss, super().value_loss(value.clamp(old - limit, old + limit), info))
+        old, limit = info.value, self._value_clipping.value
+        return torch.maximum(
+            loss, super().unweighted_value_loss(value.clamp(old - limit, old + limit), info)
+        )
 
-    def diagnostics(self, log_prob: Tensor, info: ActorCriticInfo) -> dict[str, Tensor]:
+    def values_to_log(self, log_prob: Tensor, info: ActorCriticInfo) -> dict[str, Tensor]:
         """The estimate of KL(old, new) is Schulman's (2020), which is never negative."""
         log_ratio = self._log_ratio(log_prob, info)
         change = log_ratio.exp() - 1
@@ -123,10 +133,10 @@ class PPOAlgorithm(ActorCriticBase, OffPolicyAlgorithm):
             loss_class,
             intrinsic_reward_ctor,
         )
-        self.target_kl = None if target_kl is None else Hyperparameter(target_kl)
+        self._target_kl = None if target_kl is None else Hyperparameter(target_kl)
 
     def should_stop_updates(self, batch: Experience, info: LossInfo) -> Tensor | None:
-        if self.target_kl is None:
+        if self._target_kl is None:
             return None
         if (divergence := (info.extra or {}).get("approx_kl")) is None:
             raise ConfigError(
@@ -134,4 +144,4 @@ class PPOAlgorithm(ActorCriticBase, OffPolicyAlgorithm):
                 "PPOAlgorithm.target_kl",
             )
         valid = batch.valid[: len(divergence)]
-        return ops.masked_mean(divergence, valid) > 1.5 * self.target_kl.value
+        return ops.masked_mean(divergence, valid) > 1.5 * self._target_kl.value

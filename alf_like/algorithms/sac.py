@@ -176,7 +176,7 @@ class SacAlgorithm(OffPolicyAlgorithm):
             values = [q.masked_fill(~drawn, math.inf) for q, drawn in zip(values, is_drawn)]
         return self.td_loss.expected(functools.reduce(torch.minimum, values))
 
-    def outlook(
+    def value_and_entropy(
         self, observation: Nest, state: Nest, step_type: Tensor, is_target: bool = False
     ) -> tuple[tuple[Tensor, Tensor], Nest]:
         """The policy's value by the critics or their targets, and its entropy."""
@@ -202,26 +202,30 @@ class SacAlgorithm(OffPolicyAlgorithm):
 
     def both_ends(self, steps: Transitions) -> tuple[list[Tensor], Tensor, Tensor]:
         """Each critic's output where the transitions start; the value and entropy at their end."""
-        next_value, next_entropy = steps.at_end(functools.partial(self.outlook, is_target=True))
-        observation, state, step_type = steps.inputs(self.outlook)
+        next_value, next_entropy = steps.at_end(
+            functools.partial(self.value_and_entropy, is_target=True)
+        )
+        observation, state, step_type = steps.inputs(self.value_and_entropy)
         values, _ = self._q(steps.now.action, observation, state[1], step_type)
         return values, next_value, next_entropy
 
-    def critic_loss(self, q: Tensor, steps: Transitions, next_value: Tensor) -> tuple[Tensor, ...]:
+    def loss_of_critic(
+        self, q: Tensor, steps: Transitions, next_value: Tensor
+    ) -> tuple[Tensor, ...]:
         """The loss and the priority of each transition, for one critic's output."""
         return self.td_loss(q, steps, next_value)
 
     def train_step(self, batch: Experience) -> LossInfo:
         steps = self.td_loss.transitions(batch)
         alpha = self.tuned_values()["temperature"]
-        observation, state, step_type = steps.inputs(self.outlook)
+        observation, state, step_type = steps.inputs(self.value_and_entropy)
 
         values, next_value, next_entropy = self.both_ends(steps)
         steps.add_bonus(self._entropy, alpha)
         soft_value = next_value + alpha * ops.align(next_entropy, next_value)
-        losses, errors = zip(*(self.critic_loss(q, steps, soft_value) for q in values))
+        losses, errors = zip(*(self.loss_of_critic(q, steps, soft_value) for q in values))
 
-        (value, entropy), _ = self.outlook(observation, state, step_type)
+        (value, entropy), _ = self.value_and_entropy(observation, state, step_type)
         actor_loss = -(value + alpha * entropy)
 
         wanted = self.target_entropy.value

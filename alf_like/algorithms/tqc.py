@@ -106,5 +106,7 @@ class TqcAlgorithm(SacAlgorithm):
         pool = torch.cat(values, -1).sort(-1).values
         return self.td_loss.expected(pool[..., : self._num_kept])
 
-    def critic_loss(self, q: Tensor, steps: Transitions, next_value: Tensor) -> tuple[Tensor, ...]:
+    def loss_of_critic(
+        self, q: Tensor, steps: Transitions, next_value: Tensor
+    ) -> tuple[Tensor, ...]:
         return self.td_loss(QuantileReturns(q, self.levels), steps, next_value)

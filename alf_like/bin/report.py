@@ -1,12 +1,12 @@
 """Write a page, a figure or a baseline on a run, a sweep or several folders."""
 
-import os
-
 from alf_like._process.startup import permanent_imports
 from alf_like.bin._command import Command
 
 _COMMAND = Command("report", __doc__)
-_COMMAND.add_strings("root_dir", [], "A run, or a folder with runs; by default runs")
+_COMMAND.add_strings(
+    "root_dir", [], "A run, or a folder with runs; by default runs, or none with --baseline"
+)
 _COMMAND.add_strings(
     "baseline", [], "Stored curves to compare with: an example's name, all, or a .json file"
 )
@@ -23,7 +23,7 @@ def main(arguments: list[str] | None = None) -> None:
         with permanent_imports():
             from alf_like.workflow._report.page import write_report
 
-        usual = [] if flags.baseline and not os.path.isdir("runs") else ["runs"]
+        usual = [] if flags.baseline else ["runs"]
         print(write_report(flags.root_dir or usual, flags.output, flags.baseline))
 
 

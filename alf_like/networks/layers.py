@@ -112,6 +112,8 @@ class BatchRenorm(nn.BatchNorm1d):
         weight: Tensor = self.weight
         bias: Tensor = self.bias
         if self.training:
+            if input.numel() == self.num_features:
+                raise ConfigError("BatchRenorm needs more than one sample. Raise mini_batch_size.")
             values, axes = input.detach().float(), [0, *range(2, input.ndim)]
             mean = values.mean(axes, keepdim=True)
             deviation = ((values - mean).square().mean(axes) + self.eps).sqrt()

@@ -16,22 +16,18 @@ from alf_like.algorithms.actor_critic import ActorCriticInfo
 def test_a_value_gains_nothing_beyond_its_clipping_range():
     """Each old value is 1, and each target 3."""
     value = torch.tensor([1.25, 2.0, 0.0, 6.0], requires_grad=True)
-    info = ActorCriticInfo((), (), torch.full((4,), 2.0), torch.full((4,), 3.0))
-    loss = PPOLoss(value_clipping=0.5).value_loss(value, info)
+    ppo = PPOLoss(value_clipping=0.5)
+    info = ppo.info_to_store(ActorCriticInfo((), (), (), torch.full((4,), 3.0)), torch.ones(4))
+    loss = ppo.unweighted_value_loss(value, info)
     assert loss.tolist() == [1.75**2, 1.5**2, 9, 9]
     assert torch.autograd.grad(loss.sum(), value)[0].tolist() == [-3.5, 0, -6, 6]
-
-
-def test_value_clipping_is_refused_where_the_old_value_is_not_known():
-    with pytest.raises(ConfigError, match="use_td_lambda_return = True"):
-        PPOLoss(value_clipping=0.2, use_td_lambda_return=False)
 
 
 def test_the_approximate_kl_of_two_normals_and_their_clip_fraction():
     torch.manual_seed(0)
     old, new = torch.distributions.Normal(0, 1), torch.distributions.Normal(0.3, 1)
     draw = old.sample((200_000,))
-    found = PPOLoss().diagnostics(new.log_prob(draw), ActorCriticInfo(draw, old.log_prob(draw)))
+    found = PPOLoss().values_to_log(new.log_prob(draw), ActorCriticInfo(draw, old.log_prob(draw)))
     assert found["approx_kl"].mean().item() == pytest.approx(0.3**2 / 2, rel=0.02)
     low, high = (torch.tensor((math.log(ratio) + 0.045) / 0.3) for ratio in (0.8, 1.2))
     outside = 1 - (old.cdf(high) - old.cdf(low))

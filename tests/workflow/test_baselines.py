@@ -10,7 +10,7 @@ from suite import on_classic_control
 from alf_like._config.reader import examples_folder
 from alf_like.workflow._report.baselines import read_baselines
 from alf_like.workflow._report.comparison import compare
-from alf_like.workflow._report.plots import paper_figure
+from alf_like.workflow._report.plots import paper_figure, styled
 from alf_like.workflow._report.runs import read_runs
 
 
@@ -23,10 +23,30 @@ def report(*flags, code=0):
     return runs.call("report", *flags, code=code)
 
 
+def legend_of(figure):
+    return {text.get_text() for text in figure.subfigs[0].legends[0].get_texts()}
+
+
+def test_a_legend_names_what_differs_within_an_algorithm_and_fits_its_figure():
+    long = f"create_environment.info_keys = {['a name'] * 30}"
+    for root, name, more in (("a", "a2c", ""), ("b", "a2c", long), ("c", "dqn", "")):
+        runs.train(f"all/{root}", on_classic_control(name) + more, num_iterations=20)
+    with styled(for_paper=True):
+        figure = paper_figure(compare(read_runs(["all"])[0]))
+        figure.draw_without_rendering()
+    assert "DqnAlgorithm" in legend_of(figure)
+    assert sum("info_keys" in text for text in legend_of(figure)) == 2
+    box, axes = figure.subfigs[0].legends[0].get_window_extent(), figure.axes[0]
+    assert box.x0 >= 0 and box.y0 >= 0 and box.x1 <= figure.bbox.x1
+    assert box.y1 <= axes.get_tightbbox().y0 and axes.bbox.width > 0.7 * figure.bbox.width
+
+
 def test_a_baseline_outlives_its_runs_and_is_drawn_beside_others():
     for seed in range(2):
         train(f"old/{seed}", seed)
     (before,) = compare(read_runs(["old"])[0])
+    report("--root_dir=old", "--output=lr0.1.json")
+    assert "lr0.1 (baseline)" in report("--baseline=lr0.1.json")
     report("--root_dir=old", "--output=lab.json")
     shutil.rmtree("old")
     assert Path("lab.json").stat().st_size < 5000
@@ -42,9 +62,9 @@ def test_a_baseline_outlives_its_runs_and_is_drawn_beside_others():
     flags = ["--root_dir=new", "--baseline=lab.json", "--baseline=./lab.json"]
     assert "lab (baseline)" in report(*flags) and "lab (baseline)" in Path("report.csv").read_text()
     (mixed,) = compare(read_runs(["new"])[0] + read_baselines(["lab.json"], {after.task}))
-    (axes,) = paper_figure([mixed]).axes
-    legend = {text.get_text() for text in axes.get_legend().get_texts()}
-    assert legend == {"lab (baseline)", "gamma = 0.5", "gamma = 0.25"}
+    figure = paper_figure([mixed])
+    (axes,) = figure.axes
+    assert legend_of(figure) == {"lab (baseline)", "gamma = 0.5", "gamma = 0.25"}
     assert len(axes.lines) == 3 and axes.get_ylabel() == "evaluation return"
 
     report(*flags, "--output=figure.PDF")

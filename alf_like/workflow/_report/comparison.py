@@ -5,7 +5,7 @@ import dataclasses
 import functools
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 import numpy as np
 
@@ -18,6 +18,7 @@ from alf_like.workflow._text_table import shortened
 ENOUGH_SEEDS = 5
 MOST_COMPARED = 10
 _GRID_POINTS = 200
+_ALGORITHM = "TrainerConfig.algorithm_ctor"
 
 
 @dataclasses.dataclass(eq=False)
@@ -51,21 +52,15 @@ class Group:
             *[f"{repeated} without a score or a seed of its own"] * bool(repeated),
         ]
 
-    def label(self, length: int) -> str:
-        """The bindings in few words, with the algorithm first."""
+    def label(self, length: int, keys: Collection[str] | None = None) -> str:
+        """The bindings in few words, with the algorithm first. `keys` chooses some."""
         parts = []
         for key, text in self.bindings.items():
             scope, slash, rest = key.rpartition("/")
-            parts += [f"{scope}{slash}{rest.rpartition('.')[2]} = {text}"] * (text != "unset")
+            if text != "unset" and (keys is None or key in keys):
+                parts.append(f"{scope}{slash}{rest.rpartition('.')[2]} = {text}")
         parts.sort(key=lambda part: not part.startswith("algorithm_ctor"))
         return shortened(", ".join(parts), length)
-
-    def legend(self, length: int) -> str:
-        """A baseline's name, or the label, or where that is empty the algorithm."""
-        if self.runs[0].is_baseline:
-            return shortened(self.runs[0].name, length)
-        text = self.label(length) or self.runs[0].value("TrainerConfig.algorithm_ctor")
-        return text.removeprefix("algorithm_ctor = ").replace("@", "")
 
     @functools.cache  # noqa: B019  The command ends with the report.
     def band(self, tag: str, axis: str) -> tuple[np.ndarray, Estimate] | None:
@@ -120,6 +115,16 @@ class Comparison:
         stored = stored[: max(MOST_COMPARED // 2, MOST_COMPARED - len(own))]
         chosen = [*stored, *own][:MOST_COMPARED]
         return [group for group in self.groups if group in chosen]
+
+    def legend(self, group: Group, length: int) -> str:
+        """A group's algorithm if there are several, and what sets it apart within that one."""
+        if group.runs[0].is_baseline:
+            return shortened(group.runs[0].name, length)
+        own = [other.bindings for other in self.groups if not other.runs[0].is_baseline]
+        alike = [each for each in own if each.get(_ALGORITHM) == group.bindings.get(_ALGORITHM)]
+        keys = [key for key in self.keys if len({each[key] for each in alike}) > 1]
+        text = group.label(length, [_ALGORITHM, *keys]) or group.runs[0].value(_ALGORITHM)
+        return text.removeprefix("algorithm_ctor = ").replace("@", "")
 
     @functools.cached_property
     def chances(self) -> dict[tuple[str, str], Estimate]:

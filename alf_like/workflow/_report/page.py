@@ -69,7 +69,7 @@ def write_report(roots: Sequence[str], output: str, baselines: Sequence[str] = (
         _write_page(comparisons, notes, path)
     elif kind == ".json":
         with appearing_whole(path) as partial:
-            partial.write_text(baseline_text(comparisons, path.stem.partition(".")[0]))
+            partial.write_text(baseline_text(comparisons, path.stem))
     else:
         _write_figure(comparisons, path)
     summaries = [

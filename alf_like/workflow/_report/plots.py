@@ -50,14 +50,15 @@ def paper_figure(comparisons: Sequence[Comparison]) -> Figure:
     columns = min(len(comparisons), _PANELS_IN_A_ROW)
     rows, (width, height) = -(-len(comparisons) // columns), _PANEL_SIZE
     labels = [
-        [textwrap.fill(group.legend(3 * _LONGEST_LABEL), 45) for group in comparison.shown]
-        for comparison in comparisons
+        [textwrap.fill(each.legend(group, 2 * _LONGEST_LABEL), 44) for group in each.shown]
+        for each in comparisons
     ]
     lines = max(sum(label.count("\n") + 1 for label in some) for some in labels)
-    figure = Figure((width * columns, (height + 0.15 * lines) * rows), layout="constrained")
+    figure = Figure((width * columns, (height + 0.17 * lines) * rows), layout="constrained")
     colours: dict[str, int] = {}
-    for place, (comparison, names) in enumerate(zip(comparisons, labels), 1):
-        axes, tag = figure.add_subplot(rows, columns, place), _curve_of_all(comparison)
+    panels = figure.subfigures(rows, columns, squeeze=False).flat
+    for panel, comparison, names in zip(panels, comparisons, labels):
+        axes, tag = panel.subplots(), _curve_of_all(comparison)
         _axes(axes, comparison.runs[0].step_name, name_of(tag))
         axes.set_title(shortened(comparison.task, _LONGEST_LABEL))
         used: list[int] = []
@@ -67,7 +68,7 @@ def paper_figure(comparisons: Sequence[Comparison]) -> Figure:
             colours.setdefault(name, used[-1])
             _draw_group(axes, group, tag, "steps", f"C{used[-1]}")
         keys = [Line2D([], [], color=f"C{number}") for number in used]
-        axes.legend(keys, names, loc="upper left", bbox_to_anchor=(0, -0.22), frameon=False)
+        panel.legend(keys, names, loc="outside lower center", frameon=False)
     return figure
 
 
@@ -97,10 +98,6 @@ def one_above_another(pictures: Sequence[bytes]) -> bytes:
     return whole.getvalue()
 
 
-def _label(group: Group) -> str:
-    return f"{group.name}: {group.legend(_LONGEST_LABEL)}"
-
-
 def _axes(axes: Any, x: str, y: str) -> None:
     axes.set(xlabel=x, ylabel=y)
     axes.xaxis.set_major_formatter(ticker.FuncFormatter(_tick))
@@ -114,6 +111,7 @@ def _tick(value: float, _: Any) -> str:
 
 def _several(comparison: Comparison) -> Figure:
     groups, runs = comparison.shown, comparison.runs
+    names = [f"{group.name}: {comparison.legend(group, _LONGEST_LABEL)}" for group in groups]
     tags = [tag for tag in PREFERRED if any(tag in run.curves for run in runs)]
     heights = [*[_ROW_HEIGHT] * len(tags), 1.1 + 0.3 * len(groups)]
     heights[0] += 0.22 * -(-len(groups) // 2)  # For the legend.
@@ -127,7 +125,6 @@ def _several(comparison: Comparison) -> Figure:
                 _draw_group(axes, group, tag, axis, f"C{number}")
     keys = [Line2D([], [], color=f"C{number}") for number in range(len(groups))]
     for row in rows[:1]:
-        names = list(map(_label, groups))
         row.legend(keys, names, loc="outside upper center", ncols=2, frameon=False)
     axes = bottom.subplots()
     for number, group in enumerate(groups):
@@ -135,7 +132,7 @@ def _several(comparison: Comparison) -> Figure:
         axes.barh(number, high - low, 0.6, low, color=f"C{number}", alpha=0.3)
         axes.plot([value] * 2, [number - 0.3, number + 0.3], color=f"C{number}", linewidth=3)
         axes.plot(group.scores, [number] * len(group.scores), ".", color="0.25", markersize=5)
-    axes.set_yticks(range(len(groups)), list(map(_label, groups)))
+    axes.set_yticks(range(len(groups)), names)
     axes.set_ylim(len(groups) - 0.5, -0.5)
     axes.use_sticky_edges = False
     axes.set_xlabel(f"final {name_of(comparison.metric)}: interquartile mean, interval and runs")

@@ -3,7 +3,8 @@
 Each runs as it is, through `train --seeds`, and `report` writes its file. The score is that of the
 last weights, over 100 fresh greedy episodes, or 20 for the long examples and 10 for Pong. Nothing
 else is evaluated, so the curves are of training returns. The core-minutes are the CPU time of the
-whole command for each seed, with start-up, compiling and the evaluation.
+whole command for each seed, with start-up and the evaluation. A short example is compiled ahead, so
+that its first seed's curve against time is like the others.
 
 Tune on seeds 0 to 9, with `train --seeds`. Then run this once. If you tune again, give it a
 `--first_seed` that the example has not had. `--gin_param`, or a first seed below 100, makes a
@@ -51,7 +52,12 @@ def measure(entry, options, folder):
     bindings += [f"create_environment.env_name = {entry.task!r}"] * bool(entry.task)
     seeds = f"{options.first_seed}-{options.first_seed + entry.num_seeds - 1}"
     path, origin = folder / f"{entry.name}.json", store.new_result("")
-    with tempfile.TemporaryDirectory() as root:
+    with tempfile.TemporaryDirectory() as scratch:
+        if entry.least:
+            brief = bindings_of({"num_iterations": 2, "evaluate": False, "random_seed": 0})
+            warm_up = {"gin_file": entry.example, "root_dir": f"{scratch}/warm_up"}
+            output_of(command("train", options.gin_param + brief, **warm_up))
+        root = f"{scratch}/seeds"
         given = {"gin_file": entry.example, "seeds": seeds, "max_worker_num": options.jobs}
         before = cpu_seconds_of_children()
         output_of(command("train", bindings + options.gin_param, root_dir=root, **given), 10**5)
@@ -60,7 +66,8 @@ def measure(entry, options, folder):
     facts = {key: origin[key] for key in ("processor", "commit", "date", "software")}
     facts["core_minutes"] = round(minutes, 2)
     lines = "".join(f" {json.dumps(key)}: {json.dumps(value)},\n" for key, value in facts.items())
-    path.write_text(path.read_text().replace("{\n", f"{{\n{lines}", 1))
+    text = path.read_text().replace(f'"{entry.name}"', f'"{entry.example}"', 1)
+    path.write_text(text.replace("{\n", f"{{\n{lines}", 1))
     return entry.stored(folder)
 
 
