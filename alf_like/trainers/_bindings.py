@@ -5,6 +5,7 @@ from collections.abc import Callable, Collection
 
 from alf_like._config import gin_session
 from alf_like._config.audit import Verdict, audit
+from alf_like.core import _ranks
 from alf_like.core.errors import ConfigError
 from alf_like.trainers.config import TrainerConfig
 
@@ -25,7 +26,8 @@ def check_bindings(
     findings = [f for f in audit(why_unused) if f.verdict is not Verdict.NOT_YET]
     new = [finding for finding in findings if finding.key not in accepted]
     mistakes = [str(finding) for finding in new if finding.verdict is Verdict.MISTAKE]
-    if mistakes and config.unused_bindings == "error":
+    # The ranks of `--nproc` get only the final bindings, and not what may have excused one.
+    if mistakes and config.unused_bindings == "error" and _ranks.current().is_first:
         remedy = "To train all the same, set TrainerConfig.unused_bindings = 'warn'."
         raise ConfigError("\n".join([*mistakes, remedy]))
     for finding in new:

@@ -21,6 +21,9 @@ PAYING = """
     create_environment.gym_env_wrappers = [@Bonus]
     Paying.reward = 4
     Bonus.bonus = 3
+    TrainerConfig.data_transformer_ctor = @RewardScaling
+    RewardScaling.scale = 2  # Left behind by the next line, which only rank 0 gets to see.
+    TrainerConfig.data_transformer_ctor = None
     TrainerConfig.algorithm_ctor = @ActorCriticAlgorithm
     TrainerConfig.num_env_steps = 1e12
 """

@@ -77,16 +77,16 @@ def _files(name: str) -> list[Path]:
 def _read(path: Path) -> list[Run]:
     try:
         content = json.loads(path.read_bytes())
-        if content["format_version"] > _FORMAT_VERSION:
-            raise ConfigError(f"{path} was written by a newer alf_like. Upgrade to read it.")
-        first, *others = (_run(path, content, stored) for stored in content["runs"])
-        return [first, *others]
+        if content["format_version"] <= _FORMAT_VERSION:
+            first, *others = (_run(path, content, stored) for stored in content["runs"])
+            return [first, *others]
     except OSError as error:
         raise ConfigError(f"cannot read the baseline {path}: {error.strerror}.") from None
     except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
         raise ConfigError(
             f"{path} is no baseline, or is damaged. Write one with `report --output NAME.json`."
         ) from None
+    raise ConfigError(f"{path} was written by a newer alf_like. Upgrade to read it.")
 
 
 def _run(path: Path, content: dict[str, Any], stored: dict[str, Any]) -> Run:
