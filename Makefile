@@ -11,8 +11,8 @@ unexport PYTHONDONTWRITEBYTECODE
 INSTALL := $(BIN)/python -m pip install --quiet --no-compile --constraint constraints.txt --editable
 # What `make benchmark` runs, for hours. `make benchmark SUITES=speed` runs one.
 SUITES := speed whole_loop many_seeds kernels off_policy_speed sac_family_speed \
-	search_speed replay_size collection learning scoreboard muzero atari epoch_speed supervised \
-	scaling probes sweeps examples hypernetwork segmentation graph_scaling
+	search_speed replay_size collection learning scoreboard few_steps muzero atari epoch_speed \
+	supervised scaling probes sweeps examples hypernetwork segmentation graph_scaling
 # What `make portability` tries. OLDEST also gets the oldest versions of the other packages.
 OLDEST := py3.12-torch2.10
 NEWEST := py3.13-torch2.14
