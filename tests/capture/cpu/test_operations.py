@@ -106,7 +106,9 @@ def test_float32_functions_are_within_a_few_units_of_the_last_place():
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
-def test_activations_and_their_gradients_match_everywhere(dtype):
+def test_activations_and_their_gradients_match_everywhere(dtype, monkeypatch):
+    # On some processors, oneDNN's gelu of infinity is NaN.
+    monkeypatch.setattr(torch.backends.mkldnn, "enabled", False)
     x = torch.cat([torch.tensor(SPECIAL), torch.linspace(-9, 9, 100)]).to(dtype).requires_grad_()
     activations = [
         *(functional.gelu, functional.silu, functional.mish, functional.selu, functional.relu6),
