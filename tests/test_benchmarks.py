@@ -230,7 +230,8 @@ def test_the_readme_names_the_fastest_peer_even_where_it_wins(stand_in):
         "whole_loop": Table("races", ["Workload", "Environment", "Peer", "Times as fast"], [race]),
     }
     for name, table in tables.items():
-        store.publish(name, store.new_result(name) | {"tables": {table.name: table.rows}})
+        result = store.new_result(name) | {"tables": {table.name: table.rows}}
+        store.write(store.RESULTS / f"{name}.json", [result])
     lines = pages.filled("<!-- results: fastest -->\n<!-- end -->").splitlines()[3:8]
-    cells = [line.strip("| ").split(" | ")[2:] for line in lines]
-    assert cells == [["RLtools", "0.97"], ["SBX", "9"], ["SB3", "3"], ["SBX", "2"], ["SBX", "0.5"]]
+    cells = [line.strip("| ").split(" | ")[2] for line in lines]
+    assert cells == ["0.97 × RLtools", "9 × SBX", "3 × SB3", "2 × SBX", "0.5 × SBX"]

@@ -30,7 +30,7 @@ from benchmarks.workloads import scoreboard
 BLOCK = re.compile(r"(?ms)^(<!-- results: ([^\n]+?) -->\n)(.*?)^(?=<!-- end -->)")
 WIDTH = 100
 MOST_IN_A_PARAGRAPH = 2  # Findings. More are put as a list.
-ON_EVERY_PROCESSOR = "speed.training"
+ON_EVERY_PROCESSOR = ("speed.training", "whole_loop.races")
 SB3_WORKLOADS = ("`ppo`", "`dqn`", "`sac_small`", "`sac_large`")
 SB3_RATIOS = ("Compiled / SB3", "Compiled / SBX")
 
@@ -125,7 +125,7 @@ def pieces_of(item: str) -> list[Piece]:
             for processor, tables in newest(results).items()
             if (findings := findings_of(name, tables))
         ]
-    if item == ON_EVERY_PROCESSOR:
+    if item in ON_EVERY_PROCESSOR:
         rows = [
             {"Processor": "" if place else processor} | row
             for processor, tables in by_processor(results).items()
@@ -163,24 +163,28 @@ def examples(old: str) -> str:
 
 def fastest() -> str:
     """Its ratios keep both decimals, so that a narrow loss is not rounded to a draw."""
-    [races] = pieces_of("whole_loop.races")
-    rows = [
-        [row["Workload"], row["Environment"], row["Peer"], row["Times as fast"]]
-        for row in races.rows
-    ]
-    last = store.read("speed")[-1]
-    ratios = {row["Figure"]: row for row in last["tables"]["training"]}
-    for workload in SB3_WORKLOADS:
-        figure = min(SB3_RATIOS, key=lambda figure: number(ratios[figure][workload]))
-        rows.append([workload, "Gymnasium", figure.split()[-1], ratios[figure][workload]])
-    header = ["Workload", "Environment", "Fastest peer", "alf_like is this many times as fast"]
-    table = Table("fastest", header, ([*row[:-1], figures(row[-1])[0]] for row in rows))
+    rows: dict[tuple[str, str], Row] = {}
+
+    def add(workload: str, environment: str, processor: str, ratio: str, peer: str) -> None:
+        row = {"Workload": workload, "Environment": environment}
+        row = rows.setdefault((workload, environment), row)
+        row[f"On {processor.split()[0]}"] = f"{figures(ratio)[0]} × {peer}"
+
+    for processor, tables in by_processor(store.read("whole_loop")).items():
+        for row in tables["races"]:
+            add(row["Workload"], row["Environment"], processor, row["Times as fast"], row["Peer"])
+    num_races = len(rows)
+    for processor, tables in by_processor(store.read("speed")).items():
+        ratios = {row["Figure"]: row for row in tables["training"]}
+        for workload in SB3_WORKLOADS:
+            figure = min(SB3_RATIOS, key=lambda figure: number(ratios[figure][workload]))
+            add(workload, "Gymnasium", processor, ratios[figure][workload], figure.split()[-1])
     note = (
-        f"The first {len(races.rows)} rows are from {races.source}. The others, on which only "
-        f"Stable-Baselines3 (SB3) and SBX were raced, are from "
-        f"{origin(last['command'], last['processor'])}."
+        f"The first {num_races} rows are from `python -m benchmarks whole_loop`. The others, on "
+        "which only Stable-Baselines3 (SB3) and SBX were raced, are from "
+        "`python -m benchmarks speed`."
     )
-    return f"{markdown(table.rows)}\n\n{wrapped(note)}"
+    return f"{markdown(list(rows.values()))}\n\n{wrapped(note)}"
 
 
 def scores(entries: list[scoreboard.Entry], header: list[str], cells: Callable[..., list]) -> str:

@@ -151,14 +151,9 @@ def findings(tables):
         whole_runs="After {Steps} steps, {Example} scores {Return} in {CPU seconds} CPU seconds, "
         "and SB3 scores {SB3's return} in {SB3's CPU seconds}.",
     )
-    if returns := tables.get("returns"):
-        found.append(
-            f"Of {len(returns)} more examples, {count_reaching_target(returns)} reach their target "
-            f"with their median seed."
-        )
     if controls := tables.get("controls"):
         found.append(
-            f"Of {len(controls)} that were run again without their memory or demonstrations, "
+            f"Of {len(controls)} examples that were run again without their memory or demonstrations, "
             f"{count_reaching_target(controls) or 'none'} learned the task."
         )
     return found
