@@ -1,6 +1,5 @@
 import argparse
 import ast
-import importlib
 import re
 import shutil
 import subprocess
@@ -83,7 +82,7 @@ def test_suites_load_without_torch():
 def test_private_names_are_in_one_file_and_all_imports_exist():
     for path in SOURCES:
         for module, name in imports_of_alf_like(path):
-            assert hasattr(importlib.import_module(module), name), path
+            assert hasattr(__import__(module, fromlist=[name]), name), path
             assert path.name == "internals.py" or "._" not in f"{module}.{name}", path
         assert path.name == "internals.py" or not re.search(r"trainer\._", path.read_text()), path
 
@@ -234,4 +233,4 @@ def test_the_readme_names_the_fastest_peer_even_where_it_wins(stand_in):
         store.write(store.RESULTS / f"{name}.json", [result])
     lines = pages.filled("<!-- results: fastest -->\n<!-- end -->").splitlines()[3:8]
     cells = [line.strip("| ").split(" | ")[2] for line in lines]
-    assert cells == ["0.97 × RLtools", "9 × SBX", "3 × SB3", "2 × SBX", "0.5 × SBX"]
+    assert cells == ["0.97 x RLtools", "9 x SBX", "3 x SB3", "2 x SBX", "0.5 x SBX"]

@@ -168,7 +168,7 @@ def fastest() -> str:
     def add(workload: str, environment: str, processor: str, ratio: str, peer: str) -> None:
         row = {"Workload": workload, "Environment": environment}
         row = rows.setdefault((workload, environment), row)
-        row[f"On {processor.split()[0]}"] = f"{figures(ratio)[0]} × {peer}"
+        row[f"On {processor.split()[0]}"] = f"{figures(ratio)[0]} x {peer}"
 
     for processor, tables in by_processor(store.read("whole_loop")).items():
         for row in tables["races"]:

@@ -153,7 +153,7 @@ def findings(tables):
     )
     if controls := tables.get("controls"):
         found.append(
-            f"Of {len(controls)} examples that were run again without their memory or demonstrations, "
+            f"Of {len(controls)} examples run again without their memory or demonstrations, "
             f"{count_reaching_target(controls) or 'none'} learned the task."
         )
     return found
