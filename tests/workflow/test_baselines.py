@@ -72,6 +72,7 @@ def test_a_baseline_outlives_its_runs_and_is_drawn_beside_others():
     assert content.startswith(b"%PDF") and b"/FontFile2" in content and b"/Type3" not in content
     report(*flags, "--output=figure.svg")
     assert ElementTree.parse("figure.svg").getroot().tag.endswith("svg")
+    assert "ActorCriticAlgorithm" in report("--root_dir=new/a", "--baseline=lab.json")
     assert "these are 2" in report("--root_dir=new", "--output=both.json", code=2)
     assert "no run on CartPole-v1" in report("--root_dir=new", "--baseline=ppo_pendulum", code=2)
     assert "ppo_cart_pole (baseline)" in report("--root_dir=new", "--baseline=all")
