@@ -51,6 +51,11 @@ def check_operation(operation: Any, given: dict[str, Any]) -> None:
     is_dynamic = torch.Tag.dynamic_output_shape in tags or name == "_pack_padded_sequence"
     if is_dynamic and not has_fixed_shape:
         raise Untraceable(f"a shape depends on values ({name}); use torch.where or a mask")
+    if name == "_nested_tensor_from_mask_left_aligned":  # Torch would avoid that path in a trace.
+        raise Untraceable(
+            "an nn.TransformerEncoder may zero its padded outputs; give it "
+            "enable_nested_tensor=False"
+        )
     if given.get("generator") is not None:
         raise Untraceable("it draws from a torch.Generator of its own")
     if name in ("as_strided_copy", "as_strided_scatter"):

@@ -9,6 +9,8 @@ from graphs import assert_matches_torch, compiled
 from torch import nn
 from torch.nn import functional
 
+from alf_like._capture.refusals import Untraceable
+
 TOLERANCE = {"rtol": 1e-4, "atol": 1e-4}
 
 
@@ -104,7 +106,7 @@ def test_convolution_spreads_a_nan_over_its_windows_and_no_further():
     assert_all_match((nn.Conv2d(3, 4, 3, 2), x.requires_grad_()))
 
 
-def test_threads_change_no_bit_of_a_convolution():
+def test_threads_change_no_bit_of_a_small_convolution():
     function = with_gradients(nn.Conv2d(16, 16, 3), normal(20, 16, 9, 9))
     results, before = [], torch.get_num_threads()
     try:
@@ -114,6 +116,25 @@ def test_threads_change_no_bit_of_a_convolution():
     finally:
         torch.set_num_threads(before)
     torch.testing.assert_close(*results, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("dtype", [torch.uint8, torch.int8, torch.int64])
+def test_the_largest_of_integers_may_be_the_lowest_that_there_is(dtype):
+    x = torch.full((1, 1, 4, 4), torch.iinfo(dtype).min, dtype=dtype)
+    assert_matches_torch(lambda: list(functional.max_pool2d(x, 2, return_indices=True)))
+
+
+def test_a_transformer_that_zeroes_its_padding_is_refused_and_the_remedy_works():
+    x, padding = torch.randn(2, 5, 8), torch.arange(5) >= torch.tensor([[5], [2]])
+
+    def encoding(**options):
+        layer = nn.TransformerEncoderLayer(8, 2, 16, batch_first=True)
+        encoder = nn.TransformerEncoder(layer, 1, **options).eval()
+        return torch.no_grad()(lambda: [encoder(x, src_key_padding_mask=padding)])
+
+    with pytest.raises(Untraceable, match="enable_nested_tensor=False"):
+        compiled(encoding())
+    assert_matches_torch(encoding(enable_nested_tensor=False))
 
 
 def test_pooling_matches():

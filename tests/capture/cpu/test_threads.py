@@ -1,4 +1,4 @@
-"""Several threads give the bits of one, and leave the rest of the process alone."""
+"""Threads give the bits of one, but for sums along rows, and leave the process alone."""
 
 import concurrent.futures
 import contextlib

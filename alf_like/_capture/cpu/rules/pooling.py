@@ -51,6 +51,8 @@ class _Windows:
 @rule("max_pool2d_with_indices")
 def _max_pool(outs: Sequence[View], self: View, **given: Any) -> Statements:
     out, indices = outs
+    if not out.dtype.is_floating_point:  # It starts from minus infinity.
+        raise Unsupported
     windows, (height, width) = _Windows(self, out, given), self.shape[-2:]
     border = [pad for pad in reversed(windows.padding) for _ in range(2)]
     numbers = torch.arange(height * width, dtype=torch.int32).view(height, width)
