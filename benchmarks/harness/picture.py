@@ -92,8 +92,8 @@ def draw_scoreboard(path: Path = SCOREBOARD) -> Path:
     def add_published(axes: Axes, files: set[Path]) -> None:
         for entry in (entries[file] for file in sorted(files)):
             axes.axhline(entry.published, color="0.3", linestyle=":", linewidth=1)
-            place = {"xycoords": ("axes fraction", "data"), "ha": "right", "va": "bottom"}
-            axes.annotate(entry.source, (1, entry.published), color="0.3", **place)
+            place = {"xycoords": ("axes fraction", "data"), "va": "bottom"}
+            axes.annotate(entry.source, (0.14, entry.published), color="0.3", **place)
 
     internals.draw_baselines(entries, path, add_published)
     return path
