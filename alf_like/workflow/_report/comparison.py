@@ -42,11 +42,15 @@ class Group:
         )
 
     @property
+    def is_baseline(self) -> bool:
+        return self.runs[0].is_baseline
+
+    @property
     def marks(self) -> list[str]:
         unfinished = sum(not run.is_finished for run in self.runs)
         repeated = len(self.runs) - unfinished - len(self.counted)
         return [
-            *[self.runs[0].name] * self.runs[0].is_baseline,
+            *[self.runs[0].name] * self.is_baseline,
             *["too few seeds"] * (len(self.counted) < ENOUGH_SEEDS),
             *[f"{unfinished} unfinished"] * bool(unfinished),
             *[f"{repeated} without a score or a seed of its own"] * bool(repeated),
@@ -110,17 +114,17 @@ class Comparison:
     @property
     def shown(self) -> list[Group]:
         """The best, of which at most half are baselines if the user's own groups need the room."""
-        own = [group for group in self.groups if not group.runs[0].is_baseline]
-        stored = [group for group in self.groups if group.runs[0].is_baseline]
+        own = [group for group in self.groups if not group.is_baseline]
+        stored = [group for group in self.groups if group.is_baseline]
         stored = stored[: max(MOST_COMPARED // 2, MOST_COMPARED - len(own))]
         chosen = [*stored, *own][:MOST_COMPARED]
         return [group for group in self.groups if group in chosen]
 
     def legend(self, group: Group, length: int) -> str:
         """A group's algorithm if there are several, and what sets it apart within that one."""
-        if group.runs[0].is_baseline:
+        if group.is_baseline:
             return shortened(group.runs[0].name, length)
-        own = [other.bindings for other in self.groups if not other.runs[0].is_baseline]
+        own = [other.bindings for other in self.groups if not other.is_baseline]
         alike = [each for each in own if each.get(_ALGORITHM) == group.bindings.get(_ALGORITHM)]
         keys = [key for key in self.keys if len({each[key] for each in alike}) > 1]
         text = group.label(length, [_ALGORITHM, *keys]) or group.runs[0].value(_ALGORITHM)

@@ -113,7 +113,7 @@ def _groups(comparison: Comparison, is_brief: bool = False) -> _Rows:
     for group in comparison.shown if is_brief else comparison.groups:
         lines = [f"{key} = {text}" for key, text in group.bindings.items() if text != "unset"]
         bindings = group.label(80) if is_brief else "\n".join(lines)
-        if not bindings and len(comparison.groups) > 1 and not group.runs[0].is_baseline:
+        if not bindings and len(comparison.groups) > 1 and not group.is_baseline:
             bindings = comparison.legend(group, 80)
         figures = float(group.iqm.value), _interval(group.iqm), len(group.counted)
         rows.append([group.name, *figures, _Marked(", ".join(group.marks)), bindings])

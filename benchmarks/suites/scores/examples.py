@@ -22,7 +22,7 @@ NEEDS = "two cores, and the `minatar` and `ray` extras"
 QUICK = {"examples": ["hypernet_regression", "reinforce_cart_pole"]}
 ELSEWHERE = {
     *(entry.example for entry in ENTRIES.values()),
-    *("sac_half_cheetah", "rainbow_atari", "muzero_connect_four", "muzero_cart_pole"),
+    *("sac_half_cheetah", "rainbow_atari", "muzero_connect_four"),
     *("muzero_tic_tac_toe", "ray_muzero_tic_tac_toe", "graph_sac_discs", "graph_sac_folder"),
     *("feature_extractor_folder", "image_classifier", "text_classifier"),
 }
