@@ -3,7 +3,7 @@ PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
 # Each has an environment of its own for the benchmarks, which `make sbx` and so on set up.
-PEERS := sbx rltools rejax
+PEERS := sbx rltools rejax d3rlpy
 SETUP := pyproject.toml setup.py constraints.txt
 # The tests start many processes, each of which would compile the package again.
 unexport PYTHONDONTWRITEBYTECODE
@@ -95,7 +95,8 @@ $(PEERS): %: .venv-%/.installed
 
 .venv-%/.installed: benchmarks/peers/requirements-%.txt constraints.txt
 	$(PYTHON) -m venv $(@D)
-	$(@D)/bin/python -m pip install --quiet --constraint constraints.txt --requirement $<
+	$(@D)/bin/python -m pip install --quiet --requirement $< \
+		$(if $(filter d3rlpy,$*),,--constraint constraints.txt)
 	@touch $@
 
 # conda-forge has CPU builds of torch, which are small.

@@ -68,4 +68,5 @@ FROM_PLAIN_NOISE: dict[Any, Callable[..., Tensor]] = {
     aten.normal.float_Tensor: _normal,
     aten.multinomial.default: _multinomial,
     aten.bernoulli.default: _bernoulli,
+    aten.bernoulli.p: lambda self, p, **_: torch.empty_like(self).bernoulli_(p),
 }

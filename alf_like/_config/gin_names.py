@@ -67,7 +67,7 @@ _NAMES_BY_MODULE = {
     "alf_like.networks.layers": "SimbaLayers BatchRenorm",
     "alf_like.networks.target": "TargetNetwork",
     "alf_like.networks.actors": "ActorDistributionNetwork ActorNetwork",
-    "alf_like.networks.critics": "ValueNetwork CriticNetwork",
+    "alf_like.networks.critics": "ValueNetwork CriticNetwork Ensemble",
     "alf_like.networks.q_network": "QNetwork",
     "alf_like.networks.q_heads": "CategoricalQHead QuantileQHead ImplicitQuantileQHead",
     "alf_like.networks.latent": "VariationalLatent",

@@ -1,12 +1,14 @@
 """Value functions. `EncodingNetwork` describes the layers, and `build_encoder` the rest."""
 
 from collections.abc import Iterable
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from alf_like import configurable
-from alf_like.core.nest import Nest
+from alf_like.core.errors import ConfigError
+from alf_like.core.nest import Nest, flatten, map_structure
 from alf_like.core.specs import TensorSpec
 from alf_like.networks.encoder import (
     ConvLayers,
@@ -91,11 +93,28 @@ class CriticNetwork(Network):
         return values if self._has_axis else values.squeeze(-1), state
 
 
+@configurable(denylist=["networks"])
 class Ensemble(nn.ModuleList):
-    """Networks that are called as one, such as twin critics. It gives a list of their outputs."""
+    """Networks that are called as one, such as twin critics. It gives a list of their outputs.
 
-    def __init__(self, networks: Iterable[Network]) -> None:
+    Args:
+        batched: Whether each layer of all members is one batched product. The first member's code
+            then runs with the weights of all, so they must differ in nothing else.
+    """
+
+    def __init__(self, networks: Iterable[Network], batched: bool = False) -> None:
         super().__init__(networks)
+        self._is_batched = batched
+        if not batched:
+            return
+        problem = None
+        if flatten(self.initial_state(1)) or list(self.buffers()):
+            problem = "a memory, batch norm or other buffers"
+        elif len({repr(network) for network in self}) > 1:
+            problem = "different layers"
+        if problem:
+            key = "Ensemble.batched"
+            raise ConfigError(f"{key} cannot join networks that have {problem}. Unset it.", key)
 
     def initial_state(self, batch_size: int) -> Nest:
         return tuple(network.initial_state(batch_size) for network in self)  # type: ignore[operator]
@@ -103,8 +122,18 @@ class Ensemble(nn.ModuleList):
     def forward(
         self, inputs: Nest, state: Nest = (), step_type: Tensor | None = None
     ) -> tuple[list[Tensor], Nest]:
-        states = state or [()] * len(self)
+        states = state or ((),) * len(self)
+        if self._is_batched:
+            return list(self._stacked(inputs, states[0], step_type).unbind()), states
         outputs, states = zip(
             *(network(inputs, own, step_type) for network, own in zip(self, states))
         )
         return list(outputs), states
+
+    def _stacked(self, *arguments: Any) -> Tensor:
+        def member(weights: dict[str, Tensor]) -> Tensor:
+            return torch.func.functional_call(self[0], weights, arguments)[0]
+
+        weights = (dict(network.named_parameters()) for network in self)
+        stacked = map_structure(lambda *each: torch.stack(each), *weights)
+        return torch.vmap(member, randomness="different")(stacked)
