@@ -27,6 +27,7 @@ class ReplaySettings:
     priority_replay: bool = False
     sampler_ctor: Callable[..., Sampler] | None = by_algorithm(None)
     demonstrations: _Demonstrations | Sequence[_Demonstrations] = ()
+    offline_data: _Demonstrations | Sequence[_Demonstrations] = ()
 
 
 def replay_window(settings: ReplaySettings, algorithm: Algorithm) -> Window:

@@ -123,7 +123,7 @@ class EventWriter:
     def add_metrics(self, values: dict[str, float], step: int, env_steps: int) -> None:
         for tag, value in values.items():
             self._scalars[step, tag] = [value]
-            if tag in _BY_ENV_STEPS:
+            if tag in _BY_ENV_STEPS and env_steps:
                 self._repeats[env_steps, tag.replace("Metrics/", ENV_STEPS_GROUP)] = [value]
 
     def write_now(self, item: _Item, step: int) -> None:

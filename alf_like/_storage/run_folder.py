@@ -12,7 +12,7 @@ import os
 import socket
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -232,3 +232,8 @@ class RunLog:
         self._for_file.close()
         self._logger.setLevel(self._previous[0])
         self._logger.propagate = self._previous[1]
+
+
+def is_offline(counters: Mapping[str, Any]) -> bool:
+    """Whether a run with this status or progress has made all its updates on recorded episodes."""
+    return bool(counters.get("updates")) and not (counters["env_steps"] or counters.get("samples"))

@@ -23,6 +23,7 @@ class Attachments:
     safe_point: Callable[[], None]  # Lets the trainer save or stop inside a long iteration.
     observe_for_replay: Callable[[Unroll], None] = _without_replay
     train_from_replay_buffer: Callable[[], int] = _without_replay
+    is_offline: bool = False
 
 
 class Supervision(Protocol):

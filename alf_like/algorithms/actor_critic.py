@@ -40,7 +40,12 @@ class ActorCriticLoss(nn.Module):
         normalize_advantages: Whether each batch's advantages get mean 0 and variance 1.
         td_loss_weight: The weight of the value loss.
         td_error_loss_fn: The value loss, of a target and a prediction.
+
+    Attributes:
+        corrects_for_lag: Whether acting notes its log-probabilities, for `corrected_targets`.
     """
+
+    corrects_for_lag = False
 
     def __init__(
         self,
@@ -76,6 +81,12 @@ class ActorCriticLoss(nn.Module):
         gae = advantage(self.td_lambda.value)
         gain = gae if self._use_td_lambda_return else advantage(1.0)
         return gae if self._use_gae else gain, value + gain
+
+    def corrected_targets(
+        self, experience: Experience, value: Tensor, log_ratio: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        """As `targets`, given how much likelier each action is now than when it was taken."""
+        raise NotImplementedError
 
     def info_to_store(self, info: ActorCriticInfo, value: Tensor) -> Nest:
         """`info`, or a named tuple that has more fields after its own."""
@@ -132,11 +143,10 @@ class ActorCriticBase(Algorithm):
         self.actor = actor_network_ctor(observation_spec, action_spec)
         self.critic = value_network_ctor(observation_spec)
         self.loss = (loss_class or self.default_loss_class)()
+        self.corrects_for_lag = getattr(self.loss, "corrects_for_lag", False)
         self.use_window(self.window)
         self.add_optimizer(optimizer or Adam())
-        window = self.window
         self.use_intrinsic_reward(intrinsic_reward_ctor)
-        self._has_extra_step = self.window != window
 
     def initial_state(self, batch_size: int) -> Nest:
         return self.actor.initial_state(batch_size), self.critic.initial_state(batch_size)
@@ -151,7 +161,8 @@ class ActorCriticBase(Algorithm):
     def rollout_step(self, time_step: TimeStep, state: Nest) -> AlgStep:
         policy, state = self._act(time_step, state)
         draw = policy.draw()
-        return AlgStep(policy.to_action(draw), state, ActorCriticInfo(draw))
+        log_prob = policy.draw_log_prob(draw) if self.corrects_for_lag else ()
+        return AlgStep(policy.to_action(draw), state, ActorCriticInfo(draw, log_prob))
 
     def predict_step(self, time_step: TimeStep, state: Nest) -> AlgStep:
         policy, state = self._act(time_step, state)
@@ -169,16 +180,20 @@ class ActorCriticBase(Algorithm):
     def preprocess_experience(self, experience: Experience) -> Experience:
         policy, value = self._evaluate(experience)
         draw = experience.rollout_info.draw
-        advantage, target_value = self.loss.targets(experience, value)
+        log_prob = policy.draw_log_prob(draw)
+        if self.corrects_for_lag:
+            log_ratio = log_prob - experience.rollout_info.log_prob
+            advantage, target_value = self.loss.corrected_targets(experience, value, log_ratio)
+        else:
+            advantage, target_value = self.loss.targets(experience, value)
         if summary.should_record_summaries():
             explained = ops.explained_variance(target_value, value, experience.valid)
             summary.scalar("values/explained_variance", explained)
-        info = ActorCriticInfo(draw, policy.draw_log_prob(draw), advantage, target_value)
+        info = ActorCriticInfo(draw, log_prob, advantage, target_value)
         return experience._replace(rollout_info=self.loss.info_to_store(info, value))
 
     def train_step(self, batch: Experience) -> LossInfo:
-        if self._has_extra_step:  # Only the intrinsic reward's loss needs it.
-            batch = batch.steps(stop=-1)
+        batch = self.without_extra_step(batch)
         return self.loss(batch, *self._evaluate(batch))
 
 

@@ -33,8 +33,9 @@ class Algorithm(nn.Module):
         random_initial_actions: Whether the initial collection takes uniformly random actions.
         plays_games: Whether it knows that, in a two-player game, each reward is the mover's.
         needs_a_phase: Whether, as a child of another, it is frozen unless a `Phase` names it.
-        is_on_policy: Whether it takes new steps for those of its present policy, so that they must
-            not be collected asynchronously.
+        is_on_policy: Whether it trains on its newest steps alone, as those of its present policy.
+        corrects_for_lag: Whether, even so, older weights may collect them asynchronously.
+        only_imitates: Whether it ignores rewards, and so needs recorded episodes.
         num_environments: How many a run trains on, which `env_id` numbers. An actor has only some.
         closing_results: Words for evaluation results, by tag. `train` ends with the first it has.
         closing_command: The command, with its flags, that `train` suggests for a finished run.
@@ -47,6 +48,8 @@ class Algorithm(nn.Module):
     plays_games = False
     needs_a_phase = False
     is_on_policy = False
+    corrects_for_lag = False
+    only_imitates = False
     num_environments = 1
     closing_results = {"Metrics/AverageReturn": "an evaluation return of {:,.1f}"}
     closing_command = "play --render"
@@ -73,6 +76,7 @@ class Algorithm(nn.Module):
         self.action_spec = action_spec
         self._declarations: list[Declaration] = []
         self._declared_state: list[str] = []
+        self._has_extra_step = False
         self._attachments: Attachments | None = None
 
     # What an algorithm declares.
@@ -120,7 +124,13 @@ class Algorithm(nn.Module):
     def use_intrinsic_reward(self, ctor: IntrinsicRewardCtor | None) -> None:
         """Train on rewards with the bonus of the module that `ctor` builds. Set `window` first."""
         if ctor is not None:
+            window = self.window
             attach(ctor, self)
+            self._has_extra_step = self.window != window
+
+    def without_extra_step(self, batch: Experience) -> Experience:
+        """Without the step at its end that only the loss of an intrinsic reward needs, if any."""
+        return batch.steps(stop=-1) if self._has_extra_step else batch
 
     def initial_state(self, batch_size: int) -> Nest:
         """The recurrent state at the start of an episode: a nest of `[batch_size, ...]`."""
@@ -230,6 +240,9 @@ class OffPolicyAlgorithm(Algorithm):
     defaults = {"TrainerConfig.unroll_length": 1}
 
     def train_iter(self) -> int:
+        if self.is_offline:
+            with record_time("time/train"):
+                return self.train_from_replay_buffer()
         self.collect_initial_steps()
         with record_time("time/unroll"):
             unroll = self.unroll()
@@ -239,6 +252,11 @@ class OffPolicyAlgorithm(Algorithm):
         with record_time("time/after_train_iter"):
             self.finish_iteration(unroll)
         return num_samples
+
+    @property
+    def is_offline(self) -> bool:
+        """Whether replay now holds `TrainerConfig.offline_data`, and no environment steps."""
+        return self._attachments is not None and self._attachments.is_offline
 
     def collect_initial_steps(self) -> None:
         """Fill replay with `initial_collect_steps`. Does nothing once they are there."""

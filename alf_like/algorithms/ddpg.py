@@ -139,12 +139,18 @@ class DdpgAlgorithm(OffPolicyAlgorithm):
         return AlgStep(*self._act(time_step.observation, state))
 
     def predict_value(self, time_step: TimeStep, state: Nest) -> Tensor:
-        return self._value(time_step.observation, state)
+        return self._action_and_value(time_step.observation, state)[1]
 
-    def _value(self, observation: Nest, state: Nest, step_type: Tensor | None = None) -> Tensor:
+    def _action_and_value(
+        self, observation: Nest, state: Nest, step_type: Tensor | None = None
+    ) -> tuple[Tensor, Tensor]:
         action, _ = self.actor(observation, state[0], step_type)
         q, _ = self.critics[0]((observation, action), state[1][0], step_type)
-        return self.td_loss.expected(q)
+        return action, self.td_loss.expected(q)
+
+    def actor_loss(self, action: Tensor, q: Tensor, now: Experience) -> Tensor:
+        """For the actor's `action` at the steps `now`, and the first critic's value of it."""
+        return -q
 
     def _target_action(self, action: Tensor) -> Tensor:
         return action
@@ -164,11 +170,10 @@ class DdpgAlgorithm(OffPolicyAlgorithm):
         next_value = steps.at_end(self._target_value)
         values, _ = self.critics((observation, steps.now.action), state[1], step_type)
         losses, errors = zip(*(self.td_loss(q, steps, next_value) for q in values))
+        critic_loss = functools.reduce(torch.add, losses)
+        action, q = self._action_and_value(observation, state, step_type)
         return LossInfo(
-            {
-                "critic": functools.reduce(torch.add, losses),
-                "actor": -self._value(observation, state, step_type),
-            },
+            {"critic": critic_loss, "actor": self.actor_loss(action, q, steps.now)},
             extra={"q": self.td_loss.expected(values[0])},
             priority=functools.reduce(torch.maximum, errors),
         )

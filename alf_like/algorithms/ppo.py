@@ -110,6 +110,8 @@ class PPOAlgorithm(ActorCriticBase, OffPolicyAlgorithm):
         "TrainerConfig.num_updates_per_train_iter": 10,
         "TrainerConfig.whole_replay_buffer_training": True,
         "Adam.lr": 5e-4,
+        "VtraceLoss.normalize_advantages": True,
+        "VtraceLoss.td_lambda": 0.95,
     }
     default_loss_class = PPOLoss
 

@@ -18,7 +18,7 @@ from alf_like.core.nest import Nest
 from alf_like.core.schedulers import LinearScheduler
 from alf_like.core.specs import TensorSpec, action_mask
 from alf_like.core.time_step import AlgStep, Experience, LossInfo, TimeStep, Window
-from alf_like.networks import Network, QNetwork
+from alf_like.networks import Network, QNetwork, require_plain_values
 from alf_like.optimizers import Optimizer, RAdam
 
 
@@ -65,20 +65,14 @@ class PqnAlgorithm(OffPolicyAlgorithm):
                 "TrainerConfig.algorithm_ctor",
             )
         self.q_network = q_network_cls(observation_spec, action_spec)
-        if not getattr(self.q_network, "gives_plain_values", True):
-            raise ConfigError(
-                "PqnAlgorithm learns plain values. Unset QNetwork's head_ctor, latent_ctor and "
-                "noisy_std, or use DqnAlgorithm."
-            )
+        require_plain_values(self, [self.q_network])
         if rollout_epsilon_greedy is None:
             rollout_epsilon_greedy = LinearScheduler("env_steps", [(0, 1.0), (50_000, 0.05)])
         self.epsilon = Hyperparameter(rollout_epsilon_greedy)
         self.gamma, self.td_lambda = Hyperparameter(gamma), Hyperparameter(td_lambda)
         self.add_optimizer(optimizer or RAdam(), name="q")
         self.use_window(self.window)
-        window = self.window
         self.use_intrinsic_reward(intrinsic_reward_ctor)
-        self._has_extra_step = self.window != window
 
     def initial_state(self, batch_size: int) -> Nest:
         return self.q_network.initial_state(batch_size)
@@ -111,8 +105,7 @@ class PqnAlgorithm(OffPolicyAlgorithm):
         return experience._replace(rollout_info=torch.cat([target, last]))
 
     def train_step(self, batch: Experience) -> LossInfo:
-        if self._has_extra_step:  # Only the intrinsic reward's loss needs it.
-            batch = batch.steps(stop=-1)
+        batch = self.without_extra_step(batch)
         q = ops.select(self._q(*batch.network_inputs())[0], batch.action)
         q = torch.where(batch.valid, q, 0)  # A filler's action may be illegal.
         return LossInfo({"td": 0.5 * (batch.rollout_info - q).square()}, extra={"q": q})

@@ -31,6 +31,7 @@ from alf_like.networks import (
     Network,
     QNetwork,
     TargetNetwork,
+    require_plain_values,
 )
 from alf_like.optimizers import Adam, Optimizer
 
@@ -109,11 +110,7 @@ class SacAlgorithm(OffPolicyAlgorithm):
         self.critics = Ensemble(
             critic_cls(observation_spec, action_spec) for _ in range(num_critics)
         )
-        if not all(getattr(critic, "gives_plain_values", True) for critic in self.critics):
-            raise ConfigError(
-                "SacAlgorithm's critics give plain values. Unset QNetwork's head_ctor, latent_ctor "
-                "and noisy_std, or use DqnAlgorithm."
-            )
+        require_plain_values(self, self.critics)
         self.target = TargetNetwork(self.critics, target_update_tau, target_update_period)
         self.log_alpha = nn.Parameter(torch.tensor(float(initial_log_alpha)))
         self.fixed_temperature = Hyperparameter(temperature)

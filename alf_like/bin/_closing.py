@@ -1,6 +1,6 @@
 """What `train` prints when a run has finished: its result, and what to try next."""
 
-from alf_like._storage.run_folder import read_status
+from alf_like._storage.run_folder import is_offline, read_status
 from alf_like.algorithms.base import Algorithm
 from alf_like.bin._command import program, quoted
 from alf_like.trainers import Run
@@ -24,10 +24,15 @@ def print_closing(run: Run, algorithm: type[Algorithm]) -> None:
         )
         if (best := status.get("best")) and best["iteration"] != run.iteration:
             print(f"Epoch {best['iteration']:,} did best on validation, so predict uses that one.")
+    elif is_offline(status):
+        print(f"Finished after {run.updates:,} updates{next(found, '')}.")
     else:
         print(f"Finished after {run.env_steps:,} environment steps{next(found, '')}.")
     name, _, flags = algorithm.closing_command.partition(" ")
     label = "Play it:" if name == "play" else "Use it:"
     flags = flags.replace("--render", _showing(status.get("render_modes", [])))
-    print(f"  {label:16}{program('alf-like')} {name} --root_dir {root} {flags}".rstrip())
+    usage = f"{program('alf-like')} {name} --root_dir {root} {flags}".rstrip()
+    if is_offline(status) and not status.get("env_name"):
+        label, usage = "Use it:", f"alf_like.load_policy({str(run.root_dir)!r})"
+    print(f"  {label:16}{usage}")
     print(f"  See the curves: {program('tensorboard')} --logdir {root}")

@@ -52,6 +52,11 @@ class Progress:
         by_episodes = self.num_episodes and self.episodes / self.num_episodes
         return min(1.0, max(by_iterations, by_env_steps, by_episodes))
 
+    @property
+    def _work(self) -> int:
+        """What speed is counted in: steps and samples or, while there are none, updates."""
+        return self.env_steps + self.samples or self.updates
+
     def _parts_done(self, num_parts: int) -> int:
         """How many of `num_parts` equal parts of the budget are spent, without rounding error."""
         return max(

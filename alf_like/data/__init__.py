@@ -1,6 +1,7 @@
 """Collected experience: unrolls, replay, and the transformers between them and an algorithm."""
 
 from alf_like.data.demonstrations import Episode, load_demonstrations, save_demonstrations
+from alf_like.data.hindsight import HindsightSampler
 from alf_like.data.replay_buffer import ReplayBuffer
 from alf_like.data.reward_noise import RewardNoise
 from alf_like.data.sampler import Sampler
@@ -19,6 +20,7 @@ __all__ = [
     "DataTransformer",
     "Episode",
     "FrameStacker",
+    "HindsightSampler",
     "ObservationNormalizer",
     "ReplayBuffer",
     "RewardClipping",

@@ -9,10 +9,12 @@ from torch import Tensor
 from alf_like.core._configurable import configurable
 from alf_like.core._table import Table
 from alf_like.core.nest import flatten, map_structure
-from alf_like.core.time_step import Experience, Window
+from alf_like.core.time_step import Experience, StepType, TimeStep, Window
 from alf_like.data._replay import checks
 from alf_like.data._replay.priorities import Priorities
 from alf_like.data._replay.rings import Ring, RingCopy, place_among
+
+_STEPS_IN_ONE_SEARCH = 64
 
 
 @configurable(denylist=["spec", "num_environments", "max_length", "window", "history"])
@@ -120,6 +122,12 @@ class ReplayBuffer:
             ring[start:] = rows[:room]
             ring[: len(rows) - room] = rows[room:]
 
+    def _set_history(self, time_steps: TimeStep, count: int) -> None:
+        """The first `count` rows of these arrays are those before the newest time step."""
+        rows = np.arange(self.count - count, self.count) % self._capacity
+        for ring, leaf in zip(flatten(self._table.arrays.time_step), flatten(time_steps)):
+            ring[rows] = leaf[:count]
+
     def clear(self) -> None:
         self._move_cursor(self.count, self.count)
 
@@ -153,6 +161,22 @@ class ReplayBuffer:
         """The positions `steps` on in the same environment, or its newest if that is nearer."""
         newest = self.end + positions % self.num_environments
         return torch.minimum(positions + steps * self.num_environments, newest)
+
+    def steps_left(self, positions: Tensor, most: int) -> Tensor:
+        """How many stored steps follow each of `[B]` positions in its episode, up to `most`.
+
+        It is not compiled, since it looks only as far as it has to.
+        """
+        step_types, size = self._table.arrays.time_step.step_type, self.num_environments
+        rows, columns = np.divmod(positions.numpy(), size)
+        left, searched = np.minimum(self.count - rows, most), 0
+        while (is_open := left > searched).any():
+            ahead = rows[is_open, None] + searched + np.arange(_STEPS_IN_ONE_SEARCH)
+            is_last = step_types[ahead % self._capacity, columns[is_open, None]] == StepType.LAST
+            found = np.where(is_last.any(1), searched + is_last.argmax(1), most)
+            left[is_open] = np.minimum(left[is_open], found)
+            searched += _STEPS_IN_ONE_SEARCH
+        return torch.from_numpy(left)
 
     def read(self, positions: Tensor) -> Experience:
         """The raw steps at positions of any shape. The newest have no action, and are not valid."""

@@ -1,8 +1,11 @@
 """How the windows of a batch are chosen from replay. docs/extending/sampler.md has examples."""
 
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 
+from alf_like.core.nest import Nest
 from alf_like.core.time_step import Experience
 from alf_like.data.replay_buffer import ReplayBuffer
 
@@ -18,6 +21,13 @@ class Sampler(nn.Module):
     """
 
     compiles = True
+
+    def meet_task(self, observation_spec: Nest, environment: Any) -> None:
+        """Runs before `start`, with the raw observation's spec and an environment to ask.
+
+        That is a `gymnasium.Env` with its wrappers, or a `TensorEnvironment`, and nothing steps it.
+        It is None where the run has no environment, or only a vector of them.
+        """
 
     def start(self, buffer: ReplayBuffer, batch_size: int) -> None:
         """Runs once, before a checkpoint is loaded. Register state whose size depends on these."""

@@ -4,6 +4,7 @@ import contextlib
 import importlib
 import importlib.util
 import re
+import sys
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -23,6 +24,7 @@ _EXTRAS = {
     "ale_py": "atari",
     "cv2": "atari",
     "minatar": "minatar",
+    "minigrid": "minigrid",
 }
 _ABOUT_ARGUMENTS = re.compile(
     r"unexpected keyword argument|missing \d+ required|multiple values for|takes no arguments"
@@ -59,6 +61,8 @@ def import_registrar(env_name: str) -> str:
             importlib.import_module(module or "ale_py")
         if name.lower().startswith("minatar/"):
             importlib.import_module("alf_like.environments._minatar")
+        if name.lower().startswith(("minigrid-", "babyai-")):
+            importlib.import_module("minigrid")
     except ModuleNotFoundError as error:
         if error.name != module or module in _EXTRAS:
             raise missing_package(error) from None
@@ -164,6 +168,8 @@ class EnvironmentFactory:
                 env = gymnasium.make(self.spec, self.max_episode_steps, **self.arguments)
         for wrapper in self.wrappers:
             env = _wrapped(env, wrapper)
+        if "minigrid" in sys.modules:
+            return importlib.import_module("alf_like.environments._minigrid").for_a_network(env)
         return env
 
 

@@ -96,6 +96,10 @@ class BatchedEnvironment:
             "TrainerConfig.env_attributes",
         )
 
+    def _single(self) -> Any:
+        """The first environment with its wrappers, if it is an object in this process."""
+        return None
+
     def _unwrapped(self, row: int) -> Any:
         """One environment without its wrappers, if it is an object in this process."""
         return None

@@ -36,7 +36,7 @@ from alf_like.networks.projections import (
     clipped_exp,
 )
 from alf_like.networks.q_heads import CategoricalQHead, ImplicitQuantileQHead, QuantileQHead
-from alf_like.networks.q_network import QNetwork
+from alf_like.networks.q_network import QNetwork, require_plain_values
 from alf_like.networks.supports import CategoricalSupport, ScalarSupport, Support
 from alf_like.networks.target import TargetNetwork
 from alf_like.networks.text import TransformerClassifier
@@ -85,5 +85,6 @@ __all__ = [
     "clipped_exp",
     "draws_noise",
     "evaluating",
+    "require_plain_values",
     "with_noise",
 ]

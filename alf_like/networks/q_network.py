@@ -1,6 +1,6 @@
 """Action values for discrete actions, from parts that combine freely."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -122,3 +122,12 @@ class QNetwork(NetworkWithEncoder):
     def _values(self, features: Tensor, observation: Nest) -> Any:
         q = self.head(features)
         return mask_illegal(q, action_mask(observation)) if isinstance(q, Tensor) else q
+
+
+def require_plain_values(owner: object, networks: Iterable[nn.Module]) -> None:
+    """Refuses a `QNetwork` that has noise, a latent or a head for distributions."""
+    if not all(getattr(network, "gives_plain_values", True) for network in networks):
+        raise ConfigError(
+            f"{type(owner).__name__}'s critics give plain values. Unset QNetwork's head_ctor, "
+            "latent_ctor and noisy_std, or use DqnAlgorithm."
+        )

@@ -43,6 +43,7 @@ from alf_like.ops.returns import (
     one_step_target,
     rescale_value,
     unscale_value,
+    vtrace,
 )
 from alf_like.ops.search import Leaf, Plan, Root, gumbel_search, puct_search
 
@@ -94,4 +95,5 @@ __all__ = [
     "take_rows",
     "two_hot",
     "unscale_value",
+    "vtrace",
 ]

@@ -63,6 +63,30 @@ def lambda_return(
     return generalized_advantage(reward, discount, value, td_lambda, valid) + value[:-1].detach()
 
 
+def vtrace(
+    reward: Tensor,
+    discount: Tensor,
+    value: Tensor,
+    ratio: Tensor,
+    td_lambda: Tensor | float = 1.0,
+    clip_rho: Tensor | float = 1.0,
+    clip_pg_rho: Tensor | float = 1.0,
+    valid: Tensor | None = None,
+) -> tuple[Tensor, Tensor]:
+    """V-trace (Espeholt et al., 2018): the advantages, and the value targets minus the values.
+
+    `ratio` is each action's probability under the present policy over that under the one that took
+    it. The shapes are those of `generalized_advantage`, which both results equal where it is 1.
+    """
+    value, ratio = value.detach(), ratio.detach()
+    if valid is not None:
+        ratio = torch.where(valid, ratio, 0)
+    td_error, decay = reward + discount * value[1:] - value[:-1], discount * td_lambda
+    gain = discounted_sum(ratio.clamp(max=clip_rho) * td_error, ratio.clamp(max=1) * decay)
+    later_gain = torch.cat([gain[1:], torch.zeros_like(gain[:1])])
+    return ratio.clamp(max=clip_pg_rho) * (td_error + decay * later_gain), gain
+
+
 def n_step_transition(
     reward: Tensor, discount: Tensor, is_last: Tensor, n: int
 ) -> tuple[Tensor, Tensor, Tensor]:

@@ -21,7 +21,7 @@ from alf_like._config import gin_names, gin_session
 from alf_like._config.audit import giving_argument
 from alf_like._config.reader import MAX_FILE_BYTES, read_configuration
 from alf_like._config.statements import Binding, Configuration, references, to_text
-from alf_like._runtime.replay import attach_sampler
+from alf_like._runtime.samplers import attach_sampler
 from alf_like._runtime.schedules import Schedules
 from alf_like._storage.record import Change
 from alf_like.core import _ranks

@@ -43,6 +43,11 @@ class Parts:
         return self.phases.current
 
     @property
+    def is_offline(self) -> bool:
+        """Whether the whole run is."""
+        return self.phases.stages[-1].is_offline
+
+    @property
     def learner(self) -> Learner:
         return self.phases.current.learner
 
@@ -75,6 +80,8 @@ class Parts:
     def describe(self) -> str:
         trainable = sum(p.numel() for p in self.agent.parameters() if p.requires_grad)
         replay = "There is no replay buffer." if self.dataset is None else self.dataset.description
+        if self.is_offline:
+            replay = self.phases.stages[-1].description
         if self.buffer is not None:
             rows, *others = (ring.rows for ring in self.buffer._rings().values())
             total = rows.nbytes + sum(ring.nbytes for ring in others)

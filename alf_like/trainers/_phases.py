@@ -27,7 +27,7 @@ class Phases:
         self._trainable = [p for p in agent.algorithm.parameters() if p.requires_grad]
         self._first_iteration = self._first_update = 0
         for stage in stages[:-1]:
-            if stage.phase.num_epochs is None:
+            if not stage.phase._length:
                 raise ConfigError(
                     f"phase '{stage.phase.name}' is not the last, so it needs Phase.num_epochs.",
                     "TrainerConfig.phases",
@@ -106,7 +106,7 @@ class Phases:
             raise refuse(late, "that phase is over. Undo the change, or use a new --root_dir:")
         end, budget = self._first_iteration, self._progress.num_iterations
         for phase in (stage.phase for stage in self.stages[self._index :]):
-            end += phase.num_epochs or 1
+            end += phase._length or 1
             if 0 < budget < end:
                 _log.warning(
                     "TrainerConfig.num_iterations ends the run before phase '%s' is over.",
@@ -114,11 +114,15 @@ class Phases:
                 )
                 return
 
-    def advance(self) -> bool:
-        """Begin the next phase, if the current one has had its epochs."""
+    @property
+    def is_next_due(self) -> bool:
         if self.current is self.stages[-1] or self._progress.epoch_share:
             return False
-        if self._progress.iteration - self._first_iteration < (self.current.phase.num_epochs or 0):
+        return self._progress.iteration - self._first_iteration >= self.current.phase._length
+
+    def advance(self) -> bool:
+        """Begin the next phase, if the current one has had its length."""
+        if not self.is_next_due:
             return False
         self._enter_next()
         _log.info("Phase '%s' begins.", self.current.phase.name)
@@ -146,7 +150,7 @@ class Phases:
             updates=progress.updates - self._first_update,
         )
         if self.current is not self.stages[-1]:
-            local.num_iterations = self.current.phase.num_epochs or 0
+            local.num_iterations = self.current.phase._length
         elif progress.num_iterations:
             local.num_iterations = max(1, progress.num_iterations - self._first_iteration)
         return local

@@ -147,7 +147,7 @@ class TrainerConfig(LearnerSettings, DataSettings, _RLSettings, _RunSettings):
 
     @property
     def _bounded_optimizers(self) -> list[Optimizer]:
-        return [phase.optimizer for phase in self.phases if phase.optimizer and phase.num_epochs]
+        return [phase.optimizer for phase in self.phases if phase.optimizer and phase._length]
 
     def _agent(self, interface: Any, device: torch.device) -> Agent:
         optimizers = {phase.name: phase.optimizer for phase in self.phases if phase.optimizer}
@@ -173,17 +173,16 @@ class TrainerConfig(LearnerSettings, DataSettings, _RLSettings, _RunSettings):
         ctors = self.data_transformer_ctor or ()
         return [ctors] if callable(ctors) else ctors
 
-    @property
-    def _demonstration_sources(self) -> Sequence[Any]:
-        sources = self.demonstrations
+    def _sources(self, setting: str) -> Sequence[Any]:
+        sources = getattr(self, setting)
         return sources if isinstance(sources, list | tuple) else [sources]
 
     @property
     def _scheduled_settings(self) -> dict[str, Any]:
         """Those that are in use, of the settings that take a scheduler."""
-        names = ["demonstration_ratio"] if self._demonstration_sources else []
+        names = ["demonstration_ratio"] if self._sources("demonstrations") else []
         if names or self.priority_replay:
             names += ["priority_replay_alpha", "priority_replay_beta"]
         values = {name: getattr(self, name) for name in names}
-        has_only_demonstrations = self._demonstration_sources and self.replay_buffer_length == 0
+        has_only_demonstrations = "demonstration_ratio" in names and self.replay_buffer_length == 0
         return values | {"demonstration_ratio": 1.0} if has_only_demonstrations else values

@@ -6,10 +6,11 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from alf_like._runtime.agent import Agent
+from alf_like._runtime.agent import Agent, saved_interface
 from alf_like._storage.checkpoints import CheckpointStore
 from alf_like.core._configurable import configurable
 from alf_like.core.errors import ConfigError, _suggest
@@ -45,6 +46,20 @@ def _pairs(target: TargetNetwork) -> list[tuple[Tensor, Tensor]]:
         (mine.get_buffer(name), theirs.get_buffer(name))
         for mine, theirs, name in target._buffer_owners
     ]
+
+
+def _warn_of_other_bounds(ours: Any, theirs: Any, root: Path) -> None:
+    """A run without an environment has only the bounds of its data."""
+    here, there = (getattr(interface, "action_space", None) for interface in (ours, theirs))
+    if not (here and there and here.kind == there.kind == "Box"):
+        return
+    new, old = (np.stack([space.low, space.high]) for space in (here, there))
+    if new.shape == old.shape and not np.allclose(new, old, rtol=1e-3):
+        _log.warning(
+            "The action space is %s here and %s in %s. A policy's actions are scaled to the "
+            "bounds, so the same weights will act differently.",
+            *(here, there, root),
+        )
 
 
 @configurable
@@ -102,6 +117,7 @@ class InitialWeights:
             checkpoint, state = CheckpointStore(self._root).read_policy(self._checkpoint)
         except ConfigError as error:
             raise ConfigError(error.message, "InitialWeights.root_dir") from None
+        _warn_of_other_bounds(agent.interface, saved_interface(state), self._root)
         loaded: list[Tensor] = []
         for module, source in self._modules.items():
             self._check_exists(source, state["weights"], str(checkpoint.folder))

@@ -5,26 +5,37 @@ from typing import Any
 
 from alf_like._config import gin_names, gin_session
 from alf_like._config.settings import names_of
-from alf_like._distributed.actors.rollouts import QueueSettings, is_remote
+from alf_like._distributed.actors.rollouts import ActorSettings, QueueSettings, is_remote
 from alf_like._runtime.prioritized import PrioritySettings
 from alf_like._runtime.replay_settings import ReplaySettings
+from alf_like._runtime.rollout import RolloutSettings
 from alf_like.algorithms.base import Algorithm
 from alf_like.algorithms.supervised import SupervisedAlgorithm
 from alf_like.core.errors import ConfigError
 from alf_like.core.nest import flatten
 from alf_like.data._loading.settings import DataSettings
+from alf_like.data.sampler import Sampler
 from alf_like.data.samples import DataFormat
 from alf_like.environments import BatchedEnvironment, create_environment
 from alf_like.trainers._from_python import environment_values
 from alf_like.trainers._parts import Parts
 from alf_like.trainers._session import Session
 from alf_like.trainers._stages.dataset import Dataset
+from alf_like.trainers._stages.offline import OfflineStage, only_stage
+from alf_like.trainers._stages.playing import Playing
 from alf_like.trainers._stages.rl import RLStage
 from alf_like.trainers._stages.stage import Hooks, Stage
 from alf_like.trainers._stages.supervised import SupervisedStage
 from alf_like.trainers.config import TrainerConfig
 from alf_like.trainers.phase import Phase
 from alf_like.trainers.trainer import Trainer
+
+_ONLY_ONLINE = {
+    *names_of(RolloutSettings),
+    *names_of(ActorSettings),
+    *("num_env_steps", "num_episodes", "env_attributes", "initial_collect_steps"),
+    *("replay_buffer_length", "clear_replay_buffer", "whole_replay_buffer_training"),
+}
 
 
 class RLTrainer(Trainer):
@@ -57,21 +68,41 @@ class _RLParts(Parts):
     def __init__(
         self, session: Session, ctor: Callable[..., BatchedEnvironment], hooks: Hooks
     ) -> None:
-        earlier, last = _split_phases(session.config)
-        rl = RLStage(session, last, ctor, hooks)
-        self.steps_per_iteration, self.metric_tags = rl.steps_per_iteration, rl.tags()
-        self.environment_selectors = rl.environment_selectors
-        self.buffer = rl.replay.buffer if rl.replay else None
-        self.per_rank_state = {"collector": rl.collector}
-        stages: list[Stage] = []
-        if earlier:
-            self.per_rank_state["dataset"] = self.dataset = dataset = Dataset(session)
-            for phase in earlier:
-                child = _child(rl.algorithm, phase, dataset.format)
-                stages.append(
-                    SupervisedStage(session, phase, rl.agent, child, dataset, rl.mode, hooks)
-                )
-        super().__init__(session, rl.agent, [*stages, rl], rl.mode)
+        config, playing = session.config, Playing(session, ctor)
+        earlier, last = _split_phases(config)
+        main: RLStage | OfflineStage
+        self.per_rank_state = {}
+        if config._sources("offline_data") and not any(phase.num_updates for phase in earlier):
+            main = only_stage(playing, last, hooks)
+        else:
+            main = RLStage(playing, last, hooks)
+            self.buffer = main.replay.buffer if main.replay else None
+            self.per_rank_state["collector"] = main.collector
+        self.steps_per_iteration, self.metric_tags = main.steps_per_iteration, main.tags()
+        self.environment_selectors = playing.selectors
+        self._has_environment = session.status.fields.get("env_name") is not None
+        if any(phase.algorithm for phase in earlier):
+            self.per_rank_state["dataset"] = self.dataset = Dataset(session)
+        stages = [self._earlier_stage(phase, main, hooks) for phase in earlier]
+        super().__init__(session, playing.agent, [*stages, main], main.mode)
+
+    def _earlier_stage(self, phase: Phase, main: RLStage | OfflineStage, hooks: Hooks) -> Stage:
+        playing, dataset = main.playing, self.dataset
+        if phase.algorithm and dataset is not None:
+            child = _child(main.algorithm, phase, dataset.format)
+            session, agent = playing.session, playing.agent
+            return SupervisedStage(session, phase, agent, child, dataset, main.mode, hooks)
+        if (recording := playing.recording("offline_data")) is None:
+            key = "TrainerConfig.offline_data"
+            raise ConfigError(f"phase '{phase.name}' has num_updates, so it needs {key}.", key)
+        assert isinstance(main, RLStage)
+        if (sampler := main.sampler) is not None and type(sampler).start is not Sampler.start:
+            raise ConfigError(
+                f"{type(sampler).__name__}.start fits it to one buffer, and an offline phase has "
+                "another. Make two runs, and start the second from TrainerConfig.initial_weights.",
+                "TrainerConfig.sampler_ctor",
+            )
+        return OfflineStage(playing, phase, recording, sampler, main.mode, hooks)
 
     def shrink(self, config: TrainerConfig) -> None:
         super().shrink(config)
@@ -86,6 +117,8 @@ class _RLParts(Parts):
         config, has_samples = self._config, self.dataset is not None
         if name in ("eval_interval", "num_eval_episodes", "opponent") and not config.evaluate:
             return "evaluation is off"
+        if self.is_offline and name in _ONLY_ONLINE:
+            return "the run is offline"
         if name in names_of(QueueSettings) and not is_remote(config):
             return "collection is not asynchronous"
         if name in names_of(DataSettings) and not has_samples:
@@ -93,7 +126,7 @@ class _RLParts(Parts):
         is_for_replay = name in names_of(ReplaySettings) or (
             name == "mini_batch_size" and not has_samples
         )
-        if is_for_replay and self.buffer is None:
+        if is_for_replay and self.buffer is None and not self.is_offline:
             return "an on-policy algorithm has no replay buffer"
         if name in names_of(PrioritySettings) and not config._scheduled_settings:
             return "priority_replay is off"
@@ -104,25 +137,31 @@ class _RLParts(Parts):
         return None
 
     def why_unused(self, key: str) -> str | None:
-        if key.startswith("eval/") and not self._config.evaluate:
+        if key.startswith("eval/") and not self._config.evaluate and not self.is_offline:
             return "evaluation is off"
         name, parameter = key.rpartition("/")[2].rpartition(".")[::2]
         if name == "TrainerConfig":
             return self._why_setting_is_unused(parameter)
         if name == "ReplayBuffer" and self.buffer is None:
-            return "an on-policy algorithm has no replay buffer"
+            kind = "offline run" if self.is_offline else "on-policy algorithm"
+            return f"an {kind} has no replay buffer"
+        if name == "create_environment" and not self._has_environment:
+            return "there is no create_environment.env_name"
         ask = getattr(gin_names.lookup(name).wrapped, "why_unused", None)
         return ask and ask(parameter, self.agent.algorithm)
 
 
 def _split_phases(config: TrainerConfig) -> tuple[Sequence[Phase], Phase]:
-    """The supervised phases, and the one of RL."""
+    """The supervised and offline phases, and the one that lasts to the end."""
     phases = list(config.phases)
-    last = phases.pop() if phases and not phases[-1].algorithm else Phase(name="rl")
-    if last.num_epochs or last.mini_batch_size or not all(phase.algorithm for phase in phases):
+    has_last = phases and not (phases[-1].algorithm or phases[-1].num_updates)
+    last = phases.pop() if has_last else Phase(name="rl")
+    are_known = all(phase.algorithm or phase.num_updates for phase in phases)
+    if last.num_epochs or last.mini_batch_size or not are_known:
         raise ConfigError(
-            "in an RL run each phase needs a Phase.algorithm to train by epochs. Only the last may "
-            "be RL, with the budget and the batch size of TrainerConfig.",
+            "in an RL run each phase needs a Phase.algorithm to train by epochs, or "
+            "Phase.num_updates to train offline. Only the last may be online, with the budget and "
+            "the batch size of TrainerConfig.",
             "TrainerConfig.phases",
         )
     return phases, last

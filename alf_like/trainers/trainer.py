@@ -244,7 +244,7 @@ class Trainer:
         self._schedules.note_metrics(stage.metrics)
         self._schedules.advance()
         self._timetable.end_iteration()
-        if precedes_rl:
+        if precedes_rl or (stage.is_offline and phases.is_next_due):
             self._timetable.ask_for_evaluation()
 
     def _evaluate_and_save(self, is_last: bool) -> None:

@@ -25,6 +25,7 @@ from alf_like._runtime.agent import Agent, saved_interface
 from alf_like._runtime.schedules import Schedules
 from alf_like._storage.checkpoints import CheckpointStore
 from alf_like._storage.record import RunRecord
+from alf_like._storage.run_folder import is_offline
 from alf_like.core import _rules
 from alf_like.core._streams import isolated_streams
 from alf_like.core.errors import ConfigError
@@ -77,7 +78,8 @@ def loaded_run(
     store = CheckpointStore(root)
     if which is None:
         newest = next(store.readable(), None)
-        is_policy = supervised is None and newest and newest.manifest["progress"]["env_steps"]
+        progress = newest.manifest["progress"] if newest else {}
+        is_policy = supervised is None and (progress.get("env_steps") or is_offline(progress))
         which = "best" if newest and newest.manifest["best"] and not is_policy else "latest"
     checkpoint, state = store.read_policy(which)
     interface = saved_interface(state)

@@ -18,6 +18,7 @@ from alf_like.workflow._nproc import further_ranks
 from alf_like.workflow._scores import read_sweep, seed_folders
 
 _Path = str | os.PathLike[str]
+_TASKS = {"env_name", "data_ctor", "offline_data"}
 
 
 def train(
@@ -51,7 +52,7 @@ def train(
         TrainingError: The run failed.
     """
     given = from_arguments(algorithm, env, data, settings, root_dir)
-    has_task = {binding.parameter for binding in given.bindings} & {"env_name", "data_ctor"}
+    has_task = {binding.parameter for binding in given.bindings} & _TASKS
     if algorithm is not None and not (has_task or gin_file or gin_params):
         raise ConfigError(
             "there is nothing to train on. Add env='CartPole-v1', or data=my_dataset."

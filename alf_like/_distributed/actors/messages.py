@@ -28,6 +28,7 @@ class Plan:
         pickled: The bytes of a `Pickled` recipe. An actor opens it once `sources` can be imported.
         sources: The user's modules, by their paths, for machines that lack them.
         rows: The newest steps of the environments that the actors take over from.
+        mixes_actors: Whether a delivery may have any actors' steps, in any order.
     """
 
     pickled: bytes
@@ -38,6 +39,7 @@ class Plan:
     rows: Rows | None
     ray_address: str | None
     timeout: float
+    mixes_actors: bool
 
     def ids(self, number: int) -> range:
         """The environments of an actor."""
@@ -93,3 +95,13 @@ class Delivery(NamedTuple):
             [list(itertools.chain(*lists)) for lists in zip(*episodes)],
             float(np.average(updates, weights=[each.shape[2] for each in rows])),
         )
+
+    @property
+    def width(self) -> int:
+        return int(self.rows.shape[2])
+
+    def split(self, width: int) -> tuple[Delivery, Delivery]:
+        """The first `width` columns, with all the counts and episodes, and the other columns."""
+        count = len(self.rows)
+        rest = Delivery(self.rows[:, :, width:], [0] * count, [[]] * count, self.updates)
+        return self._replace(rows=self.rows[:, :, :width]), rest

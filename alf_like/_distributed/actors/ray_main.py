@@ -7,13 +7,16 @@ import collections
 import contextlib
 import logging
 import os
+import queue
 import signal
 import threading
 import time
+from collections.abc import Callable
 from typing import Any
 
 from alf_like._distributed import ray_setup
 from alf_like._distributed.actors import messages
+from alf_like._distributed.actors.dispatch import FirstCome, InStep
 from alf_like._distributed.actors.messages import Delivery, Order, Plan, Weights, WeightStore
 from alf_like._distributed.actors.ray_actor import RayActor
 from alf_like._process.channel import Channel, HungUp
@@ -33,6 +36,7 @@ class _ActorHandle:
         self.name = f"actor {number}"
         self.rows: Rows | None = None if plan.rows is None else plan.rows[:, ids.start : ids.stop]
         self.open: collections.deque[tuple[Order, Any]] = collections.deque()
+        self.orders = threading.Semaphore(0)  # Counts the open ones that nobody waits for yet.
         self.losses, self.is_new, self._num_restarts = 0, True, -1
         self._start()
 
@@ -55,34 +59,63 @@ class _ActorHandle:
 
 
 class _Driver:
+    """One thread listens to the learner, one follows each actor, and the first one sends."""
+
     def __init__(self, ray: Any, channel: Channel, plan: Plan) -> None:
         self._ray, self._channel, self._plan = ray, channel, plan
         self._store = ray.remote(num_cpus=0, max_restarts=-1)(WeightStore).remote()
         self._handles = [_ActorHandle(ray, plan, n, self._store) for n in range(plan.num_actors)]
-        self._lock, self._orders = threading.Lock(), threading.Semaphore(0)
-        self._ending: Exception | None = None
-
-    def _listen(self) -> None:
-        try:
-            while True:
-                code, content = self._channel.receive()
-                with self._lock:
-                    if code == messages.PUBLISH:
-                        self._weights = content._replace(data=self._ray.put(content.data))
-                        self._store.publish.remote(self._weights)
-                        continue
-                    for handle in self._handles:
-                        handle.order(content, self._weights)
-                self._orders.release()
-        except Exception as error:
-            self._ending = error
-            self._orders.release()
+        self._dispatch = FirstCome(plan) if plan.mixes_actors else InStep(plan)
+        self._lock = threading.Lock()
+        self._outbox = queue.SimpleQueue[tuple[int, Any] | Exception]()
+        self._has_ended = False
 
     def serve(self) -> None:
-        threading.Thread(target=self._listen, daemon=True).start()
-        while self._orders.acquire():
-            parts = [self._delivery(handle) for handle in self._handles]
-            self._channel.send(messages.DELIVERY, Delivery.side_by_side(parts))
+        self._start(self._listen)
+        followers = [self._start(self._follow, number) for number in range(len(self._handles))]
+        try:
+            while not isinstance(message := self._outbox.get(), Exception):
+                self._channel.send(*message)
+            raise message
+        finally:
+            self._has_ended = True
+            for thread in followers:  # None may be inside Ray when that shuts down.
+                thread.join()
+
+    def _start(self, job: Callable[..., None], *arguments: Any) -> threading.Thread:
+        def guarded() -> None:
+            try:
+                job(*arguments)
+            except Exception as error:
+                self._outbox.put(error)
+
+        (thread := threading.Thread(target=guarded, daemon=True)).start()
+        return thread
+
+    def _listen(self) -> None:
+        while True:
+            code, content = self._channel.receive()
+            with self._lock:
+                if code == messages.PUBLISH:
+                    self._weights = content._replace(data=self._ray.put(content.data))
+                    self._store.publish.remote(self._weights)
+                else:
+                    self._pass_on(self._dispatch.order(content))
+
+    def _follow(self, number: int) -> None:
+        handle = self._handles[number]
+        while not self._has_ended:
+            if handle.orders.acquire(timeout=WATCH_SECONDS):
+                part = self._delivery(handle)
+                with self._lock:
+                    self._pass_on(self._dispatch.take(number, part))
+
+    def _pass_on(self, orders: list[tuple[int, Order]]) -> None:
+        for number, order in orders:
+            self._handles[number].order(order, self._weights)
+            self._handles[number].orders.release()
+        while (delivery := self._dispatch.delivery()) is not None:
+            self._outbox.put((messages.DELIVERY, delivery))
 
     def _delivery(self, handle: _ActorHandle) -> Delivery:
         while isinstance(answer := self._answer(handle), str):
@@ -107,7 +140,7 @@ class _Driver:
         """What the actor returns for its oldest order or, as text, why it never will."""
         timeout = self._plan.timeout + START_SECONDS * handle.is_new
         deadline = time.monotonic() + timeout
-        while self._ending is None:
+        while not self._has_ended:
             try:
                 return self._ray.get(handle.open[0][1], timeout=WATCH_SECONDS)
             except self._ray.exceptions.GetTimeoutError:
@@ -118,10 +151,10 @@ class _Driver:
                     )
             except self._ray.exceptions.RayError as error:
                 return f"has died ({type(error).__name__})"
-        raise self._ending
+        raise HungUp
 
     def _notify(self, level: int, text: str) -> None:
-        self._channel.send(messages.NOTICE, (level, "%s", text))
+        self._outbox.put((messages.NOTICE, (level, "%s", text)))
 
 
 def _main() -> None:

@@ -71,9 +71,14 @@ class RemoteRollouts:
     Args:
         sample: Some environments like the actors', to try the algorithm on.
         while_waiting: Called while the queue is empty. It may save, or raise to stop.
+
+    Attributes:
+        mixes_actors: Whether a column of an unroll need not go on from that of the last one. Then
+            an unroll is made of whichever environments' steps come first, and no actor holds it up.
     """
 
     captured = ()
+    mixes_actors = False
 
     def __init__(
         self,
@@ -175,6 +180,7 @@ class RemoteRollouts:
             self.latest._newest_rows.copy() if self._has_rows else None,
             settings.ray_address,
             settings.actor_timeout,
+            self.mixes_actors,
         )
         # An actor reads nothing while it collects, and the learner must not wait for that.
         self._sender = concurrent.futures.ThreadPoolExecutor(1, "sender")
@@ -220,11 +226,13 @@ class RemoteRollouts:
 
 def _check(settings: ActorSettings, algorithm: Algorithm, unroll_with_grad: bool) -> None:
     key = f"TrainerConfig.{'num_actors' if settings.num_actors else 'async_unroll'}"
-    if algorithm.is_on_policy or not isinstance(algorithm, OffPolicyAlgorithm):
+    is_on_policy = algorithm.is_on_policy or not isinstance(algorithm, OffPolicyAlgorithm)
+    if is_on_policy and not algorithm.corrects_for_lag:
         raise ConfigError(
             f"with {key}, steps are collected by older weights, and {type(algorithm).__name__} "
-            "takes them for those of its present policy, so its gradients would be biased. Use "
-            "`train --nproc` or create_environment.num_workers, or an off-policy algorithm.",
+            "takes them for those of its present policy, so its gradients would be biased. For A2C "
+            "and PPO, set their loss_class = @VtraceLoss. Or use `train --nproc` or "
+            "create_environment.num_workers, or an off-policy algorithm.",
             key,
         )
     if unroll_with_grad:

@@ -8,6 +8,7 @@ import torch
 from alf_like._runtime.agent import Agent
 from alf_like._runtime.batches import Batches, BatchSource
 from alf_like._runtime.losses import Outcome, WindowReduction
+from alf_like._runtime.recorded.offline import OfflineReplay
 from alf_like._runtime.replay import Replay
 from alf_like._runtime.update_summaries import summarize_steps
 from alf_like.core import _ranks
@@ -20,7 +21,7 @@ from alf_like.data._replay import checks
 class ReplayBatches(BatchSource):
     is_unroll = False
 
-    def __init__(self, agent: Agent, replay: Replay, stream: Stream) -> None:
+    def __init__(self, agent: Agent, replay: Replay | OfflineReplay, stream: Stream) -> None:
         self._agent, self._stream, self._ranks = agent, stream, _ranks.current()
         self._settings, self._buffer, self._size = replay.settings, replay.buffer, replay.batch_size
         self._epochs, self._samplers = replay.epochs, replay.samplers

@@ -64,9 +64,9 @@ def checked_episodes(episodes: Iterable[Episode], source: str) -> list[Episode]:
     checked = [_checked(episode, f"{source}, episode {i}") for i, episode in enumerate(episodes)]
     if not checked:
         raise ConfigError(f"{source}: there are no episodes. At least one is needed.")
-    first = _step_shapes(checked[0])
+    first = step_shapes(checked[0])
     for index, episode in enumerate(checked):
-        shapes = _step_shapes(episode)
+        shapes = step_shapes(episode)
         for path in sorted(first | shapes):
             if shapes.get(path) != first.get(path):
                 raise ConfigError(
@@ -77,7 +77,7 @@ def checked_episodes(episodes: Iterable[Episode], source: str) -> list[Episode]:
     return checked
 
 
-def _step_shapes(episode: Episode) -> dict[FieldPath, str]:
+def step_shapes(episode: Episode) -> dict[FieldPath, str]:
     return {path: f"has steps of shape {a.shape[1:]}" for path, a in fields(episode).items()}
 
 

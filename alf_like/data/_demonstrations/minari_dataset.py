@@ -41,6 +41,14 @@ def read_minari(source: str) -> list[Episode]:
         ) from None
 
 
+def minari_spaces(source: str) -> tuple[Any, Any]:
+    """The observation space and the action space of a dataset that has been read."""
+    import minari
+
+    dataset = minari.load_dataset(source.removeprefix(MINARI_PREFIX), download=False)
+    return dataset.observation_space, dataset.action_space
+
+
 def _episodes(dataset: Any, source: str) -> list[Episode]:
     episodes: list[Episode] = []
     for data in dataset.iterate_episodes():

@@ -164,6 +164,9 @@ class LocalEnvironment(InProcessEnvironment):
                         "TrainerConfig.env_attributes",
                     )
 
+    def _single(self) -> Any:
+        return self._resumables[0].env
+
     def _unwrapped(self, row: int) -> Any:
         return self._resumables[row].env.unwrapped
 

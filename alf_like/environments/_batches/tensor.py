@@ -64,6 +64,9 @@ class TensorBatch(InProcessEnvironment):
         self.prepare(1, torch.device("cpu"))
         self._reset([None] * size)
 
+    def _single(self) -> Any:
+        return self._env
+
     def prepare(self, most_steps: int, device: torch.device) -> None:
         """For up to `most_steps` calls of `advance` in a row, with the state on `device`."""
         columns = len(self._totals) + len(self._reported)

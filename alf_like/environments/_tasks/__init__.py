@@ -9,6 +9,7 @@ gymnasium.register(
     max_episode_steps=500,
 )
 gymnasium.register("alf_like/DeepChain-v0", f"{__name__}.deep_chain:DeepChain")
+gymnasium.register("alf_like/BitFlipping-v0", f"{__name__}.bit_flipping:BitFlipping")
 for game in ("TicTacToe", "ConnectFour"):
     gymnasium.register(f"alf_like/{game}-v0", f"{__name__}.line_games:{game}")
 gymnasium.register(

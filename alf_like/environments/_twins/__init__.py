@@ -17,6 +17,7 @@ TWINS = {
     f"{_CONTROL}.acrobot:AcrobotEnv": "classic_control:Acrobot",
     f"{_OURS}.masked_cart_pole:MaskedCartPole": "classic_control:MaskedCartPole",
     f"{_OURS}.deep_chain:DeepChain": "tasks:DeepChain",
+    f"{_OURS}.bit_flipping:BitFlipping": "tasks:BitFlipping",
     f"{_OURS}.line_games:TicTacToe": "tasks:TicTacToe",
     f"{_OURS}.line_games:ConnectFour": "tasks:ConnectFour",
 }

@@ -33,6 +33,30 @@ class DeepChain(Twin):
         return (state.unsqueeze(1) == torch.arange(self._length + 1)).float()
 
 
+class BitFlipping(Twin):
+    """The state is the bits and their goal."""
+
+    constants = "n_bits compute_reward compute_terminated"
+    n_bits: int
+
+    def __init__(self, original: Any) -> None:
+        super().__init__(original)
+        self.max_episode_steps = min(self.max_episode_steps or self.n_bits, self.n_bits)
+
+    def reset(self, batch_size: int) -> tuple[Tensor, Tensor]:
+        bits, goal = torch.rand(2, batch_size, self.n_bits) < 0.5
+        return bits, goal != ((bits == goal).all(1, True) & (torch.arange(self.n_bits) == 0))
+
+    def step(self, state: tuple[Tensor, Tensor], action: Tensor) -> tuple[Any, ...]:
+        bits, goal = state[0] != (action.unsqueeze(1) == torch.arange(self.n_bits)), state[1]
+        is_reached = (bits == goal).all(1)
+        return (bits, goal), is_reached.float() - 1, is_reached, {"is_success": is_reached}
+
+    def observe(self, state: tuple[Tensor, Tensor]) -> dict[str, Tensor]:
+        bits, goal = (part.to(torch.int8) for part in state)
+        return {"observation": bits, "achieved_goal": bits, "desired_goal": goal}
+
+
 class _LineGame(Twin):
     """The mover's stones are 1, and the opponent's are -1."""
 

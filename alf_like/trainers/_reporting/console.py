@@ -50,7 +50,7 @@ class Console(logging.Handler):
 
     def start(self, progress: Progress) -> None:
         now = time.monotonic()
-        self._marks = [(now, progress.env_steps + progress.samples, progress.fraction)]
+        self._marks = [(now, progress._work, progress.fraction)]
         self._next_line = now + _LINE_SECONDS
         if sys.stderr.isatty() and not self._is_quiet:
             layout = "{percentage:3.0f}%|{bar}| {desc}" if progress.has_budget else "{desc}"
@@ -58,18 +58,21 @@ class Console(logging.Handler):
 
     def show(self, progress: Progress, metrics: Mapping[str, float], last: bool = False) -> None:
         now = time.monotonic()
-        self._marks.append((now, progress.env_steps + progress.samples, progress.fraction))
+        self._marks.append((now, progress._work, progress.fraction))
         while len(self._marks) > 2 and self._marks[1][0] < now - _SPEED_SECONDS:
             del self._marks[0]
         then, steps, fraction = self._marks[0]
         seconds = max(now - then, 1e-9)
         is_supervised = "Metrics/Samples" in metrics
         unit = "samples" if is_supervised else "steps"
-        parts = [f"{progress.samples if is_supervised else progress.env_steps:,} {unit}"]
+        count = progress.samples if is_supervised else progress.env_steps
+        if "Metrics/Updates" in metrics:
+            unit, count = "updates", progress.updates
+        parts = [f"{count:,} {unit}"]
         if progress.num_episodes and not is_supervised:
             parts.append(f"{progress.episodes:,} episodes")
         parts += [layout.format(metrics[tag]) for tag, layout in _SHOWN.items() if tag in metrics]
-        parts.append(f"{(self._marks[-1][1] - steps) / seconds:,.0f} {unit}/s")
+        parts.append(f"{max(0, self._marks[-1][1] - steps) / seconds:,.0f} {unit}/s")
         if fraction < progress.fraction < 1:
             left = (1 - progress.fraction) * seconds / (progress.fraction - fraction)
             parts.append(f"{tqdm.format_interval(left)} left")

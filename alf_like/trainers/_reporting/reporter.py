@@ -58,7 +58,7 @@ class Reporter:
         self._listener = listener
         self._session, self._parts, self._schedules = session, parts, schedules
         self._progress, self._console = session.progress, session.console
-        self._counts_updates = session.config.update_counter_every_mini_batch
+        self._counts_updates = session.config.update_counter_every_mini_batch or parts.is_offline
         self._process = psutil.Process()
         self._profiler: Profiler | None = None
         self._recording = contextlib.ExitStack()
@@ -106,7 +106,7 @@ class Reporter:
             session.callback(self._profiler.close)
         self._console.start(self._progress)
         timing._take_means()
-        self._since = time.perf_counter(), self._progress.env_steps + self._progress.samples
+        self._since = time.perf_counter(), self._progress._work
 
     def finish(self) -> None:
         if not self.is_summarized:  # An evaluation or a live change has ended the run.
@@ -157,10 +157,9 @@ class Reporter:
     def _add_training(self, values: dict[str, float]) -> None:
         """Add an iteration's metrics, with the timings, speed and memory since the last time."""
         self._ahead = 0
-        now, env_steps = time.perf_counter(), self._progress.env_steps
-        done = env_steps + self._progress.samples
+        now, env_steps, done = time.perf_counter(), self._progress.env_steps, self._progress._work
         measured = timing._take_means() | {
-            "throughput": (done - self._since[1]) / (now - self._since[0]),
+            "throughput": max(0, done - self._since[1]) / (now - self._since[0]),
             "memory/cpu": self._process.memory_info().rss / 2**20,
         }
         self._since = now, done

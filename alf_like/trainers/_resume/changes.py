@@ -45,7 +45,7 @@ def is_another_experiment(change: Change) -> bool:
 
 
 def is_phase_length(change: Change) -> bool:
-    return change.key.rpartition("/")[2] == "Phase.num_epochs"
+    return change.key.rpartition("/")[2] in ("Phase.num_epochs", "Phase.num_updates")
 
 
 def is_structural(change: Change) -> bool:

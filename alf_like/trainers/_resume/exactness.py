@@ -47,7 +47,8 @@ class Exactness:
         if (saved := saver.saved_ranks) != self._ranks.size:
             ranks = f"{saved} rank{'s' * (saved != 1)}"
             yield f"it was saved with {ranks}, and goes on with {self._ranks.size}"
-        yield from parts.phases.stages[-1].after_restore(saver)
+        for stage in parts.phases.stages:
+            yield from stage.after_restore(saver)
         if parts.dataset is not None:
             yield from parts.dataset.check_resume(session.changes)
         if stored is not None and stored.compile != parts.compiles:

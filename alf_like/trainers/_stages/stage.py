@@ -53,6 +53,8 @@ class Stage:
     algorithm: Algorithm
     learner: Learner
     loop: IterationLoop | None = None
+    is_offline = False
+    description = ""  # Of its data.
 
     @property
     def captured(self) -> list[Captured]:

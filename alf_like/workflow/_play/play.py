@@ -105,6 +105,11 @@ def play(
                 f"--opponent and --opponent_side are for two-player games, and the environment of "
                 f"{root_dir} is none. Leave them out."
             )
+        if config.offline_data and "create_environment.env_name" not in loaded.record.bindings:
+            raise ConfigError(
+                f"the run in {root_dir} was trained without an environment, so there is none to "
+                "play in. Use alf_like.load_policy, or the export command."
+            )
         player = _OPPONENTS[opponent]() if opponent else config.opponent
         match = match_for(agent.interface, player, _POLICY_SIDES[opponent_side or "both"])
         size = 1 if render or film or opponent == "human" else num_episodes

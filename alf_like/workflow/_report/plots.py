@@ -157,7 +157,7 @@ def _single(run: Run) -> Figure:
     train = read_curves(run.folder / "train", ["loss", "grad_norm/", "time/"])
     evaluated = read_curves(run.folder / "eval", ["Metrics/InitialValue", "time/test"])
     scores = {name_of(tag): curve for tag, curve in run.curves.items()}
-    is_rl = bool(run.status.get("env_steps"))
+    is_rl = run.is_rl
     unit = "updates" if run.counts_updates else "iterations" if is_rl else "epochs"
     figure = Figure((_WIDTH, 3 * _ROW_HEIGHT), layout="constrained")
     panels = figure.subplots(3, 2).ravel()
@@ -213,7 +213,7 @@ def where_the_time_went(
             calls, 0
         )
 
-    calls = "iteration" if run.status.get("env_steps") else "updates"
+    calls = "iteration" if run.is_rl else "updates"
     names = {"unroll": "collecting", "load": "reading data", "train": "updates"}
     spent = {name: total(f"time/{tag}", calls) for tag, name in names.items()}
     spent["after_train_iter"] = total("time/after_train_iter", calls)

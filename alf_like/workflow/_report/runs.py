@@ -11,7 +11,7 @@ from typing import Any
 from alf_like._config.statements import UNNAMED, Reference, map_leaves, to_text
 from alf_like._storage.journal import Journal
 from alf_like._storage.record import RunRecord
-from alf_like._storage.run_folder import read_status
+from alf_like._storage.run_folder import is_offline, read_status
 from alf_like.core.errors import ConfigError
 from alf_like.workflow import _status
 from alf_like.workflow._report.curves import Curve, read_curves, thinned
@@ -28,7 +28,7 @@ class Run:
     Attributes:
         bound: What the user has set, as gin text by key, and what else makes a run differ.
         defaults: The values of the other parameters.
-        curves: By the tags of `stop_metric`, against environment steps or else epochs.
+        curves: By the tags of `stop_metric`, against `step_name`.
         is_baseline: Whether it comes from a baseline's file, which is then its `folder`.
     """
 
@@ -55,7 +55,12 @@ class Run:
 
     @property
     def counts_updates(self) -> bool:
-        return self.value("TrainerConfig.update_counter_every_mini_batch") == "True"
+        is_set = self.value("TrainerConfig.update_counter_every_mini_batch") == "True"
+        return is_set or is_offline(self.status)
+
+    @property
+    def is_rl(self) -> bool:
+        return bool(self.status.get("env_steps")) or is_offline(self.status)
 
     @property
     def goal(self) -> tuple[str, int] | None:
@@ -70,6 +75,9 @@ class Run:
     def task(self) -> str:
         """Scores are compared within one."""
         name = self.bound.get("create_environment.env_name") or self.status.get("env_name")
+        data = self.bound.get("TrainerConfig.offline_data") if is_offline(self.status) else None
+        if data:
+            return " from ".join(text.strip("'@\"") for text in (name or "learning", data))
         name = name or self.bound.get("TrainerConfig.data_ctor", f"the task of {self.name}")
         sources = (
             "image_folder.root",
@@ -152,6 +160,7 @@ def _score_curves(folder: Path, status: dict[str, Any]) -> dict[str, Curve]:
             found = read_curves(folder / part / "env_steps", [_RETURN])
             curves |= {f"{part}/Metrics/AverageReturn": curve for curve in found.values()}
         else:
-            found = read_curves(folder / part, ["eval/validation_", "Metrics/Loss"])
+            starts = ["eval/validation_", "Metrics/Loss", "Metrics/AverageReturn"]
+            found = read_curves(folder / part, starts)
             curves |= {f"{part}/{tag.removeprefix('eval/')}": c for tag, c in found.items()}
     return {tag: curves[tag] for tag in PREFERRED if tag in curves}

@@ -133,7 +133,8 @@ def _refusal(cause: str) -> ConfigError:
 def _check_plan(config: TrainerConfig, seed: int, root: Path) -> None:
     limits = (getattr(config, limit) for limit in _LIMITS)
     if not any(limits) and config.stop_above is None and config.stop_below is None:
-        raise ConfigError("the trial would never end. Set a budget: TrainerConfig.num_env_steps.")
+        limit = "num_iterations" if config.offline_data else "num_env_steps"
+        raise ConfigError(f"the trial would never end. Set a budget: TrainerConfig.{limit}.")
     if (stored := RunRecord.read(root)) is not None and CheckpointStore(root).folders():
         changes = stored.changes_in(wanted_record(config, seed, stored))
         if others := [change for change in changes if change.key not in _MAY_CHANGE]:

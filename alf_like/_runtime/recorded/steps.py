@@ -1,115 +1,85 @@
-"""From demonstrations to the time steps that collection would have stored for them."""
+"""From recorded episodes to the time steps that collection would have stored for them."""
 
-import os
-from collections.abc import Callable, Iterable, Sequence
-from pathlib import Path
+import itertools
+from collections.abc import Sequence
 
 import numpy as np
 
+from alf_like._runtime.recorded.sources import Recording
 from alf_like.core import _rules
-from alf_like.core._table import row_bytes
 from alf_like.core.errors import ConfigError
-from alf_like.core.nest import Nest, map_structure
+from alf_like.core.nest import Nest
 from alf_like.core.specs import TensorSpec, action_mask
 from alf_like.core.time_step import StepType, TimeStep
 from alf_like.data._demonstrations.episode import (
     Array,
     Episode,
-    check_fits_memory,
-    checked_episodes,
     field_name,
     fields,
     observation_leaves,
 )
-from alf_like.data._demonstrations.minari_dataset import MINARI_PREFIX
-from alf_like.data.demonstrations import load_demonstrations
 from alf_like.environments._spaces import Interface, Leaf
-
-Source = str | os.PathLike[str] | Callable[[], Iterable[Episode]]
-Folders = Iterable[str | os.PathLike[str]]
 
 # A bound of 0.7 is 0.69999999 in float32, and an expert that computes in float64 oversteps it.
 _BOUND_TOLERANCE = 1e-6
+_ROWS_AT_A_TIME = 1024  # Short episodes are joined, or Python would take most of the time.
 
 
-def demonstration_steps(
-    sources: Sequence[Source], interface: Interface, folders: Folders
-) -> tuple[TimeStep, Array]:
-    """All episodes end to end as NumPy arrays `[N, ...]`, and the action taken at each step.
-
-    An episode of T actions takes T + 1 rows, and the action at its LAST step is zero. A relative
-    path is looked for in the working folder, then in `folders`.
-    """
-    folders = list(folders)
-    try:
-        return _laid_out([_read(source, folders) for source in sources], interface)
-    except ConfigError as error:
-        error.parameter = error.parameter or "TrainerConfig.demonstrations"
-        raise
+def check_shapes(recording: Recording, interface: Interface) -> None:
+    with recording.blamed():
+        for name, episodes in recording.sources:
+            _check_shapes(episodes[0], interface, name)
 
 
-def _read(source: Source, folders: Folders) -> tuple[str, list[Episode]]:
-    """What to call the source, and its episodes."""
-    if callable(source):
-        name = f"{getattr(source, '__name__', type(source).__name__)}()"
-        return name, checked_episodes(source(), name)
-    if not isinstance(source, str | os.PathLike):
-        raise ConfigError(
-            "a source of demonstrations is a path, 'minari:<dataset id>' or a function that "
-            "returns Episodes (in gin, @my_expert without parentheses), not "
-            f"{type(source).__name__}."
-        )
-    if not (isinstance(source, str) and source.startswith(MINARI_PREFIX)):
-        source = _located(Path(os.path.expanduser(source)), folders)
-    return os.fspath(source), load_demonstrations(source)
+def lay_out(recording: Recording, interface: Interface, steps: TimeStep, actions: Array) -> None:
+    """Write all episodes end to end into zeroed arrays `[N, ...]`. A LAST step has no action."""
+    arrays: Nest = steps
+    arrays.step_type[:], arrays.discount[:], row = StepType.MID, 1, 0
+    for name, episodes in recording.sources:
+        firsts = row + np.cumsum([0, *(len(episode.actions) + 1 for episode in episodes)])
+        for _, group in itertools.groupby(
+            range(len(episodes)), (firsts // _ROWS_AT_A_TIME).__getitem__
+        ):
+            numbers = list(group)
+            try:
+                joined = [episodes[number] for number in numbers]
+                _write(joined, firsts[numbers[0]], name, interface, steps, actions)
+            except ConfigError:
+                with recording.blamed():
+                    for n in numbers:  # One of them fails again, and is named.
+                        place = f"{name}, episode {n}"
+                        _write([episodes[n]], firsts[n], place, interface, steps, actions)
+        row = firsts[-1]
+    arrays.prev_action[1:] = actions[:-1]
 
 
-def _located(path: Path, folders: Folders) -> Path:
-    if path.is_absolute() or os.path.exists(path):
-        return path
-    for folder in folders:
-        if os.path.exists(folder / path):
-            return folder / path
-    searched = " or ".join(dict.fromkeys(map(os.path.abspath, [".", *folders])))
-    raise ConfigError(
-        f"there is no file {path} in {searched}. Record one with `play --save_demonstrations`, or "
-        "write 'minari:<dataset id>' for a Minari dataset."
-    )
-
-
-def _laid_out(
-    sources: list[tuple[str, list[Episode]]], interface: Interface
-) -> tuple[TimeStep, Array]:
-    for name, episodes in sources:
-        _check_shapes(episodes[0], interface, name)
-    num_rows = sum(len(episode.actions) + 1 for _, episodes in sources for episode in episodes)
-    specs = (interface.time_step_spec, interface.action_spec)
-    what = f"the {num_rows:,} time steps of {', '.join(name for name, _ in sources)}"
-    check_fits_memory(num_rows * row_bytes(specs), what)
-    steps, actions = map_structure(lambda s: np.zeros((num_rows, *s.shape), s.dtype), specs)
-    steps.step_type[:], steps.discount[:] = StepType.MID, 1
+def _write(
+    episodes: Sequence[Episode],
+    first: int,
+    place: str,
+    interface: Interface,
+    steps: Nest,
+    actions: Array,
+) -> None:
+    each = list(map(fields, episodes))
+    joined = {path: np.concatenate([one[path] for one in each]) for path in each[0]}
+    taken, rewards = joined.pop(("actions",)), joined.pop(("rewards",))
+    lengths = np.array([len(episode.actions) for episode in episodes])
+    lasts = first + np.cumsum(lengths + 1) - 1
+    acting = np.delete(np.arange(first, lasts[-1] + 1), lasts - first)
     spaces = observation_leaves(interface.observation_space)
-    observations = observation_leaves(steps.observation)
-    action_space, mask = interface.action_space, action_mask(steps.observation)
-    first = 0
-    for name, episodes in sources:
-        for index, episode in enumerate(episodes):
-            place, last = f"{name}, episode {index}", first + len(episode.actions)
-            for path, values in observation_leaves(episode.observations).items():
-                field = f"{place}: {field_name(path)}"
-                observations[path][first : last + 1] = _observations(values, spaces[path], field)
-            _check_fits(episode.rewards, "float32", f"{place}: 'rewards'")
-            steps.reward[first + 1 : last + 1] = episode.rewards
-            actions[first:last] = _actions(episode.actions, action_space, f"{place}: 'actions'")
-            if mask is not None:
-                is_legal = _is_legal(actions[first:last], mask[first:last], interface.action_spec)
-                rule = "The 'action_mask' of that step's observation forbids it."
-                _require(is_legal, episode.actions, f"{place}: 'actions'", rule)
-            steps.step_type[first], steps.step_type[last] = StepType.FIRST, StepType.LAST
-            steps.discount[last] = not episode.terminated
-            first = last + 1
-    steps.prev_action[1:] = actions[:-1]
-    return steps, actions
+    for path, leaf in observation_leaves(steps.observation).items():
+        field = f"{place}: {field_name(path)}"
+        leaf[first : lasts[-1] + 1] = _observations(joined[path], spaces[path], field)
+    _check_fits(rewards, "float32", f"{place}: 'rewards'")
+    steps.reward[acting + 1] = rewards
+    actions[acting] = _actions(taken, interface.action_space, f"{place}: 'actions'")
+    if (mask := action_mask(steps.observation)) is not None:
+        is_legal = _is_legal(actions[acting], mask[acting], interface.action_spec)
+        rule = "The 'action_mask' of that step's observation forbids it."
+        _require(is_legal, taken, f"{place}: 'actions'", rule)
+    steps.step_type[lasts - lengths], steps.step_type[lasts] = StepType.FIRST, StepType.LAST
+    steps.discount[lasts] = [not episode.terminated for episode in episodes]
 
 
 def _check_shapes(episode: Episode, interface: Interface, name: str) -> None:

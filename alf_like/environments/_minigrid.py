@@ -1,0 +1,51 @@
+"""Makes MiniGrid's observations fit for a network, where no wrapper of the user's has."""
+
+import re
+from typing import Any
+
+import gymnasium
+import numpy as np
+from gymnasium import spaces
+from minigrid.core.constants import COLOR_TO_IDX, OBJECT_TO_IDX, STATE_TO_IDX
+from minigrid.core.mission import MissionSpace
+from minigrid.wrappers import DictObservationSpaceWrapper
+
+from alf_like.core.errors import TrainingError
+
+_MOST_WORDS = 64
+_NONE, _UNKNOWN = 0, 1
+_WORDS = {word: 2 + n for word, n in DictObservationSpaceWrapper.get_minigrid_words().items()}
+_CHOICES = tuple(map(len, (OBJECT_TO_IDX, COLOR_TO_IDX, STATE_TO_IDX)))  # Of a cell's three codes.
+
+
+def for_a_network(env: Any) -> Any:
+    space = env.observation_space
+    has_text = isinstance(space, spaces.Dict) and isinstance(space.get("mission"), MissionSpace)
+    return _WithoutText(env) if has_text else env
+
+
+class _WithoutText(gymnasium.ObservationWrapper[Any, Any, Any]):
+    """The image's codes become categories. So do the mission's words, unless it never changes."""
+
+    def __init__(self, env: Any) -> None:
+        super().__init__(env)
+        parts = dict(env.observation_space.spaces)
+        mission, image = parts.pop("mission"), parts.get("image")
+        self._has_words = type(mission) is not MissionSpace or bool(mission.ordered_placeholders)
+        if self._has_words:
+            parts["mission"] = spaces.MultiDiscrete([2 + len(_WORDS)] * _MOST_WORDS)
+        if image is env.unwrapped.observation_space["image"]:
+            parts["image"] = spaces.MultiDiscrete(np.broadcast_to(_CHOICES, image.shape), np.uint8)
+        self.observation_space = spaces.Dict(parts)
+
+    def observation(self, observation: Any) -> Any:
+        parts = dict(observation)
+        mission = parts.pop("mission")
+        if self._has_words:
+            words = [_WORDS.get(word, _UNKNOWN) for word in re.findall(r"\w+|,", mission.lower())]
+            if len(words) > _MOST_WORDS:
+                raise TrainingError(
+                    f"a mission has more than {_MOST_WORDS} words. Encode it in a wrapper."
+                )
+            parts["mission"] = np.array(words + [_NONE] * (_MOST_WORDS - len(words)))
+        return parts
