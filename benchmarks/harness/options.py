@@ -8,7 +8,7 @@ from pathlib import Path
 from benchmarks.harness.processes import ROOT, Failure
 
 Parser = argparse.ArgumentParser
-PEERS = ("sbx", "rltools", "rejax")  # Each has an environment of its own.
+PEERS = ("sbx", "rltools", "rejax", "d3rlpy")  # Each has an environment of its own.
 
 
 def count(text: str) -> int:

@@ -92,9 +92,10 @@ LONG = [
 ]
 _TARGETS = {
     475: "ac_cart_pole ppo_cart_pole dqn_cart_pole rainbow_cart_pole iqn_cart_pole "
-    "vae_dqn_cart_pole sac_cart_pole reinforce_cart_pole",
+    "vae_dqn_cart_pole sac_cart_pole reinforce_cart_pole impala_cart_pole",
     400: "ppo_lstm_masked_cart_pole r2d2_masked_cart_pole",
     -120: "dqn_mountain_car",
+    -160: "icm_mountain_car",
     -180: "sac_pendulum ddpg_pendulum td3_pendulum tqc_pendulum droq_pendulum crossq_pendulum "
     "async_sac_pendulum",
     -250: "ppo_pendulum",
