@@ -2,18 +2,22 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import recorded
 import runs
 from PIL import Image
 from toy_images import write_folder
 
 import alf_like
 from alf_like._config.reader import examples_folder
+from alf_like.data import save_demonstrations
 from alf_like.workflow._play.play import play
 
 TEXTS = {path.stem: path.read_text() for path in sorted(examples_folder().glob("*.gin"))}
 GRAPHS = [name for name in TEXTS if name.startswith(("graph_sac", "feature_extractor"))]
 SUPERVISED = [name for name, text in TEXTS.items() if "data_ctor" in text and name not in GRAPHS]
+OFFLINE = [name for name, text in TEXTS.items() if "offline_data" in text]
 SHORTER = {
+    "rnd_minigrid": "TrainerConfig.max_eval_episode_steps = 10",
     "rainbow_atari": """TrainerConfig.num_env_steps = 60
         TrainerConfig.initial_collect_steps = 40
         TrainerConfig.replay_buffer_length = 100
@@ -51,7 +55,7 @@ def test_supervised_example_trains_and_predicts(name):
     assert len(alf_like.load_model(run.root_dir).predict(inputs)) == len(inputs)
 
 
-OTHERS = [name for name in TEXTS if name not in SUPERVISED + GRAPHS]
+OTHERS = [name for name in TEXTS if name not in SUPERVISED + GRAPHS + OFFLINE]
 
 
 @pytest.mark.parametrize("name", runs.slow_unless(OTHERS, lambda name: "ray_muzero" not in name))
@@ -60,6 +64,18 @@ def test_example_trains_and_plays(name):
     run = alf_like.train(name, runs.bindings(text, compile=True))
     assert run.root_dir == Path("runs", name)
     assert run.compiled and run.updates > 0
+    assert "eagerly" not in runs.log(run.root_dir)
+    assert play(run.root_dir, "latest", num_episodes=2, seed=0)["episodes"] == 2
+
+
+@pytest.mark.parametrize("name", OFFLINE)
+def test_offline_example_trains_and_plays(name):
+    save_demonstrations("forks.npz", recorded.continuous_forks())
+    text = """TrainerConfig.offline_data = 'forks.npz'
+        create_environment.env_name = 'Fork-v0'
+        create_environment.env_kwargs = {'continuous': True}"""
+    run = alf_like.train(name, runs.bindings(text, num_iterations=4, compile=True))
+    assert (run.compiled, run.updates, run.env_steps) == (True, 4, 0)
     assert "eagerly" not in runs.log(run.root_dir)
     assert play(run.root_dir, "latest", num_episodes=2, seed=0)["episodes"] == 2
 

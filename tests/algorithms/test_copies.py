@@ -8,7 +8,7 @@ from pathlib import Path
 import gin
 import pytest
 import runs
-from suite import ALGORITHMS, SUPERVISED, on_classic_control
+from suite import ALGORITHMS, OFFLINE, SUPERVISED, on_classic_control, on_forks
 from toy_images import GRAPH_SAC, WARM_START
 
 import alf_like
@@ -80,6 +80,11 @@ def on_digits(name):
 SET_UPS = {
     "a2c": {"actor_critic": "ActorCriticAlgorithm"},
     "ppo": {"ppo": "PPOAlgorithm"},
+    "impala": {"vtrace": "VtraceLoss"},
+    "curious_ppo": {"curiosity": "ICM"},
+    "bc": {"bc": "BcAlgorithm"},
+    "iql": {"iql": "IqlAlgorithm"},
+    "td3_bc": {"td3_bc": "Td3BcAlgorithm"},
     "sac": {"sac": "SacAlgorithm"},
     "tqc": {"tqc": "TqcAlgorithm"},
     "crossq": {"crossq": "CrossQAlgorithm"},
@@ -105,6 +110,10 @@ SET_UPS = {
 def text_of(set_up):
     if set_up in ALGORITHMS:
         return on_classic_control(set_up) + "TrainerConfig.num_iterations = 3"
+    if set_up == "curious_ppo":
+        return text_of("ppo") + "\nPPOAlgorithm.intrinsic_reward_ctor = @ICM"
+    if set_up in OFFLINE:
+        return on_forks(set_up) + "TrainerConfig.num_iterations = 3"
     if set_up in SUPERVISED:
         return on_digits(set_up) + "TrainerConfig.num_iterations = 1"
     if set_up == "regressor":
@@ -143,7 +152,9 @@ def copied(monkeypatch):
 
 
 def modules_by_class(root):
-    loaded = (alf_like.load_policy if runs.status(root)["env_steps"] else alf_like.load_model)(root)
+    loaded = (alf_like.load_policy if runs.status(root).get("env_name") else alf_like.load_model)(
+        root
+    )
     return {type(part).__name__: type(part).__module__ for part in loaded.algorithm.modules()}
 
 

@@ -1,16 +1,19 @@
 """The targets of REDQ, TQC, CrossQ and PQN, and their layers, worked out by hand."""
 
+import functools
 import itertools
 
 import numpy as np
 import pytest
 import torch
+from suite import assert_paths_agree, on_classic_control
 from torch import nn
 from torch.nn import functional
+from torch.utils.flop_counter import FlopCounterMode
 
 from alf_like import ConfigError, Experience, TensorSpec, TimeStep
 from alf_like.algorithms import CrossQAlgorithm, PqnAlgorithm, SacAlgorithm, TqcAlgorithm
-from alf_like.networks import BatchRenorm, CriticNetwork, SimbaLayers
+from alf_like.networks import BatchRenorm, CriticNetwork, EncodingNetwork, Ensemble, SimbaLayers
 
 SPECS = TensorSpec((1,)), TensorSpec((1,), "float32", -1, 1)
 
@@ -165,3 +168,36 @@ def with_memory(*specs):
 def test_what_cannot_work_is_refused(build, message):
     with pytest.raises(ConfigError, match=message):
         build()
+
+
+def test_a_batched_ensemble_has_the_values_and_gradients_of_its_members_from_one_product():
+    torch.manual_seed(0)
+    encoder = functools.partial(EncodingNetwork, norm="layer")
+    members = [CriticNetwork(*SPECS, (8, 8), encoder_ctor=encoder) for _ in range(3)]
+    inputs, found, counts = (torch.randn(2, 5, 1), torch.randn(2, 5, 1)), [], []
+    for batched in (False, True):
+        ensemble = Ensemble(members, batched)
+        with FlopCounterMode(display=False) as counter:
+            values = torch.stack(ensemble(inputs)[0])
+        found.append([values, *torch.autograd.grad(values.square().sum(), ensemble.parameters())])
+        counts.append(counter.get_flop_counts()["Global"])
+    torch.testing.assert_close(*found)
+    assert list(counts[1]) == [torch.ops.aten.bmm] != list(counts[0])
+
+
+def test_a_batched_ensemble_with_dropout_compiles():
+    text = f"""{on_classic_control("sac")}
+        SacAlgorithm.actor_update_period = 1
+        SacAlgorithm.num_critics = 3
+        Ensemble.batched = True
+        EncodingNetwork.dropout = 0.1"""
+    assert_paths_agree(text)
+
+
+@pytest.mark.parametrize(
+    ("other", "message"),
+    [({"lstm_hidden_size": 2}, "a memory"), ({"joint_fc_layer_params": (3,)}, "different layers")],
+)
+def test_members_that_cannot_be_batched_are_refused(other, message):
+    with pytest.raises(ConfigError, match=message):
+        Ensemble([CriticNetwork(*SPECS), CriticNetwork(*SPECS, **other)], batched=True)

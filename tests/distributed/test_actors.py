@@ -67,6 +67,15 @@ def test_asynchronous_run_learns_at_the_configured_ratio_with_a_bounded_lag():
     assert np.mean([value for _, value in events["Metrics/AverageReturn"][-50:]]) > 0.7
 
 
+@pytest.mark.parametrize("name", ["impala", pytest.param("ppo", marks=pytest.mark.slow)])
+def test_vtrace_learns_from_an_asynchronous_actor(name):
+    text = on_toy(name, "Cue") + "PPOAlgorithm.loss_class = @VtraceLoss" * (name == "ppo")
+    runs.train("run", text, async_unroll=True, num_iterations=100, summary_interval=1)
+    events = runs.events("run/train")
+    assert max(value for _, value in events["values/vtrace_log_ratio"]) > 0.05
+    assert np.mean([value for _, value in events["Metrics/AverageReturn"][-10:]]) > 0.9
+
+
 def test_a_killed_collector_and_changes_of_mode_lose_nothing_and_join_no_episodes():
     found = {}
 
@@ -182,6 +191,33 @@ def test_local_ray_stays_on_loopback_replaces_an_actor_and_dies_with_the_trainer
     assert train_with_hook("run", text, hooks, num_iterations=saved + 1).updates == saved + 1
     assert_no_false_transition(found["steps"], [0, 1])
     assert (found["steps"].time_step.env_id == [0, 1]).all()
+
+
+@needs_ray
+def test_ppo_with_vtrace_goes_on_while_an_actor_hangs_and_stacks_each_columns_own_frames():
+    text = f"""{COUNTING}{ALGORITHMS["ppo"].small}
+        PPOAlgorithm.loss_class = @VtraceLoss
+        TrainerConfig.initial_collect_steps = 0
+        TrainerConfig.num_updates_per_train_iter = 1
+        create_environment.env_kwargs = {{'length': 1_000_000}}"""
+    stopped, batches = [], []
+
+    def watch(trainer):
+        buffer = trainer._parts.buffer
+        rows = np.arange(buffer.count - 12 - 3, buffer.count) % buffer._capacity
+        batches.append(nest.map_structure(lambda x: x[rows], buffer._table.arrays.time_step))
+        pids = re.findall(r"Ray actor \d collects \(pid (\d+)", runs.log("run"))
+        if len(pids) == 2 and not stopped:
+            stopped.extend([psutil.Process(int(pids[1])), len(batches)])
+            stopped[0].suspend()
+        if stopped and len(batches) == stopped[1] + 40:
+            stopped[0].resume()
+            terminate(trainer)
+
+    with pytest.raises(SystemExit):
+        train_with_hook("run", text, {"every": watch}, num_actors=2, num_iterations=10**6)
+    assert len(set(batches[-1].env_id.flat)) == 2 and "Replacing" not in runs.log("run")
+    assert (np.diff(batches[-1].observation[..., 0], axis=0) == 1).all()
 
 
 CLUSTER = """

@@ -70,6 +70,27 @@ def test_a_control_twin_starts_as_the_original(name, arguments):
         assert stats.ks_2samp(ours, theirs).pvalue > 1e-3
 
 
+def test_bit_flipping_takes_each_step_as_the_original_and_starts_away_from_its_goal():
+    name, arguments = "alf_like/BitFlipping-v0", {"n_bits": 3}
+    env, twin, endings = gymnasium.make(name, **arguments), twin_of(name, arguments), set()
+    for seed in range(40):
+        seen, _ = env.reset(seed=seed)
+        state = tuple(torch.tensor(seen[k][None]).bool() for k in ("observation", "desired_goal"))
+        assert not torch.equal(*state)
+        seen, reward, terminated, *_ = env.step(seed % 3)
+        state, *found, _ = twin.step(state, torch.tensor([seed % 3]))
+        assert [each.item() for each in found] == [reward, terminated]
+        assert all(twin.observe(state)[key][0].tolist() == seen[key].tolist() for key in seen)
+        goals = seen["achieved_goal"], seen["desired_goal"], {}
+        assert (twin.compute_reward(*goals), twin.compute_terminated(*goals)) == (
+            reward,
+            terminated,
+        )
+        endings.add(terminated)
+    assert endings == {False, True} and twin.max_episode_steps == 3
+    assert torch.ne(*twin.reset(1000)).any(1).all()
+
+
 @pytest.mark.parametrize("name", ["DeepChain", "TicTacToe", "ConnectFour"])
 def test_a_task_or_game_gives_the_time_steps_and_episodes_of_the_original(name):
     arguments = {"length": 3} if name == "DeepChain" else {}

@@ -22,6 +22,25 @@ def test_returns_match_rlax(name, function, dtype, tolerance):
 
 
 @precisions
+def test_vtrace_matches_rlax(dtype, tolerance):
+    for x, expected in cases("vtrace", dtype):
+        steps = (x[key][:, None] for key in ("rewards", "discounts", "values", "rhos"))
+        found = ops.vtrace(*steps, x["lam"], x["clip_rho"], x["clip_pg_rho"])
+        for result, key in zip(found, ("pg_advantages", "errors")):
+            assert_close(result[:, 0], expected[key], rtol=tolerance, atol=tolerance)
+
+
+@given(st.lists(st.booleans(), min_size=1, max_size=12), st.floats(0, 1))
+def test_vtrace_without_lag_is_gae_whatever_the_fillers_hold(valid, td_lambda):
+    torch.manual_seed(0)
+    valid, value = torch.tensor(valid)[:, None], torch.randn(len(valid) + 1, 1)
+    steps = torch.randn(valid.shape), torch.rand(valid.shape), value
+    expected = ops.generalized_advantage(*steps, td_lambda, valid)
+    for result in ops.vtrace(*steps, torch.where(valid, 1, torch.nan), td_lambda, valid=valid):
+        assert_close(result, expected)
+
+
+@precisions
 def test_double_q_error_matches_rlax(dtype, tolerance):
     for x, expected in cases("double_q_td_error", dtype):
         next_value = ops.greedy_value(x["next_q_online"], x["next_q_target"])

@@ -5,9 +5,9 @@ import numpy as np
 import pytest
 import toy_envs  # noqa: F401
 from gymnasium import spaces
+from recorded import demonstration_steps
 
 from alf_like._process import memory
-from alf_like._runtime.demonstration_steps import demonstration_steps
 from alf_like.core.errors import ConfigError
 from alf_like.core.nest import map_structure
 from alf_like.data import Episode, save_demonstrations

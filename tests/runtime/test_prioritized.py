@@ -215,7 +215,7 @@ def test_a_normalizer_counts_the_demonstrated_steps():
             f"""{ALGORITHMS["ppo"].small}create_environment.env_name = 'toy_envs:Wage-v0'
             TrainerConfig.whole_replay_buffer_training = False
             TrainerConfig.demonstrations = 'shown.npz'""",
-            "which demonstrations lack",
+            "which recorded episodes lack",
         ),
     ],
     ids=["no_priority", "no_buffer", "wrong_shape", "whole_buffer", "clearing", "rollout_info"],

@@ -91,6 +91,15 @@ ALGORITHMS = {
         "ActorCriticLoss.gamma",
         critic="ValueNetwork",
     ),
+    "impala": Entry(
+        f"""TrainerConfig.algorithm_ctor = @ActorCriticAlgorithm
+        TrainerConfig.unroll_length = 6
+        ActorCriticAlgorithm.loss_class = @VtraceLoss
+        VtraceLoss.entropy_regularization = 0.01
+        {_ACTOR_CRITIC}{_RATE}""",
+        "VtraceLoss.gamma",
+        critic="ValueNetwork",
+    ),
     "ppo": Entry(
         f"""TrainerConfig.algorithm_ctor = @PPOAlgorithm
         TrainerConfig.unroll_length = 12
@@ -285,6 +294,44 @@ ALGORITHMS = {
     ),
 }
 
+_IQL = f"""TrainerConfig.algorithm_ctor = @IqlAlgorithm
+    IqlAlgorithm.expectile = 0.9
+    IqlAlgorithm.inverse_temperature = 10
+    IqlAlgorithm.target_update_tau = 0.5
+    ActorDistributionNetwork.fc_layer_params = (16,)
+    ValueNetwork.fc_layer_params = (16,)
+    {_RATE}"""
+_BC = f"""TrainerConfig.algorithm_ctor = @BcAlgorithm
+    ActorDistributionNetwork.fc_layer_params = (16,)
+    {_RATE}"""
+OFFLINE = {
+    "bc": Entry(_BC, "", continuous=True),
+    "discrete_bc": Entry(_BC, ""),
+    "iql": Entry(
+        f"{_IQL}CriticNetwork.joint_fc_layer_params = (16,)",
+        "OneStepTDLoss.gamma",
+        continuous=True,
+        critic="ValueNetwork",
+    ),
+    "discrete_iql": Entry(
+        f"{_IQL}QNetwork.fc_layer_params = (16,){_PRIORITIES}",
+        "OneStepTDLoss.gamma",
+        critic="QNetwork",
+    ),
+    "td3_bc": Entry(
+        f"""TrainerConfig.algorithm_ctor = @Td3BcAlgorithm
+        Td3BcAlgorithm.target_update_tau = 0.5
+        Td3BcAlgorithm.target_noise_std = 0.05
+        ActorNetwork.fc_layer_params = (16,)
+        CriticNetwork.joint_fc_layer_params = (32, 32)
+        {_RATE}""",
+        "OneStepTDLoss.gamma",
+        continuous=True,
+        network="ActorNetwork",
+        critic="CriticNetwork",
+    ),
+}
+
 _CLASSIFIER = """TrainerConfig.algorithm_ctor = @Classifier
     Classifier.model_ctor = @MLP
     MLP.fc_layer_params = (8,)
@@ -317,6 +364,19 @@ def on_toy(name, task, **arguments):
     return f"""{entry.small}
         create_environment.env_name = 'toy_envs:{task}-v0'
         create_environment.env_kwargs = {arguments | {"continuous": entry.continuous}}
+    """
+
+
+def on_forks(name, has_environment=True):
+    """The gin text for an offline algorithm on the episodes of recorded.py."""
+    entry = OFFLINE[name]
+    environment = f"""create_environment.env_name = 'recorded:Fork-v0'
+        create_environment.env_kwargs = {{'continuous': {entry.continuous}}}"""
+    return f"""import recorded
+        {entry.small}
+        TrainerConfig.offline_data = @{"continuous" if entry.continuous else "discrete"}_forks
+        TrainerConfig.mini_batch_size = 64
+        {environment * has_environment}
     """
 
 

@@ -7,10 +7,10 @@ import gymnasium
 import numpy as np
 import pytest
 import runs
+from recorded import demonstration_steps
 from suite import ALGORITHMS, on_toy
 
 from alf_like._runtime.actor import Actor
-from alf_like._runtime.demonstration_steps import demonstration_steps
 from alf_like.core._streams import derive_seed
 from alf_like.core.nest import map_structure
 from alf_like.data import load_demonstrations

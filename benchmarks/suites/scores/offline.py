@@ -1,7 +1,7 @@
 """Cloning, IQL and TD3+BC on recorded episodes, beside d3rlpy's IQL and TD3+BC.
 
-An online example is trained once for each task. Its data is then played, with the noise of training,
-by a poor, early checkpoint and by the last one. Every method learns from the same two files, with
+An online example is trained once for each task. A poor, early checkpoint and the last one then play
+the data, with the noise of training. Every method learns from the same two files, with
 hidden layers of 256 x 256, batches of 256, normalised observations and the same number of updates.
 All policies then play the same fresh greedy episodes. A normalised score is 0 for random actions
 and 100 for the good half of the data. By the medians of three seeds, IQL and TD3+BC must beat

@@ -10,8 +10,8 @@ import pytest
 import toy_envs  # noqa: F401
 from gymnasium import spaces
 from minari.data_collector import EpisodeBuffer
+from recorded import demonstration_steps
 
-from alf_like._runtime.demonstration_steps import demonstration_steps
 from alf_like.core.errors import ConfigError
 from alf_like.data import load_demonstrations
 from alf_like.environments._spaces import Interface
