@@ -14,7 +14,7 @@ from alf_like.data import ObservationNormalizer
 from alf_like.networks.encoder import EncoderCtor, EncodingNetwork, FcLayers, build_encoder
 from alf_like.networks.inputs import FlatInput
 from alf_like.networks.layers import linear_head, mlp_head
-from alf_like.optimizers import Adam, Optimizer
+from alf_like.optimizers import Optimizer
 
 
 class PredictionError(IntrinsicReward):
@@ -33,7 +33,7 @@ class PredictionError(IntrinsicReward):
         weight: ScheduledWeight,
         optimizer: Optimizer | None,
     ) -> None:
-        super().__init__(observation_spec, action_spec, weight, optimizer or Adam())
+        super().__init__(observation_spec, action_spec, weight, optimizer)
         self.normalizer = ObservationNormalizer(observation_spec, clipping=5.0)
         self.register_buffer("count", torch.zeros((), dtype=torch.float64))
         self.register_buffer("mean_square", torch.ones((), dtype=torch.float64))

@@ -16,6 +16,7 @@ def curious(name, kind):
     return f"""{CLASSES[name]}Algorithm.intrinsic_reward_ctor = @{kind}
         {kind}.fc_layer_params = (16,)
         {kind}.embedding_size = 8
+        {kind}.optimizer = @Adam()
     """
 
 

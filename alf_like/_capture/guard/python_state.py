@@ -6,7 +6,7 @@ import inspect
 import io
 import sys
 import types
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from torch import Tensor, nn, optim, quasirandom
@@ -51,16 +51,19 @@ class Snapshot:
 
     Args:
         tensor_values: Whether to watch the values of tensors that are neither parameter nor buffer.
+        without: Objects to leave out, wherever the tree holds them.
 
     Attributes:
         unregistered: Where it found trainable parameters that are not the root's.
         iterators: Where it found iterators, whose state it cannot see.
     """
 
-    def __init__(self, root: nn.Module, tensor_values: bool = False) -> None:
+    def __init__(
+        self, root: nn.Module, tensor_values: bool = False, without: Iterable[object] = ()
+    ) -> None:
         self._tensor_values = tensor_values
         registered = dict((*root.named_parameters(), *root.named_buffers()))
-        self._seen = set(map(id, registered.values()))
+        self._seen = set(map(id, (*registered.values(), *without))) - {id(root)}
         self.places: list[Place] = [
             places.Binding(tensor, name)
             for name, tensor in registered.items()

@@ -105,7 +105,8 @@ class Exactness:
         roots = {"algorithm": agent.algorithm, "data transformer": agent.transformers}
         roots |= {f"'{each.name}' optimizer": each.optimizer for each in agent.declarations()}
         roots |= {name: part for name, part in agent.named_children() if name == "sampler"}
-        self._snapshots = {k: Snapshot(root, tensor_values=True) for k, root in roots.items()}
+        optimizers = [each.optimizer for each in agent.declarations()]
+        self._snapshots = {k: Snapshot(root, True, optimizers) for k, root in roots.items()}
 
     def _changed_attributes(self) -> dict[str, str]:
         """What has changed in a place that no checkpoint holds, each with its remedy."""
