@@ -169,7 +169,7 @@ class EnvironmentFactory:
         for wrapper in self.wrappers:
             env = _wrapped(env, wrapper)
         if "minigrid" in sys.modules:
-            return importlib.import_module("alf_like.environments._minigrid").for_a_network(env)
+            return importlib.import_module("alf_like.environments.minigrid").for_a_network(env)
         return env
 
 

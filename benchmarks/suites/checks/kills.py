@@ -2,7 +2,7 @@
 
 Each case is trained once unbroken, and once under SIGKILL with the same command after each kill. A
 third of the kills wait for a save to be under way; the others come at a random time, some during
-start-up. By default the cases are those on Gymnasium, and `tensor_kills` runs the others.
+start-up. By default the cases are those on Gymnasium, and other suites run the rest.
 """
 
 import json
@@ -33,7 +33,20 @@ ON_TENSORS = {
     "ppo_lstm_tensor": ("ppo_lstm_masked_cart_pole", 100_000, True, []),
     "r2d2_tensor": ("r2d2_masked_cart_pole", 30_000, True, []),
 }
-CASES = ON_GYMNASIUM | ON_TENSORS
+_OFFLINE = [
+    "TrainerConfig.offline_data = @benchmarks.workloads.episodes.random_pendulum",
+    "create_environment.env_name = 'Pendulum-v1'",
+    "TrainerConfig.num_iterations = 3000",
+    "TrainerConfig.mini_batch_size = 64",
+]
+_WITH_PRIORITIES = ["TrainerConfig.priority_replay = True"]
+FROM_DATA_AND_GOALS = {
+    "iql": ("iql", 0, True, _OFFLINE),
+    "td3_bc_prioritized": ("td3_bc", 0, True, _OFFLINE + _WITH_PRIORITIES),
+    "hindsight": ("her_bit_flipping", 30_000, True, []),
+    "hindsight_prioritized": ("her_bit_flipping", 30_000, True, _WITH_PRIORITIES),
+}
+CASES = ON_GYMNASIUM | ON_TENSORS | FROM_DATA_AND_GOALS
 MOMENTS = {"start-up": "Kills in start-up", "running": "While running", "saving": "In a save"}
 
 

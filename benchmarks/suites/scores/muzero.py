@@ -36,14 +36,6 @@ TIC_TAC_TOE = (
 EXAMPLES = {
     "muzero_tic_tac_toe": TIC_TAC_TOE,
     "ray_muzero_tic_tac_toe": TIC_TAC_TOE,
-    "muzero_cart_pole": (
-        (0, 1, 2),
-        {"alone": ("latest", 100)},
-        {
-            "alone mean_return": ("Mean return of 100 episodes", ".0f", 450, 500),
-            "minutes": ("Minutes", ".1f", 0, 20),
-        },
-    ),
     "muzero_connect_four": (
         (0,),
         {"trained": ("latest", 1000, "win_or_block"), "untrained": (0, 1000, "win_or_block")},
@@ -58,7 +50,6 @@ EXAMPLES = {
 # How the table of examples puts the first figure.
 IN_BRIEF = {
     "perfect loss_rate": "loses {} to perfect play",
-    "alone mean_return": "{}",
     "trained win_rate": "wins {} against win-or-block",
 }
 
@@ -110,7 +101,6 @@ def findings(tables):
         "`muzero_tic_tac_toe`": "trains in {minutes} minutes, and loses {0} of 200 games against "
         "perfect play. Against random play it wins {2} as X and {3} as O.",
         "`ray_muzero_tic_tac_toe`": "trains in {minutes} minutes on two cores.",
-        "`muzero_cart_pole`": "trains in {minutes} minutes, and scores {0}.",
         "`muzero_connect_four`": "trains in {minutes} minutes, and wins {0} of its games against "
         "`WinOrBlockOpponent`.",
     }

@@ -19,6 +19,7 @@ _CHOICES = tuple(map(len, (OBJECT_TO_IDX, COLOR_TO_IDX, STATE_TO_IDX)))  # Of a 
 
 
 def for_a_network(env: Any) -> Any:
+    """`env` as a run wraps it. One whose observation has no text stays as it is."""
     space = env.observation_space
     has_text = isinstance(space, spaces.Dict) and isinstance(space.get("mission"), MissionSpace)
     return _WithoutText(env) if has_text else env
