@@ -70,8 +70,7 @@ class HindsightSampler(Sampler):
                 _KEY,
             )
         self._reward, self._terminated = (
-            _Judge(name, given, True) if given else _Judge.of(environment, name)
-            for name, given in self._given.items()
+            _Judge.of(environment, name, given) for name, given in self._given.items()
         )
         if self._reward is None:
             raise ConfigError(
@@ -83,6 +82,8 @@ class HindsightSampler(Sampler):
     def relabel(self, buffer: ReplayBuffer, starts: Tensor, batch: Experience) -> Experience:
         assert self._reward is not None
         steps, left = batch.time_step, buffer.steps_left(starts, self._most)
+        if buffer.is_recorded:
+            steps = steps._replace(env_info={})
         ahead = (left * torch.rand(len(starts))).long() + 1 if self._strategy == "future" else left
         reached = buffer.read(buffer.later(starts, ahead.minimum(left))).observation
         is_chosen = torch.rand(len(starts)) < self.relabel_ratio.value.cpu()
@@ -98,7 +99,11 @@ class HindsightSampler(Sampler):
         reward = torch.where(ops.align(is_new, reward), reward, steps.reward)
         steps = self._with_endings(steps, goal, is_new)
         observation = steps.observation | {"desired_goal": goal}
-        return batch._replace(time_step=steps._replace(observation=observation, reward=reward))
+        return batch._replace(
+            time_step=steps._replace(
+                observation=observation, reward=reward, env_info=batch.time_step.env_info
+            )
+        )
 
     def _with_endings(self, steps: TimeStep, goal: Tensor, is_new: Tensor) -> TimeStep:
         """An ending that the old goal explains becomes a time limit. Others, like a fall, stay."""
@@ -116,17 +121,18 @@ class HindsightSampler(Sampler):
 class _Judge:
     """One of a task's functions of goals. It gets a batch or, if it cannot take one, each pair."""
 
-    def __init__(self, name: str, function: GoalFunction, takes_numpy: bool) -> None:
+    def __init__(self, name: str, function: GoalFunction, takes_numpy: bool, start: Any) -> None:
         self._name, self._function, self._takes_numpy = name, function, takes_numpy
+        self._start = torch.tensor(start)  # Of a discrete goal's space. Replay numbers from 0.
 
     @classmethod
-    def of(cls, environment: Any, name: str) -> "_Judge | None":
-        if not isinstance(environment, gymnasium.Env):
-            return (
-                cls(name, getattr(environment, name), False) if hasattr(environment, name) else None
-            )
-        has_it = environment.has_wrapper_attr(name)
-        return cls(name, environment.get_wrapper_attr(name), True) if has_it else None
+    def of(cls, environment: Any, name: str, given: GoalFunction | None) -> "_Judge | None":
+        is_gymnasium, own = isinstance(environment, gymnasium.Env), getattr(environment, name, None)
+        if is_gymnasium and environment.has_wrapper_attr(name):
+            own = environment.get_wrapper_attr(name)
+        space = environment and environment.observation_space["desired_goal"]
+        function, start = given or own, getattr(space, "start", 0)
+        return cls(name, function, is_gymnasium or bool(given), start) if function else None
 
     def __call__(self, steps: TimeStep, goal: Tensor, wanted: Tensor, like: Tensor) -> Tensor:
         """Its answers at the `wanted` steps, and zeros at the others."""
@@ -134,6 +140,7 @@ class _Judge:
         if not count:
             return answers
         pair: list[Any] = [steps.observation["achieved_goal"][wanted], goal[wanted]]
+        pair = [each + self._start for each in pair] if self._start.any() else pair
         info: Any = {key: value[wanted] for key, value in steps.env_info.items()}
         rows = zip(*(value.tolist() for value in info.values())) if info else [()] * count
         infos = np.array([dict(zip(info, row)) for row in rows])
@@ -159,7 +166,8 @@ class _Judge:
         except KeyError as error:
             raise ConfigError(
                 f"{self._name} reads {error}, which replay has not kept. If that is a number in "
-                "the step's info, add it to create_environment.info_keys.",
+                "the step's info, add it to create_environment.info_keys. Recorded episodes "
+                "have no info at all.",
                 _KEY,
             ) from error
 

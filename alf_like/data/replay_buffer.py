@@ -39,7 +39,10 @@ class ReplayBuffer:
         num_starts: How many positions, from `first` on, start a window.
         capacity: No two stored positions are equal modulo this.
         lead: How many steps a window has before its start. They may be older than `first`.
+        is_recorded: Whether it holds recorded episodes, whose `env_info` is all zeros.
     """
+
+    is_recorded = False
 
     # The counters stay out of the dictionary, so the check before a compiled update finds that
     # untouched.

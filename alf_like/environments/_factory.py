@@ -168,7 +168,7 @@ class EnvironmentFactory:
                 env = gymnasium.make(self.spec, self.max_episode_steps, **self.arguments)
         for wrapper in self.wrappers:
             env = _wrapped(env, wrapper)
-        if "minigrid" in sys.modules:
+        if "minigrid.core.mission" in sys.modules:
             return importlib.import_module("alf_like.environments.minigrid").for_a_network(env)
         return env
 

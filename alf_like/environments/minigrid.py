@@ -13,8 +13,9 @@ from minigrid.wrappers import DictObservationSpaceWrapper
 from alf_like.core.errors import TrainingError
 
 _MOST_WORDS = 64
-_NONE, _UNKNOWN = 0, 1
-_WORDS = {word: 2 + n for word, n in DictObservationSpaceWrapper.get_minigrid_words().items()}
+_OF_BABYAI = "in front behind on your left right next after"
+_VOCABULARY = [*DictObservationSpaceWrapper.get_minigrid_words(), *_OF_BABYAI.split()]
+_NUMBERS = {word: number for number, word in enumerate(_VOCABULARY, 1)}  # 0 is no word.
 _CHOICES = tuple(map(len, (OBJECT_TO_IDX, COLOR_TO_IDX, STATE_TO_IDX)))  # Of a cell's three codes.
 
 
@@ -34,7 +35,7 @@ class _WithoutText(gymnasium.ObservationWrapper[Any, Any, Any]):
         mission, image = parts.pop("mission"), parts.get("image")
         self._has_words = type(mission) is not MissionSpace or bool(mission.ordered_placeholders)
         if self._has_words:
-            parts["mission"] = spaces.MultiDiscrete([2 + len(_WORDS)] * _MOST_WORDS)
+            parts["mission"] = spaces.MultiDiscrete([1 + len(_NUMBERS)] * _MOST_WORDS)
         if image is env.unwrapped.observation_space["image"]:
             parts["image"] = spaces.MultiDiscrete(np.broadcast_to(_CHOICES, image.shape), np.uint8)
         self.observation_space = spaces.Dict(parts)
@@ -43,10 +44,17 @@ class _WithoutText(gymnasium.ObservationWrapper[Any, Any, Any]):
         parts = dict(observation)
         mission = parts.pop("mission")
         if self._has_words:
-            words = [_WORDS.get(word, _UNKNOWN) for word in re.findall(r"\w+|,", mission.lower())]
-            if len(words) > _MOST_WORDS:
-                raise TrainingError(
-                    f"a mission has more than {_MOST_WORDS} words. Encode it in a wrapper."
-                )
-            parts["mission"] = np.array(words + [_NONE] * (_MOST_WORDS - len(words)))
+            parts["mission"] = _numbered(mission)
         return parts
+
+
+def _numbered(mission: str) -> np.ndarray:
+    words = re.findall(r"\w+|,", mission.lower())
+    unknown = [word for word in words if word not in _NUMBERS]
+    if unknown or len(words) > _MOST_WORDS:
+        problem = f"the unknown word {unknown[0]!r}" if unknown else f"over {_MOST_WORDS} words"
+        raise TrainingError(
+            f"the mission {mission!r} has {problem}. Encode or drop it in a wrapper "
+            "(create_environment.gym_env_wrappers)."
+        )
+    return np.array([_NUMBERS[word] for word in words] + [0] * (_MOST_WORDS - len(words)))

@@ -196,3 +196,35 @@ def test_a_wrapper_that_changes_the_rewards_is_pointed_out():
 def test_what_cannot_be_relabelled_is_refused(text, message):
     with pytest.raises(ConfigError, match=message):
         runs.train("run", WALK + text, num_iterations=2)
+
+
+def test_recorded_episodes_do_not_pass_zeros_for_the_info_that_they_lack():
+    seen = {"achieved_goal": np.float32([[0], [1]]), "desired_goal": np.float32([[4], [4]])}
+    save_demonstrations("steps.npz", [Episode(seen, [[1.0]], [-4], False)])
+    with pytest.raises(ConfigError, match="Recorded episodes have no info"):
+        runs.train("run", WALK, offline_data="'steps.npz'", num_iterations=1)
+
+
+class Priced(Walk):
+    """Its goals are numbered from -3, and a goal's reward is its number times `price`."""
+
+    observation_space = spaces.Dict(
+        {k: spaces.Discrete(20, start=-3) for k in Walk.observation_space}
+    )
+    price = 1.0
+
+    def compute_reward(self, achieved_goal, desired_goal, info):
+        return self.price * desired_goal
+
+    def _observe(self):
+        return {"achieved_goal": self.place, "desired_goal": self.goal}
+
+
+gymnasium.register("Priced-v0", Priced)
+
+
+def test_the_task_is_asked_with_its_own_numbers_and_its_present_attributes():
+    text = f"{WALK}create_environment.env_name = 'Priced-v0'"
+    _, batch = stored_and_relabelled(text, env_attributes={"price": 2.0})
+    goal, valid = batch.observation["desired_goal"] - 3, batch.valid[0]
+    assert torch.equal(batch.reward[1, valid], 2.0 * goal[1, valid])

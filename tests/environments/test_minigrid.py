@@ -4,7 +4,7 @@ import gymnasium
 import pytest
 from suite import ALGORITHMS, assert_resumes_exactly
 
-from alf_like import create_environment
+from alf_like import TrainingError, create_environment
 
 wrappers = pytest.importorskip("minigrid.wrappers")
 
@@ -17,7 +17,7 @@ def test_cells_become_categories_and_a_constant_mission_is_dropped():
     assert seen["image"][0].tolist() == original["image"].tolist()
 
 
-@pytest.mark.parametrize("name", ["MiniGrid-Fetch-5x5-N2-v0", "BabyAI-GoToObj-v0"])
+@pytest.mark.parametrize("name", ["MiniGrid-Fetch-5x5-N2-v0", "BabyAI-SynthSeq-v0"])
 def test_missions_that_differ_stay_apart(name):
     env = gymnasium.make(name)
     texts = [env.reset(seed=seed)[0]["mission"] for seed in range(12)]
@@ -47,3 +47,12 @@ def test_the_image_of_a_wrapper_stays_as_it_is(wrapper, shape):
 def test_a_run_resumes_exactly():
     text = f"{ALGORITHMS['a2c'].small}create_environment.env_name = 'MiniGrid-DoorKey-5x5-v0'"
     assert_resumes_exactly(text)
+
+
+def test_a_word_that_is_not_known_is_named():
+    def make():
+        env = gymnasium.make("MiniGrid-GoToDoor-5x5-v0").unwrapped
+        return gymnasium.wrappers.TransformObservation(env, lambda o: o | {"mission": "jump"}, None)
+
+    with pytest.raises(TrainingError, match="unknown word 'jump'"):
+        create_environment(make)

@@ -13,6 +13,7 @@ from suite import ALGORITHMS, assert_resumes_exactly, on_forks, train_with_hook
 
 import alf_like
 from alf_like import ConfigError
+from alf_like._runtime.recorded import buffer
 from alf_like.algorithms import BcAlgorithm, IqlAlgorithm
 from alf_like.data import Episode, save_demonstrations
 from alf_like.workflow._report.runs import read_runs
@@ -182,3 +183,21 @@ def test_initial_weights_take_td3_bc_on_to_td3_and_warn_of_other_bounds():
         actions = [run.policy().act(recorded.START) for run in (first, second)]
         assert (actions[0] == actions[1]) == has_environment
         assert ("will act differently" in runs.log(root)) != has_environment
+
+
+def test_an_intrinsic_reward_observes_each_recorded_transition_once(monkeypatch):
+    monkeypatch.setattr(buffer, "_BYTES_AT_A_TIME", 200)
+    text = on_forks("iql") + "IqlAlgorithm.intrinsic_reward_ctor = @RND"
+    run = runs.train("run", text, num_iterations=1, data_transformer_ctor="@FrameStacker")
+    assert run.policy().algorithm.intrinsic_reward.count == 20
+
+
+def test_seeds_and_probes_say_what_they_lack():
+    flags = [
+        f"--gin_param={line.strip()}"
+        for line in on_forks("bc", False).strip().splitlines()
+        if line.strip()
+    ]
+    assert "learned from rewards" in runs.call("probe", *flags, code=2)
+    flags += ["--gin_param=TrainerConfig.num_iterations = 1", "--seeds=2", "--root_dir=seeds"]
+    assert "no score to compare" in runs.call("train", *flags, code=2)

@@ -48,7 +48,7 @@ class RecordedBuffer:
             check_fits_memory(count * row_bytes(spec), what)
         length = count + window.length + window.look_ahead - 1
         self.buffer = ReplayBuffer(spec, 1, length, window, agent.transformers.history)
-        table = self.buffer._table
+        self.buffer.is_recorded, table = True, self.buffer._table
         rows = map_structure(lambda leaf: leaf[:count, 0], table.arrays)
         lay_out(recording, agent.interface, rows.time_step, rows.action)
         recording.sources.clear()
@@ -59,7 +59,7 @@ class RecordedBuffer:
         table.bytes[count : length + 1] = table.bytes[count - 1]
         self.buffer._move_cursor(0, length)
         size = max(1, _BYTES_AT_A_TIME // row_bytes(spec))
-        parts = [slice(start, min(start + size, count)) for start in range(0, count, size)]
+        self._parts = parts = [slice(n, min(n + size, count)) for n in range(0, count, size)]
         digest = hashlib.sha256()
         for leaf in flatten((rows.time_step, rows.action)):
             for part in parts:

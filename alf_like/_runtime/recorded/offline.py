@@ -3,6 +3,8 @@
 import dataclasses
 from typing import Any
 
+import torch
+
 from alf_like._capture.guard.python_state import leaving_no_trace
 from alf_like._runtime.actor import Actor
 from alf_like._runtime.agent import Agent
@@ -13,6 +15,7 @@ from alf_like._runtime.replay_settings import ReplaySettings, replay_window
 from alf_like._runtime.samplers import Samplers
 from alf_like.algorithms.base import OffPolicyAlgorithm
 from alf_like.core.errors import ConfigError
+from alf_like.core.nest import map_structure
 from alf_like.core.time_step import Experience
 from alf_like.data.sampler import Sampler
 
@@ -38,9 +41,21 @@ class OfflineReplay(RecordedBuffer):
         window, self.batch_size = replay_window(self.settings, agent.algorithm), batch_size
         super().__init__(agent, recording, _step_spec(agent), window)
         agent.transformers.refresh()
+        self._show_to_intrinsic_reward(agent)
         self.samplers = Samplers(
             agent, sampler, priority, settings.priority_replay, self.buffer, None, batch_size
         )
+
+    @torch.no_grad()
+    def _show_to_intrinsic_reward(self, agent: Agent) -> None:
+        module = agent.algorithm._intrinsic_reward
+        if module is None or not module.overrides("observe"):
+            return
+        for part in self._parts:
+            rows = torch.arange(part.start - agent.transformers.history, part.stop + 1).clamp(min=0)
+            raw = map_structure(lambda leaf: leaf.to(agent.device), self.buffer.read(rows[:, None]))
+            steps = agent.with_state(agent.transformers.transform_experience(raw))
+            module.observe(*steps.transitions())
 
 
 def _check(agent: Agent, key: str) -> None:

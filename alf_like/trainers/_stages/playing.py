@@ -11,6 +11,7 @@ from alf_like._config import gin_session
 from alf_like._runtime.agent import Agent
 from alf_like._runtime.collector import episode_tags
 from alf_like._runtime.recorded.sources import Recording
+from alf_like._runtime.rollout import attribute_values
 from alf_like._runtime.samplers import attach_sampler
 from alf_like.algorithms.base import OffPolicyAlgorithm, OnPolicyAlgorithm
 from alf_like.algorithms.supervised import SupervisedAlgorithm
@@ -45,6 +46,7 @@ class Playing:
 
     agent: Agent
     evaluator: Evaluator | None = None
+    _of_sampler: BatchedEnvironment | None = None
 
     def __init__(self, session: Session, ctor: EnvironmentCtor) -> None:
         self.session, self.ctor = session, ctor
@@ -85,9 +87,15 @@ class Playing:
                 if scope is not None:
                     with gin_session.scoped(scope):
                         batch = self.ctor(max_batch_size=1, num_workers=0)
-                    single = self.session.enter_context(batch)._single()
+                    self._of_sampler = self.session.enter_context(batch)
+                    single = batch._single()
                 own.meet_task(self.agent.interface.observation_spec, single)
         return own
+
+    def pass_attributes_to_sampler(self) -> None:
+        """Its environment has to judge as the training ones do."""
+        if self._of_sampler is not None and (values := attribute_values(self.agent)):
+            self._of_sampler._set_attributes(values)
 
     def _streams(self, purpose: str) -> contextlib.AbstractContextManager[None]:
         return isolated_streams(derive_seed(self.session.start.seed, purpose))

@@ -145,12 +145,16 @@ class RLStage(PolicyStage):
                 parts = collector, replay, batches, learner, self._progress
                 self.loop = iteration_loop(self.algorithm, *parts)
             attached.observe_for_replay = replay.add
-            attached.train_from_replay_buffer = functools.partial(learner.train, self.batches)
+            attached.train_from_replay_buffer = self._train_from_replay
 
     # Running.
 
     def begin(self) -> None:
         self.algorithm._attachments = self._attachments
+
+    def _train_from_replay(self) -> int:
+        self.playing.pass_attributes_to_sampler()
+        return self.learner.train(self.batches)
 
     def _observed_unroll(self) -> Unroll:
         unroll = self.collector.unroll()

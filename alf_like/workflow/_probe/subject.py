@@ -101,6 +101,8 @@ class Subject:
             config = TrainerConfig()  # type: ignore[call-arg]
             if config._is_supervised:
                 raise ConfigError("probe is for reinforcement learning. Try `train --check`.")
+            if config._algorithm_class.only_imitates:
+                raise ConfigError("probe's tasks are learned from rewards. Try `train --check`.")
             self._seed = config.random_seed or 0
             whole = gin_session.current_configuration()
             places = {binding.key: binding.where for binding in gin_session.session().bindings}

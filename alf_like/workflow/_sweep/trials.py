@@ -112,6 +112,11 @@ class Trials:
         self._idle.update({f.binding.key for f in idle if f.binding.where == self._space.path})
         self.notices |= dict.fromkeys([*gin_session.session().notices, *map(str, idle)])
         self.metric = metric = self.metric or default_metric(tags)
+        if metric not in tags and tags == ["train/Metrics/Updates"]:
+            raise ConfigError(
+                "an offline run has no score to compare unless it is evaluated. Set "
+                "create_environment.env_name, and leave TrainerConfig.evaluate on."
+            )
         if metric not in tags:
             raise ConfigError(
                 f'the run does not measure {metric!r}.{_suggest(metric, tags)} "metric" can be: '
