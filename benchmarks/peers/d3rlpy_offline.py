@@ -1,4 +1,6 @@
-"""d3rlpy's IQL and TD3+BC with its defaults, which are the papers' and our examples'."""
+"""d3rlpy's IQL and TD3+BC with the settings of our examples, which are mostly its defaults."""
+
+import functools
 
 import d3rlpy
 import numpy as np
@@ -6,7 +8,10 @@ from d3rlpy.algos.utility import build_scalers_with_transition_picker
 from d3rlpy.dataset import Episode, InfiniteBuffer, ReplayBuffer
 from d3rlpy.preprocessing import MinMaxActionScaler, StandardObservationScaler
 
-CONFIGS = {"iql": d3rlpy.algos.IQLConfig, "td3_bc": d3rlpy.algos.TD3PlusBCConfig}
+CONFIGS = {
+    "iql": d3rlpy.algos.IQLConfig,
+    "td3_bc": functools.partial(d3rlpy.algos.TD3PlusBCConfig, tau=0.05, alpha=1.0),
+}
 
 
 def episodes_of(path):

@@ -20,7 +20,7 @@ from typing import NamedTuple
 
 from benchmarks.harness import options as flags
 from benchmarks.harness.processes import bindings_of, command, in_turns, measure, output_of, program
-from benchmarks.harness.tables import Ratio, Table, median, sentences, span
+from benchmarks.harness.tables import ExampleRows, Ratio, Table, median, sentences, span
 
 TAKES = "30 minutes"
 NEEDS = "two cores, the `mujoco` extra and `make d3rlpy`"
@@ -111,6 +111,9 @@ def scores(options, folder):
         updates = f"{options.updates or TASKS[task].updates:,}"
         rows.append([task, updates, *cells.values()])
         yield from misses(task, medians)
+        if task == "Hopper-v5":
+            returns = {m: statistics.median(job.result() for job in jobs[m]) for m in jobs}
+            yield ExampleRows([f"`{m}`", f"{returns[m]:,.0f}", ""] for m in NAMES if m in returns)
     titles = [NAMES.get(m) or f"d3rlpy's {NAMES[m.partition('_')[2]]}" for m in options.methods]
     yield Table("scores", ["Task", "Updates", *titles], rows)
     yield Table("data", ["Task", "Steps", "Random", "Poor", "Good"], data)
