@@ -16,23 +16,13 @@ TEXTS = {path.stem: path.read_text() for path in sorted(examples_folder().glob("
 GRAPHS = [name for name in TEXTS if name.startswith(("graph_sac", "feature_extractor"))]
 SUPERVISED = [name for name, text in TEXTS.items() if "data_ctor" in text and name not in GRAPHS]
 OFFLINE = [name for name, text in TEXTS.items() if "offline_data" in text]
-SHORTER = {
-    "rnd_minigrid": "TrainerConfig.max_eval_episode_steps = 10",
-    "rainbow_atari": """TrainerConfig.num_env_steps = 60
-        TrainerConfig.initial_collect_steps = 40
-        TrainerConfig.replay_buffer_length = 100
-        TrainerConfig.max_eval_episode_steps = 10""",
-    "dqn_pong": """TrainerConfig.num_env_steps = 60
-        TrainerConfig.initial_collect_steps = 40
-        TrainerConfig.max_eval_episode_steps = 10""",
-    "sac_half_cheetah": "TrainerConfig.max_eval_episode_steps = 10",
-    "ppo_mujoco": "TrainerConfig.max_eval_episode_steps = 10",
-    "efficient_mujoco": """TrainerConfig.num_env_steps = 60
-        TrainerConfig.initial_collect_steps = 40
-        TrainerConfig.max_eval_episode_steps = 10""",
-    "pqn_minatar": "TrainerConfig.max_eval_episode_steps = 100",
-    "droq_pendulum": "TrainerConfig.num_env_steps = 520",
-    "rainbow_minatar_breakout": "TrainerConfig.max_eval_episode_steps = 100",
+_FEW_STEPS = """TrainerConfig.num_env_steps = 60
+    TrainerConfig.initial_collect_steps = 40
+    TrainerConfig.replay_buffer_length = 100"""
+SHORTER = dict.fromkeys(("rainbow_atari", "dqn_pong", "efficient_mujoco"), _FEW_STEPS) | {
+    "droq_pendulum": "TrainerConfig.num_env_steps = 502",
+    "crossq_pendulum": _FEW_STEPS,
+    "tqc_pendulum": _FEW_STEPS,
 }
 
 
@@ -58,24 +48,26 @@ def test_supervised_example_trains_and_predicts(name):
 OTHERS = [name for name in TEXTS if name not in SUPERVISED + GRAPHS + OFFLINE]
 
 
-@pytest.mark.parametrize("name", runs.slow_unless(OTHERS, lambda name: "ray_muzero" not in name))
-def test_example_trains_and_plays(name):
-    text = f"TrainerConfig.num_env_steps = 1100\n{SHORTER.get(name, '')}"
-    run = alf_like.train(name, runs.bindings(text, compile=True))
+@pytest.mark.parametrize("compiles", runs.slow_unless([False, True], lambda compiles: not compiles))
+@pytest.mark.parametrize("name", runs.slow_unless(OTHERS, lambda name: "ray_" not in name))
+def test_example_trains_and_plays(name, compiles):
+    text = f"TrainerConfig.num_env_steps = 1040\n{SHORTER.get(name, '')}"
+    run = alf_like.train(name, runs.bindings(text, compile=compiles, max_eval_episode_steps=20))
     assert run.root_dir == Path("runs", name)
-    assert run.compiled and run.updates > 0
+    assert run.compiled == compiles and run.updates > 0
     assert "eagerly" not in runs.log(run.root_dir)
     assert play(run.root_dir, "latest", num_episodes=2, seed=0)["episodes"] == 2
 
 
 @pytest.mark.parametrize("name", OFFLINE)
-def test_offline_example_trains_and_plays(name):
+@pytest.mark.parametrize("compiles", runs.slow_unless([False, True], lambda compiles: not compiles))
+def test_offline_example_trains_and_plays(name, compiles):
     save_demonstrations("forks.npz", recorded.continuous_forks())
     text = """TrainerConfig.offline_data = 'forks.npz'
         create_environment.env_name = 'Fork-v0'
         create_environment.env_kwargs = {'continuous': True}"""
-    run = alf_like.train(name, runs.bindings(text, num_iterations=4, compile=True))
-    assert (run.compiled, run.updates, run.env_steps) == (True, 4, 0)
+    run = alf_like.train(name, runs.bindings(text, num_iterations=4, compile=compiles))
+    assert (run.compiled, run.updates, run.env_steps) == (compiles, 4, 0)
     assert "eagerly" not in runs.log(run.root_dir)
     assert play(run.root_dir, "latest", num_episodes=2, seed=0)["episodes"] == 2
 
@@ -106,6 +98,7 @@ def test_extractor_example_starts_a_graph_sac_run_as_the_docs_say():
     assert "Took" in runs.log("run") and runs.status("run")["samples"] == 0
 
 
+@pytest.mark.slow
 def test_the_algorithm_of_the_docs_learns_cart_pole():
     run = runs.train("run", gin_file="reinforce_cart_pole", num_env_steps=30_000)
     assert play(run.root_dir, "latest", num_episodes=10, seed=0)["mean_return"] > 150

@@ -23,7 +23,7 @@ from alf_like.networks import QNetwork
 
 
 @pytest.mark.parametrize(
-    "name", ["a2c", "limited_ppo", "pqn", "dqn", "rainbow", "redq_with_simba", "tqc", "crossq"]
+    "name", ["impala", "limited_ppo", "pqn", "dqn", "redq_with_simba", "tqc", "crossq"]
 )
 def test_compiled_graph_matches_eager_code(name):
     assert_paths_agree(on_classic_control(name))

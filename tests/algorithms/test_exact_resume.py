@@ -4,7 +4,6 @@ import pytest
 from runs import slow_unless
 from suite import (
     ALGORITHMS,
-    ONE_OF_EACH_FAMILY,
     assert_resumes_exactly,
     on_twin,
     with_memory_and_transformers,
@@ -16,12 +15,12 @@ def test_algorithm_resumes_exactly(name):
     assert_algorithm_resumes_exactly(name, False)
 
 
-@pytest.mark.parametrize("name", ONE_OF_EACH_FAMILY)
+@pytest.mark.parametrize("name", slow_unless(ALGORITHMS, {"ppo", "rainbow", "sac"}.__contains__))
 def test_compiled_algorithm_resumes_exactly(name):
     assert_algorithm_resumes_exactly(name, True)
 
 
-@pytest.mark.parametrize("name", slow_unless(ALGORITHMS, {"ppo", "dqn"}.__contains__))
+@pytest.mark.parametrize("name", slow_unless(ALGORITHMS, {"ppo"}.__contains__))
 @pytest.mark.parametrize("compiles", [False, True])
 def test_run_on_a_tensor_environment_resumes_exactly(name, compiles):
     assert_resumes_exactly(on_twin(name), compile=compiles)
@@ -44,7 +43,7 @@ FAMILIES = {
 }
 
 
-@pytest.mark.parametrize("family", slow_unless(FAMILIES, lambda name: name != "workers"))
+@pytest.mark.parametrize("family", slow_unless(FAMILIES, {"mujoco", "box2d", "own"}.__contains__))
 def test_environment_resumes_exactly(family):
     name, env_name, more = FAMILIES[family]
     text = f"""{ALGORITHMS[name].small}

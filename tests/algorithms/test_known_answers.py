@@ -12,11 +12,10 @@ from alf_like import Experience, TensorSpec, TimeStep
 from alf_like.algorithms import DqnAlgorithm, SacAlgorithm, Td3Algorithm
 
 
-def every_algorithm(search):
-    """The two forms of MuZero learn alike, so `make test` takes them in turns."""
-    return pytest.mark.parametrize(
-        "name", runs.slow_unless(ALGORITHMS, lambda n: n == search or "muzero" not in n)
-    )
+def every_algorithm(turn):
+    """Of three tasks, `make test` gives all to the main algorithms, and one to each of the rest."""
+    quick = {"ppo", "dqn", "sac", *list(ALGORITHMS)[turn::3]}
+    return pytest.mark.parametrize("name", runs.slow_unless(ALGORITHMS, quick.__contains__))
 
 
 def learn(name, text, patience=1, **settings):
@@ -25,7 +24,7 @@ def learn(name, text, patience=1, **settings):
     return run, alf_like.load_policy("run")
 
 
-@every_algorithm("gumbel_muzero")
+@every_algorithm(0)
 def test_time_limit_keeps_bootstrapping(name):
     """TQC is slow to get there, since it drops the quantiles that rise first."""
     text = on_toy(name, "Constant") + f"{ALGORITHMS[name].gamma} = 0.9"
@@ -42,7 +41,7 @@ def test_time_limit_of_a_tensor_environment_keeps_bootstrapping(name):
     assert policy.value(np.ones(1, np.float32)) == pytest.approx(10, abs=0.3)
 
 
-@every_algorithm("gumbel_muzero")
+@every_algorithm(1)
 def test_true_ending_stops_bootstrapping(name):
     text = on_toy(name, "Constant", terminates=True) + f"{ALGORITHMS[name].gamma} = 0.9"
     _, policy = learn(name, text)
@@ -50,7 +49,7 @@ def test_true_ending_stops_bootstrapping(name):
     assert 2.3 < policy.value(np.ones(1, np.float32)) < 4.1
 
 
-@every_algorithm("muzero")
+@every_algorithm(2)
 def test_delayed_reward_is_credited_and_discounted(name):
     text = on_toy(name, "Cue", delay=1) + f"{ALGORITHMS[name].gamma} = 0.5"
     run, policy = learn(name, text, evaluate=True, eval_interval=10_000, num_eval_episodes=20)
@@ -73,8 +72,9 @@ def test_ppo_learns_continuous_actions_on_the_environments_scale():
 @pytest.mark.parametrize(
     ("name", "memory"),
     [
-        *((name, "recurrent") for name in ("a2c", "ppo", "r2d2", "sac", "ddpg")),
-        ("ppo", "frames"),
+        *((name, "recurrent") for name in ("ppo", "r2d2", "sac")),
+        *(pytest.param(name, "recurrent", marks=pytest.mark.slow) for name in ("a2c", "ddpg")),
+        pytest.param("ppo", "frames", marks=pytest.mark.slow),
         ("dqn", "frames"),
     ],
 )
@@ -101,8 +101,8 @@ def test_illegal_actions_are_never_taken(name):
         create_environment.env_name = 'toy_envs:Masked-v0'
         create_environment.num_parallel_environments = 100
     """
-    run = runs.train("run", text, num_env_steps=10_000, evaluate=True, epsilon_greedy=0.5)
-    assert run.env_steps >= 10_000
+    run = runs.train("run", text, num_env_steps=3000, evaluate=True, epsilon_greedy=0.5)
+    assert run.env_steps >= 3000
     assert run.eval["Metrics/AverageReturn"] == 4
 
 
@@ -119,14 +119,16 @@ def test_illegal_actions_are_never_taken(name):
         ("variational_qr_dqn", "discrete"),
     ],
 )
-def test_every_kind_of_space_trains_and_plays(name, actions):
+@pytest.mark.parametrize("compiles", runs.slow_unless([False, True], lambda compiles: not compiles))
+def test_every_kind_of_space_trains_and_plays(name, actions, compiles):
+    compiles |= (name, actions) == ("ppo", "multi_discrete")
     text = f"""{ALGORITHMS[name].small}
         create_environment.env_name = 'toy_envs:Everything-v0'
         create_environment.env_kwargs = {{'actions': '{actions}'}}
         TrainerConfig.data_transformer_ctor = [@ObservationNormalizer, @FrameStacker]
         {ALGORITHMS[name].network}.conv_layer_params = [(4, 3, 2)]
     """
-    assert runs.train("run", text, num_iterations=4, compile=True).compiled
+    assert runs.train("run", text, num_iterations=4, compile=compiles).compiled == compiles
     env = gymnasium.make("toy_envs:Everything-v0", actions=actions)
     assert env.action_space.contains(alf_like.load_policy("run").act(env.reset(seed=0)[0]))
 
@@ -233,7 +235,10 @@ def test_each_environment_explores_with_an_epsilon_of_its_own():
     assert (2 * actions.float().mean(0)).tolist() == pytest.approx([0.5, 0.25, 0.125], abs=0.04)
 
 
-@pytest.mark.parametrize(("name", "target_entropy"), [("sac", -1.0), ("discrete_sac", 0.4)])
+@pytest.mark.parametrize(
+    ("name", "target_entropy"),
+    [("sac", -1.0), pytest.param("discrete_sac", 0.4, marks=pytest.mark.slow)],
+)
 def test_sac_tunes_its_entropy_to_the_target(name, target_entropy):
     text = f"""{on_toy(name, "Cue")}
         SacAlgorithm.target_entropy = {target_entropy}

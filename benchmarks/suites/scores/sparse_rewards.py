@@ -1,6 +1,6 @@
 """Hindsight, RND and ICM on sparse rewards, beside the same examples without them.
 
-The score is the median of three seeds, each over 100 fresh greedy episodes of the last weights. It
+The score is the median of three seeds, each over 100 fresh episodes of the last weights. It
 is the share of episodes that reach the goal or, for MiniGrid, the return. An example must reach its
 upper target, and stay under its lower one with the same budget once its method is taken out.
 """
