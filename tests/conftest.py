@@ -1,3 +1,4 @@
+import collections
 import gc
 import os
 
@@ -29,6 +30,19 @@ def with_an_empty_cache(tmp_path_factory):
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a GPU")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    cases = collections.defaultdict(list)
+    for item in items:
+        if item.get_closest_marker("quick_cases") and not item.get_closest_marker("slow"):
+            cases[item.function].append(item)
+    for group in cases.values():
+        (count,) = group[0].get_closest_marker("quick_cases").args
+        quick = group[:: -(-len(group) // count)]
+        for item in (item for item in group if item not in quick):
+            item.add_marker("slow")
 
 
 def pytest_collection_finish():

@@ -36,6 +36,7 @@ STOP_QUALITY = """
     ],
     ids=["transitions", "episodes", "subgraphs"],
 )
+@pytest.mark.quick_cases(1)
 def test_agent_learns_to_cut_out_unseen_boxes(more):
     runs.train("run", GRAPH_SAC + more, num_iterations=150)
     model = alf_like.load_model("run")
@@ -44,6 +45,7 @@ def test_agent_learns_to_cut_out_unseen_boxes(more):
         assert np.array_equal(graph.segments(weights), graph.segments(graph.true_weights(truth)))
 
 
+@pytest.mark.slow
 def test_compiled_graphs_match_eager_code_in_both_phases():
     assert_paths_agree(GRAPH_SAC + WARM_START + EPISODES + "Adam.eps = 1e-3", tolerance=1e-3)
 

@@ -95,6 +95,7 @@ def test_a_killed_collector_and_changes_of_mode_lose_nothing_and_join_no_episode
     assert run.env_steps == 2 * (len(found["steps"].action) - 1 - 3)
 
 
+@pytest.mark.slow
 def test_ranks_whose_collectors_hang_still_stop_and_a_short_time_limit_still_advances():
     def hang(trainer):
         os.kill(trainer._parts.stage.collector.source._child.process.pid, signal.SIGSTOP)
@@ -162,8 +163,8 @@ def test_only_the_users_own_modules_are_sent(monkeypatch):
 
 def actor_pids(count):
     def found():
-        pids = re.findall(r"Ray actor \d collects \(pid (\d+)", runs.log("run"))
-        return len(pids) >= count and list(map(int, pids))
+        pids = sorted(re.findall(r"Ray actor (\d) collects \(pid (\d+)", runs.log("run")))
+        return len(pids) >= count and [int(pid) for _, pid in pids]
 
     return runs.wait_until(found)
 
@@ -249,6 +250,7 @@ gymnasium.register("Wages-v0", "wages:Wages")
 
 
 @needs_ray
+@pytest.mark.slow
 def test_actors_on_a_cluster_get_the_modules_the_bindings_and_each_its_epsilon():
     Path("home").mkdir()
     Path("home/wages.py").write_text(WAGES)

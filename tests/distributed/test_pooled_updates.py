@@ -154,6 +154,7 @@ def test_gradients_pass_through_global_means_and_reach_what_one_rank_alone_uses(
 
 
 @pytest.mark.parametrize("name", runs.slow_unless(SET_UPS, {"sac", "classifier"}.__contains__))
+@pytest.mark.quick_cases(1)
 def test_ranks_hold_identical_weights_after_1000_updates(name):
     many = {"num_iterations": 10, "num_updates_per_train_iter": 100, "mini_batch_size": 4}
     settings = {

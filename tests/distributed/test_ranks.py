@@ -132,6 +132,7 @@ RESUMED = {
 
 
 @pytest.mark.parametrize("name", runs.slow_unless(RESUMED, lambda name: "sac" not in name))
+@pytest.mark.quick_cases(1)
 def test_two_ranks_resume_exactly(name):
     text, compiles = RESUMED[name]
     settings = {"num_iterations": 24, "num_checkpoints": 4, "compile": compiles}
@@ -239,6 +240,7 @@ FAULTS = {
 
 
 @pytest.mark.parametrize("fault", FAULTS)
+@pytest.mark.quick_cases(2)
 def test_every_other_rank_names_the_one_that_is_lost(fault):
     action, cause = FAULTS[fault]
     text, hooks = on_classic_control("a2c"), {2: on_rank(1, action)}

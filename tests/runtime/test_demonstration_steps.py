@@ -7,7 +7,6 @@ import toy_envs  # noqa: F401
 from gymnasium import spaces
 from recorded import demonstration_steps
 
-from alf_like._process import memory
 from alf_like.core.errors import ConfigError
 from alf_like.core.nest import map_structure
 from alf_like.data import Episode, save_demonstrations
@@ -149,9 +148,3 @@ def test_a_path_is_found_in_the_working_folder_then_in_the_others(monkeypatch):
 def test_what_is_no_source_is_refused(source, message):
     with pytest.raises(ConfigError, match=message):
         demonstration_steps([source], interface_of(), [])
-
-
-def test_steps_that_exceed_free_memory_are_refused(monkeypatch):
-    monkeypatch.setattr(memory, "free_bytes", lambda: 10)
-    with pytest.raises(ConfigError, match=r"3 time steps of expert\(\) would take"):
-        steps_of(interface_of())

@@ -169,7 +169,7 @@ def test_other_demonstrations_make_a_resume_inexact_and_a_policy_needs_none(show
     save_demonstrations("shown.npz", [wages(5.0, length=9)])
     runs.train("run", shown, num_iterations=2)
     assert not runs.status("run")["exact_resume"]
-    assert "the demonstrations are not those" in runs.log("run")
+    assert "TrainerConfig.demonstrations are not those" in runs.log("run")
     os.remove("shown.npz")
     before = runs.saved("run", "training")
     with pytest.raises(ConfigError, match=r"there is no file shown\.npz"):

@@ -45,7 +45,9 @@ def test_epsilon_greedy_is_the_chance_of_sampling():
 def test_best_checkpoint_survives_a_resume_and_the_retention_limit(monkeypatch):
     scores = [0.1, 0.9, 0.3, 0.2, 0.5, 0.4, 0.1]
     results = ({"Metrics/AverageReturn": score} for score in scores)
-    monkeypatch.setattr("alf_like.trainers._stages.rl.evaluation_metrics", lambda _: next(results))
+    monkeypatch.setattr(
+        "alf_like.trainers._stages.playing.evaluation_metrics", lambda _: next(results)
+    )
     settings = {"evaluate": True, "eval_interval": 1, "num_checkpoints": 100, "keep_checkpoints": 2}
     for budget in (4, 7):
         runs.train("run", on_classic_control("a2c"), num_iterations=budget, **settings)

@@ -13,6 +13,7 @@ from suite import ALGORITHMS, assert_resumes_exactly, on_forks, train_with_hook
 
 import alf_like
 from alf_like import ConfigError
+from alf_like._process import memory
 from alf_like._runtime.recorded import buffer
 from alf_like.algorithms import BcAlgorithm, IqlAlgorithm
 from alf_like.data import Episode, save_demonstrations
@@ -201,3 +202,9 @@ def test_seeds_and_probes_say_what_they_lack():
     assert "learned from rewards" in runs.call("probe", *flags, code=2)
     flags += ["--gin_param=TrainerConfig.num_iterations = 1", "--seeds=2", "--root_dir=seeds"]
     assert "no score to compare" in runs.call("train", *flags, code=2)
+
+
+def test_steps_that_exceed_free_memory_are_refused(monkeypatch):
+    monkeypatch.setattr(memory, "free_bytes", lambda: 10)
+    with pytest.raises(ConfigError, match=r"33 time steps of discrete_forks\(\) would take"):
+        runs.train("run", on_forks("discrete_bc"), num_iterations=1)

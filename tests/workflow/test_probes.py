@@ -36,6 +36,7 @@ def test_a_sound_algorithm_passes_every_check_and_nothing_is_left_behind():
 
 
 @pytest.mark.parametrize("fault", PLANTED)
+@pytest.mark.quick_cases(2)
 def test_a_planted_fault_is_caught_and_named(fault):
     name, binding, check, words = PLANTED[fault]
     probes.assert_passes(check, gin_params=bindings(name))

@@ -100,7 +100,7 @@ PAYS = {"low": [1, 2, 3, 4, 90], "high": [4, 6]}
 def test_runs_are_grouped_by_their_bindings_compared_and_marked():
     def train(root, pay, seed, *more, hooks=None):
         def set_pay(trainer):
-            trainer._parts.stage.evaluator._environment._set_attributes({"dial": pay})
+            trainer._parts.stage.playing.evaluator._environment._set_attributes({"dial": pay})
 
         text = "\n".join([on_toy("a2c", "Dial"), "create_environment.env_kwargs = {}", *more])
         settings = {"num_iterations": 4, "evaluate": True, "random_seed": seed}

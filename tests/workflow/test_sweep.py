@@ -86,7 +86,7 @@ class Payer(alf_like.Callback):
     def on_start(self, trainer):
         if self.pay == 13 and trainer.config.random_seed == 1:
             raise alf_like.TrainingError("unlucky")
-        environment = trainer._parts.stage.evaluator._environment
+        environment = trainer._parts.stage.playing.evaluator._environment
         environment._set_attributes({"dial": -((self.pay - 3) ** 2) + trainer.config.random_seed})
 
 
@@ -127,6 +127,7 @@ def test_settings_are_ranked_by_their_mean_and_a_failure_stops_no_other(sweep):
     assert len(InThisProcess.started) == 3 and table()[-1]["Payer.pay"] == "3"
 
 
+@pytest.mark.slow
 def test_a_sweep_that_is_killed_and_run_again_gives_the_table_of_an_unbroken_one(sweep):
     text = on_classic_control("a2c") + "create_environment.max_episode_steps = 60"
     grid = {"ActorCriticLoss.gamma": [0.5, 0.9], "TrainerConfig.unroll_length": "(4, 8)"}

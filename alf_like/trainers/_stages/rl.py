@@ -133,7 +133,7 @@ class RLStage(PolicyStage):
         unrolls = UnrollBatches(agent, collector.latest, learner)
         self.batches: BatchSource = unrolls
         self._attachments = attached = Attachments(
-            unroll=collector.unroll if self._observing is None else self._observed_unroll,
+            unroll=self._unroll,
             train_from_unroll=functools.partial(learner.train, unrolls),
             finish_iteration=unrolls.finish_iteration,
             is_in_initial_collection=collector.is_in_initial_collection,
@@ -145,21 +145,18 @@ class RLStage(PolicyStage):
                 parts = collector, replay, batches, learner, self._progress
                 self.loop = iteration_loop(self.algorithm, *parts)
             attached.observe_for_replay = replay.add
-            attached.train_from_replay_buffer = self._train_from_replay
+            attached.train_from_replay_buffer = functools.partial(learner.train, self.batches)
 
     # Running.
 
     def begin(self) -> None:
         self.algorithm._attachments = self._attachments
 
-    def _train_from_replay(self) -> int:
-        self.playing.pass_attributes_to_sampler()
-        return self.learner.train(self.batches)
-
-    def _observed_unroll(self) -> Unroll:
+    def _unroll(self) -> Unroll:
         unroll = self.collector.unroll()
-        assert self._observing is not None
-        self._observing()
+        self.playing.pass_attributes_to_sampler()
+        if self._observing is not None:
+            self._observing()
         return unroll
 
     def _optional_parts(self) -> dict[str, Any]:
