@@ -93,6 +93,7 @@ def test_the_compiled_bonus_matches_eager_code(name, kind):
 
 @pytest.mark.parametrize("kind", ["RND", "ICM"])
 @pytest.mark.parametrize("name", runs.slow_unless(CLASSES, {"ppo", "sac"}.__contains__))
+@pytest.mark.quick_cases(2)
 def test_a_curious_run_resumes_exactly(name, kind):
     assert_resumes_exactly(on_classic_control(name) + curious(name, kind))
 

@@ -48,6 +48,7 @@ def learned(head):
     ],
     ids=["qr_dqn", "iqn"],
 )
+@pytest.mark.quick_cases(1)
 def test_learned_quantiles_are_the_true_ones(head):
     (certain, risky), levels = learned(f"{head}\nOneStepTDLoss.huber_kappa = 0")
     assert risky == pytest.approx(np.interp(levels, CDF, GRID), abs=0.1)

@@ -30,6 +30,7 @@ def test_compiled_graph_matches_eager_code(name):
 
 
 @pytest.mark.parametrize("name", ONE_OF_EACH_FAMILY)
+@pytest.mark.quick_cases(2)
 def test_compiled_graph_with_memory_and_transformers_matches_eager_code(name):
     assert_paths_agree(with_memory_and_transformers(name))
 

@@ -78,6 +78,7 @@ def test_ppo_learns_continuous_actions_on_the_environments_scale():
         ("dqn", "frames"),
     ],
 )
+@pytest.mark.quick_cases(2)
 def test_memory_recalls_a_hidden_cue(name, memory):
     entry = ALGORITHMS[name]
     text = {
@@ -95,6 +96,7 @@ def test_memory_recalls_a_hidden_cue(name, memory):
 
 
 @pytest.mark.parametrize("name", [n for n, entry in ALGORITHMS.items() if not entry.continuous])
+@pytest.mark.quick_cases(6)
 def test_illegal_actions_are_never_taken(name):
     """The environment raises on one: in the initial collection, exploration and evaluation."""
     text = f"""{ALGORITHMS[name].small}

@@ -71,6 +71,7 @@ def test_compiled_graph_matches_eager_code(name):
 
 @every_algorithm
 @pytest.mark.parametrize("compiles", [False, True], ids=["eager", "compiled"])
+@pytest.mark.quick_cases(4)
 def test_algorithm_resumes_exactly(name, compiles):
     assert_resumes_in_mid_epoch(on_toy(name), [2, 3, 4], num_iterations=2, compile=compiles)
 

@@ -65,6 +65,7 @@ def train(root, name, changes_at=(8,), **settings):
 
 
 @pytest.mark.parametrize("name", [name for name in WAYS if name not in {*HIDDEN, UNTRACEABLE}])
+@pytest.mark.quick_cases(14)
 def test_change_that_the_quick_check_sees_is_followed_and_stays_compiled(name):
     assert train("compiled", name, compile=True).compiled
     assert runs.log("compiled").count("Tracing the update again") == 1

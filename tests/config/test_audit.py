@@ -89,6 +89,7 @@ def test_setting_turns_the_error_into_a_warning():
         ),
     ],
 )
+@pytest.mark.quick_cases(5)
 def test_no_false_alarm_also_on_resume_and_from_configured_gin(example, lines, notice):
     first = train(example, lines)
     log = runs.log("run")

@@ -94,6 +94,7 @@ def assert_matches_one_rank(text, update, compiles=False):
 @pytest.mark.parametrize(
     ("name", "compiles"), [("ppo", False), ("ppo", True), ("sac", False), ("graph_sac", False)]
 )
+@pytest.mark.quick_cases(2)
 def test_an_uneven_split_gives_the_update_of_the_whole_batch(name, compiles):
     text = SET_UPS[name] + UNCLIPPED
     batch = recorded_batch(text)

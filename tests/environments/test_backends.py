@@ -245,6 +245,7 @@ def test_the_window_follows_the_first_environment(backend, monkeypatch):
 
 
 @pytest.mark.parametrize("backend", VECTOR_BACKENDS)
+@pytest.mark.quick_cases(1)
 def test_a_run_evaluates_resumes_exactly_and_plays(backend):
     text = f"""
         create_environment.env_name = 'CartPole-v1'

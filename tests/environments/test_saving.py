@@ -74,6 +74,7 @@ def test_preprocessed_atari_continues_bit_for_bit():
 
 
 @pytest.mark.parametrize("num_workers", [0, 1])
+@pytest.mark.quick_cases(1)
 def test_our_atari_preprocessing_with_sticky_actions_continues_bit_for_bit(num_workers):
     settings = {
         "env_kwargs": {"frameskip": 1, "repeat_action_probability": 0.25},

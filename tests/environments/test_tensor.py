@@ -99,6 +99,7 @@ def test_a_scheduled_attribute_stays_compiled():
 
 
 @pytest.mark.parametrize("in_python", [False, True])
+@pytest.mark.quick_cases(1)
 def test_state_that_the_environment_keeps_itself_is_followed_and_saved(in_python):
     assert_resumes_exactly(on("Drifting", in_python=in_python), compile=True)
     assert ("acting eagerly" in runs.log("unbroken")) == in_python

@@ -56,6 +56,7 @@ def random_table(seed, discount=0.9, num_actions=4):
 
 @precisions
 @pytest.mark.parametrize("compiles", [False, True], ids=["eager", "compiled"])
+@pytest.mark.quick_cases(2)
 def test_puct_has_the_visit_counts_of_mctx(dtype, tolerance, compiles):
     def search_all():
         plans = []

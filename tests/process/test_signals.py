@@ -73,6 +73,7 @@ def is_training():
     return runs.status("run")["iteration"] > 0
 
 
+@pytest.mark.slow
 def test_a_run_stopped_in_each_phase_resumes_there_and_ends_as_an_unbroken_one():
     flags = runs.train_flags("run", SHORT)
     status = stop_at("rollout", flags, signal.SIGTERM, signal.SIGTERM, signal.SIGTERM)

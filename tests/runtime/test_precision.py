@@ -29,6 +29,7 @@ def test_hidden_layers_train_in_bfloat16_while_outputs_and_weights_stay_float32(
 
 
 @pytest.mark.parametrize("name", runs.slow_unless(ALGORITHMS, {"ppo", "rainbow"}.__contains__))
+@pytest.mark.quick_cases(1)
 def test_known_answer_holds_in_bfloat16(name):
     entry = ALGORITHMS[name]
     text = on_toy(name, "Cue", delay=1) + f"{entry.gamma} = 0.5"

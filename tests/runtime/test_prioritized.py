@@ -160,6 +160,7 @@ def test_r2d3_compiled_matches_eager():
 
 
 @both_paths
+@pytest.mark.quick_cases(1)
 def test_r2d3_resumes_exactly(compiles):
     assert_resumes_exactly(r2d3(), compile=compiles)
 

@@ -44,6 +44,7 @@ def at_once(monkeypatch):
     ],
 )
 @pytest.mark.parametrize("compiles", [False, True], ids=["eager", "traced"])
+@pytest.mark.quick_cases(4)
 def test_edit_changes_training_from_the_next_iteration(name, line, tag, compiles, at_once):
     text = on_classic_control(name) + "TrainerConfig.data_transformer_ctor = @RewardNoise"
     settings = {"text": text, "compile": compiles, "num_iterations": 8}

@@ -72,6 +72,7 @@ def test_policy_takes_each_side_in_turn_and_gets_its_own_return():
     assert play("run", "latest", 4, 0, opponent_side="first")["win_rate"] == 1
 
 
+@pytest.mark.slow
 def test_self_play_on_a_game_of_ones_own_finds_the_winning_strategy():
     run = runs.train("run", gin_file="muzero_nim", compile=True, evaluate=True, eval_interval=10**6)
     assert (run.eval["Metrics/WinRate_first"], run.eval["Metrics/LossRate_second"]) == (1, 1)

@@ -87,6 +87,7 @@ def test_training_takes_the_steps_of_a_plain_loop_that_spares_biases_their_decay
 
 @pytest.mark.parametrize("compiles", [False, True], ids=["eager", "compiled"])
 @pytest.mark.parametrize("count", [43, 25])
+@pytest.mark.quick_cases(2)
 def test_accumulation_equals_the_large_batch_and_schedules_count_its_steps(count, compiles):
     text = f"""{WHOLE}numbered.count = {count}
         SGD.gradient_clipping = 0.5

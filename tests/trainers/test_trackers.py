@@ -120,6 +120,7 @@ TROUBLES = [
 @pytest.mark.parametrize(
     "trouble", runs.slow_unless(TROUBLES, lambda name: name in ("error in import", "hang in log"))
 )
+@pytest.mark.quick_cases(1)
 def test_a_tracker_in_trouble_costs_one_warning_and_the_same_command_makes_up_for_it(
     trouble, fake_wandb, monkeypatch, capfd
 ):

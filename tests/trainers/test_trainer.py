@@ -164,6 +164,7 @@ def test_normalizer_counts_each_step_once_and_stands_still_in_an_iteration():
 
 
 @pytest.mark.parametrize("name", ONE_OF_EACH_FAMILY)
+@pytest.mark.quick_cases(2)
 def test_watching_a_run_never_changes_it(name):
     text = f"{on_classic_control(name)}TrainerConfig.data_transformer_ctor = @ObservationNormalizer"
     watching = [

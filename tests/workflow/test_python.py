@@ -351,6 +351,7 @@ def test_a_scripts_own_classes_reach_workers_and_resume_in_a_new_process():
 @pytest.mark.parametrize(
     "settings", runs.slow_unless(["nproc=2", "async_unroll=True"], lambda text: "nproc" in text)
 )
+@pytest.mark.slow
 def test_a_scripts_own_classes_reach_ranks_and_actors(settings):
     # Torch 2.10 prints a line as ranks connect.
     assert int(script(f"print(train('run', {settings}).updates)")[-1]) > 0

@@ -2,6 +2,7 @@
 
 import json
 import os
+import sys
 from pathlib import Path
 from unittest import mock
 
@@ -21,6 +22,8 @@ MUJOCO = f"{CART_POLE}\ncreate_environment.env_name = 'InvertedPendulum-v5'"
 
 @pytest.fixture(autouse=True)
 def without_a_display():
+    if "pygame.display" in sys.modules:  # An earlier test may have left one open.
+        sys.modules["pygame.display"].quit()
     with mock.patch.dict(os.environ):
         for name in ("DISPLAY", "WAYLAND_DISPLAY", "SDL_VIDEODRIVER", "MUJOCO_GL"):
             os.environ.pop(name, None)

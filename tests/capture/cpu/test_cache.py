@@ -44,6 +44,7 @@ def libraries(cache):
     return {path.name: path.stat().st_ino for path in cache.glob("*.so")}
 
 
+@pytest.mark.slow
 def test_second_start_compiles_nothing_and_edited_code_compiles_again(cache, tmp_path):
     def train(root, function):
         (tmp_path / "my_loss.py").write_text(LOSS.format(function))
