@@ -5,6 +5,7 @@ An episode that missed its goal has still reached others. Replay pretends that i
 
 import contextlib
 import functools
+import itertools
 import logging
 from collections.abc import Callable
 from typing import Annotated, Any, Literal
@@ -139,14 +140,17 @@ class _Judge:
         answers, count = torch.zeros_like(like), int(wanted.sum())
         if not count:
             return answers
-        pair: list[Any] = [steps.observation["achieved_goal"][wanted], goal[wanted]]
+        # With as many goals as one has numbers, an answer about the wrong axis would seem to fit.
+        size = next(size for size in itertools.count(count) if size not in goal.shape[2:])
+        places = wanted.nonzero()[torch.arange(size) % count].unbind(1)
+        pair: list[Any] = [steps.observation["achieved_goal"][places], goal[places]]
         pair = [each + self._start for each in pair] if self._start.any() else pair
-        info: Any = {key: value[wanted] for key, value in steps.env_info.items()}
-        rows = zip(*(value.tolist() for value in info.values())) if info else [()] * count
+        info: Any = {key: value[places] for key, value in steps.env_info.items()}
+        rows = zip(*(value.tolist() for value in info.values())) if info else [()] * size
         infos = np.array([dict(zip(info, row)) for row in rows])
         if self._takes_numpy:
             pair, info = [each.numpy() for each in pair], infos
-        found, shape = None, (count, *like.shape[2:])
+        found, shape = None, (size, *like.shape[2:])
         with contextlib.suppress(Exception):  # A real fault shows again below.
             found = np.asarray(self._function(*pair, info))
         if found is None or found.shape != shape:
@@ -157,7 +161,7 @@ class _Judge:
                 f"{shape[1:] or 'one number'}.",
                 _KEY,
             )
-        answers[wanted] = torch.tensor(found).to(like.dtype)
+        answers[wanted] = torch.tensor(found[:count]).to(like.dtype)
         return answers
 
     def _one_by_one(self, *columns: Any) -> np.ndarray:

@@ -46,8 +46,9 @@ class _SLParts(Parts):
         work = 0 if obstacle else (config.num_iterations or math.inf) * batches
         mode = capture_mode(session, work, obstacle)
         phases = config.phases or [Phase(name="main")]
-        if any(phase.algorithm for phase in phases):
-            raise ConfigError("Phase.algorithm is for RL runs. Unset it.", "Phase.algorithm")
+        for name in ("algorithm", "num_updates"):
+            if any(getattr(phase, name) for phase in phases):
+                raise ConfigError(f"Phase.{name} is for RL runs. Unset it.", f"Phase.{name}")
         stages = [
             SupervisedStage(session, p, agent, algorithm, dataset, mode, hooks) for p in phases
         ]

@@ -12,7 +12,7 @@ from suite import ALGORITHMS, assert_paths_agree, assert_resumes_exactly, train_
 
 import alf_like
 from alf_like import ConfigError, Experience, StepType, TensorSpec, TimeStep, Window
-from alf_like.data import Episode, ReplayBuffer, save_demonstrations
+from alf_like.data import Episode, HindsightSampler, ReplayBuffer, save_demonstrations
 
 HINDSIGHT = "TrainerConfig.sampler_ctor = @HindsightSampler\n"
 BITS = f"""{ALGORITHMS["dqn"].small}
@@ -228,3 +228,19 @@ def test_the_task_is_asked_with_its_own_numbers_and_its_present_attributes():
     _, batch = stored_and_relabelled(text, env_attributes={"price": 2.0})
     goal, valid = batch.observation["desired_goal"] - 3, batch.valid[0]
     assert torch.equal(batch.reward[1, valid], 2.0 * goal[1, valid])
+
+
+def test_a_function_of_one_pair_is_not_taken_for_a_batched_one_by_chance():
+    def first_coordinate(achieved_goal, desired_goal, info):
+        return achieved_goal[0]
+
+    goals = {key: TensorSpec((2,)) for key in ("achieved_goal", "desired_goal")}
+    sampler = HindsightSampler(relabel_ratio=1, compute_reward=first_coordinate)
+    sampler.meet_task(goals, None)
+    numbers = TensorSpec((), "int32"), TensorSpec(), TensorSpec()
+    spec = Experience(TimeStep(*numbers, goals, (), (), {}), TensorSpec(), (), (), ())
+    buffer, seen = ReplayBuffer(spec, 1, 9, Window()), torch.arange(6.0).view(3, 1, 2)
+    steps = TimeStep(*torch.ones(3, 3, 1), dict.fromkeys(goals, seen), (), (), {})
+    buffer.add(Experience(steps, torch.ones(3, 1), (), (), ()))
+    starts = torch.tensor([0])
+    assert sampler.relabel(buffer, starts, buffer.windows(starts)).reward.tolist() == [[0], [2]]
