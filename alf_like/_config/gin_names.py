@@ -20,6 +20,7 @@ _NAMES_BY_MODULE = {
     "alf_like.trainers.trackers": "MlflowLogger WandbLogger",
     "alf_like.algorithms.actor_critic": "ActorCriticAlgorithm ActorCriticLoss",
     "alf_like.algorithms.ppo": "PPOAlgorithm PPOLoss",
+    "alf_like.algorithms.mappo": "MappoAlgorithm",
     "alf_like.algorithms.dqn": "DqnAlgorithm",
     "alf_like.algorithms.sac": "SacAlgorithm",
     "alf_like.algorithms.tqc": "TqcAlgorithm",
@@ -71,6 +72,7 @@ _NAMES_BY_MODULE = {
     "alf_like.data.reward_noise": "RewardNoise",
     "alf_like.networks.encoder": "EncodingNetwork",
     "alf_like.networks.layers": "SimbaLayers BatchRenorm",
+    "alf_like.networks.attention": "AttentionMemory",
     "alf_like.networks.target": "TargetNetwork",
     "alf_like.networks.actors": "ActorDistributionNetwork ActorNetwork",
     "alf_like.networks.critics": "ValueNetwork CriticNetwork Ensemble",
@@ -78,9 +80,7 @@ _NAMES_BY_MODULE = {
     "alf_like.networks.q_heads": "CategoricalQHead QuantileQHead ImplicitQuantileQHead",
     "alf_like.networks.latent": "VariationalLatent",
     "alf_like.networks.projections": "NormalProjectionNetwork clipped_exp",
-    "alf_like.networks._activations": (
-        "relu relu_ tanh sigmoid exp elu gelu silu leaky_relu softplus"
-    ),
+    "alf_like.ops._activations": ("relu relu_ tanh sigmoid exp elu gelu silu leaky_relu softplus"),
     "alf_like.optimizers.rules": "Adam AdamW RAdam SGD",
     "alf_like.optimizers.torch_optimizer": "TorchOptimizer",
     "alf_like.optimizers.split": "SplitOptimizer Part",

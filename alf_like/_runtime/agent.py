@@ -1,6 +1,7 @@
 """An algorithm together with its data transformers: all that it takes to act."""
 
 import collections
+import functools
 import hashlib
 import inspect
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -10,9 +11,11 @@ import torch
 from torch import nn
 
 from alf_like._capture.guard.python_state import Snapshot
+from alf_like._runtime.team.building import build_team
 from alf_like.algorithms.base import Algorithm
 from alf_like.core._configurable import using_defaults
 from alf_like.core._plain import NotPlain, decode, encode
+from alf_like.core._streams import isolated_streams
 from alf_like.core.errors import ConfigError
 from alf_like.core.hyperparameter import Hyperparameter
 from alf_like.core.nest import Nest, flatten, map_structure
@@ -49,7 +52,6 @@ class Agent(nn.Module):
         super().__init__()
         self.interface: Any = interface
         self._optimizers = dict(optimizers or {})
-        inputs, outputs, more = _arguments(algorithm_ctor, interface)
         self.device = device
         self.settings = nn.ModuleDict({k: Hyperparameter(v) for k, v in (settings or {}).items()})
         self.env_attributes: Any = nn.Module()
@@ -57,15 +59,13 @@ class Agent(nn.Module):
             self.env_attributes._modules[name] = Hyperparameter(source)
         files = interface.pretrained if isinstance(interface, DataFormat) else {}
         with using_defaults(getattr(algorithm_ctor, "defaults", {})), _keeping_files(files, self):
-            self.transformers = _Chain(inputs, transformer_ctors)
-            inputs = self.transformers.transformed_observation_spec
-            self.algorithm = algorithm_ctor(inputs, outputs, **more)
-        if not isinstance(self.algorithm, Algorithm):
-            raise ConfigError(
-                f"TrainerConfig.algorithm_ctor built a {type(self.algorithm).__name__}. It must "
-                "build an OnPolicyAlgorithm, an OffPolicyAlgorithm or a SupervisedAlgorithm.",
-                "TrainerConfig.algorithm_ctor",
-            )
+            build = functools.partial(_build, algorithm_ctor, transformer_ctors)
+            if isinstance(interface, Interface) and interface.groups:
+                built: Any = build_team(interface, build)
+            else:
+                built = build(interface)
+        self.transformers: _Chain = built[0]
+        self.algorithm: Algorithm = built[1]
         kind = type(self.algorithm).__name__
         for name, module in self.algorithm.named_modules(prefix=kind):
             if any(map(nn.parameter.is_lazy, (*module.parameters(False), *module.buffers(False)))):
@@ -82,6 +82,9 @@ class Agent(nn.Module):
         # These stay in evaluation mode in updates too, as the algorithm's own target network does.
         self.resting = [module for module in self.algorithm.modules() if not module.training]
         self.to(device).eval()
+        if isinstance(interface, Interface):
+            with isolated_streams():
+                self.transformers.meet_state(self.algorithm.initial_state(1))
         layers = {n for n, p in self.algorithm.named_parameters(remove_duplicate=False) if p.ndim}
         start = {n: v for n, v in self.algorithm.state_dict().items() if n not in layers}
         # Settings that a constructor puts into buffers or scalars would be lost to a checkpoint's.
@@ -196,6 +199,23 @@ def weights_sha256(policy_state: dict[str, Any]) -> str:
             digest.update(name.encode())
             digest.update(bytes_of(value))
     return digest.hexdigest()
+
+
+def _build(
+    ctor: Callable[..., Algorithm],
+    transformer_ctors: Sequence[Callable[..., DataTransformer]],
+    interface: Interface | DataFormat,
+) -> tuple[_Chain, Algorithm]:
+    inputs, outputs, more = _arguments(ctor, interface)
+    chain = _Chain(inputs, transformer_ctors)
+    algorithm = ctor(chain.transformed_observation_spec, outputs, **more)
+    if not isinstance(algorithm, Algorithm):
+        raise ConfigError(
+            f"TrainerConfig.algorithm_ctor built a {type(algorithm).__name__}. It must build an "
+            "OnPolicyAlgorithm, an OffPolicyAlgorithm or a SupervisedAlgorithm.",
+            "TrainerConfig.algorithm_ctor",
+        )
+    return chain, algorithm
 
 
 def _arguments(

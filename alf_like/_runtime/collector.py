@@ -17,6 +17,7 @@ from alf_like.core.nest import map_structure
 from alf_like.core.schedulers import Progress
 from alf_like.core.time_step import TimeStep
 from alf_like.data.unroll import Unroll
+from alf_like.environments._spaces import Interface
 from alf_like.environments.batched import _Episode
 
 
@@ -30,10 +31,11 @@ def episode_metrics(episodes: Iterable[_Episode]) -> dict[str, float]:
     return {f"Metrics/{name}": statistics.fmean(found) for name, found in values.items()}
 
 
-def episode_tags(info_keys: Iterable[str]) -> list[str]:
+def episode_tags(interface: Interface) -> list[str]:
     """Every tag that `episode_metrics` can give."""
-    extras = [name for key in info_keys for name in (key, f"{key}_sum")]
+    extras = [name for key in interface.info_keys for name in (key, f"{key}_sum")]
     names = ["AverageReturn", "AverageEpisodeLength", "SuccessRate", *extras]
+    names += interface.group_returns
     return [f"Metrics/{name}" for name in names]
 
 

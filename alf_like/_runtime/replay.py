@@ -160,5 +160,5 @@ class Replay:
         if self.preprocessing is not None:
             self.preprocessing()
         if self._history and self.forgets_each_unroll:  # Its columns may have changed places.
-            self.buffer._set_history(unroll._table.arrays.time_step, self._history)
+            self.buffer._set_history(unroll._table.arrays, self._history)
         self.buffer.add(self._rows)

@@ -47,7 +47,7 @@ def rollout_actor(
         trial.observe(environment._table)
         info_spec = trial.info_spec("rollout_step")
         trial.info_spec("predict_step")
-    actor = Actor(agent, size, info_spec, settings.use_rollout_state)
+    actor = Actor(agent, size, info_spec, settings.use_rollout_state, is_stored=True)
     length = settings.unroll_length
     return actor, Unroll(actor.table.spec, length, size, agent.transformers, agent.device)
 

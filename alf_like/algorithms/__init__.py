@@ -13,6 +13,7 @@ from alf_like.algorithms.graph_sac import GraphSacAlgorithm
 from alf_like.algorithms.hypernetwork import HyperNetwork
 from alf_like.algorithms.intrinsic_reward import IntrinsicReward
 from alf_like.algorithms.iql import IqlAlgorithm
+from alf_like.algorithms.mappo import MappoAlgorithm
 from alf_like.algorithms.mcts import MCTS, GumbelMCTS, Search
 from alf_like.algorithms.muzero import MuzeroAlgorithm
 from alf_like.algorithms.ppo import PPOAlgorithm, PPOLoss
@@ -49,6 +50,7 @@ __all__ = [
     "HyperNetwork",
     "IntrinsicReward",
     "IqlAlgorithm",
+    "MappoAlgorithm",
     "MuzeroAlgorithm",
     "NStepTDLoss",
     "OffPolicyAlgorithm",

@@ -11,7 +11,6 @@ from alf_like.algorithms.base import Algorithm, OnPolicyAlgorithm
 from alf_like.algorithms.intrinsic_reward import IntrinsicRewardCtor
 from alf_like.core.hyperparameter import Hyperparameter, ScheduledFraction, ScheduledWeight
 from alf_like.core.nest import Nest
-from alf_like.core.specs import TensorSpec
 from alf_like.core.time_step import AlgStep, Experience, LossInfo, TimeStep
 from alf_like.networks import ActorDistributionNetwork, Distribution, Network, ValueNetwork
 from alf_like.optimizers import Adam, Optimizer
@@ -20,7 +19,7 @@ from alf_like.optimizers import Adam, Optimizer
 class ActorCriticInfo(NamedTuple):
     """What is kept of each step. Acting gives the draw; `preprocess_experience` adds the rest."""
 
-    draw: Tensor
+    draw: Nest
     log_prob: Nest = ()
     advantage: Nest = ()
     target_value: Nest = ()
@@ -127,12 +126,13 @@ class ActorCriticBase(Algorithm):
     """
 
     default_loss_class: Callable[..., ActorCriticLoss] = ActorCriticLoss
+    takes_structured_actions = True
     defaults = {"Adam.gradient_clipping": 0.5, "Adam.clip_by_global_norm": True, "Adam.eps": 1e-5}
 
     def __init__(
         self,
         observation_spec: Nest,
-        action_spec: TensorSpec,
+        action_spec: Nest,
         actor_network_ctor: Callable[..., Network] = ActorDistributionNetwork,
         value_network_ctor: Callable[..., Network] = ValueNetwork,
         optimizer: Optimizer | None = None,

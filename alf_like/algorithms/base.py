@@ -12,7 +12,6 @@ from alf_like.algorithms.intrinsic_reward import IntrinsicReward, IntrinsicRewar
 from alf_like.core._configurable import using_defaults
 from alf_like.core.errors import ConfigError
 from alf_like.core.nest import Nest, flatten
-from alf_like.core.specs import TensorSpec
 from alf_like.core.time_step import AlgStep, EpisodeLayout, Experience, LossInfo, TimeStep, Window
 from alf_like.core.timing import record_time
 from alf_like.data.unroll import Unroll
@@ -35,6 +34,9 @@ class Algorithm(nn.Module):
         needs_a_phase: Whether, as a child of another, it is frozen unless a `Phase` names it.
         is_on_policy: Whether it trains on its newest steps alone, as those of its present policy.
         corrects_for_lag: Whether, even so, older weights may collect them asynchronously.
+        takes_structured_actions: Whether `action_spec` may be a nest, for a Dict or Tuple space.
+        uses_global_state: Whether, with several agents, its observation is to have a
+            `global_state`. Its actions must not depend on that, which is zeros in a loaded policy.
         only_imitates: Whether it ignores rewards, and so needs recorded episodes.
         num_environments: How many a run trains on, which `env_id` numbers. An actor has only some.
         closing_results: Words for evaluation results, by tag. `train` ends with the first it has.
@@ -49,6 +51,8 @@ class Algorithm(nn.Module):
     needs_a_phase = False
     is_on_policy = False
     corrects_for_lag = False
+    takes_structured_actions = False
+    uses_global_state = False
     only_imitates = False
     num_environments = 1
     closing_results = {"Metrics/AverageReturn": "an evaluation return of {:,.1f}"}
@@ -70,8 +74,15 @@ class Algorithm(nn.Module):
 
             cls.__init__ = with_defaults  # type: ignore[method-assign]
 
-    def __init__(self, observation_spec: Nest, action_spec: TensorSpec) -> None:
+    def __init__(self, observation_spec: Nest, action_spec: Nest) -> None:
         super().__init__()
+        if isinstance(action_spec, dict | tuple) and not self.takes_structured_actions:
+            raise ConfigError(
+                f"{type(self).__name__} cannot take Dict or Tuple actions. Use PPOAlgorithm or "
+                "ActorCriticAlgorithm. An algorithm of your own that can sets "
+                "takes_structured_actions = True.",
+                "TrainerConfig.algorithm_ctor",
+            )
         self.observation_spec = observation_spec
         self.action_spec = action_spec
         self._declarations: list[Declaration] = []

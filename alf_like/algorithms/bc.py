@@ -7,7 +7,6 @@ import torch
 from alf_like import configurable
 from alf_like.algorithms.base import OffPolicyAlgorithm
 from alf_like.core.nest import Nest
-from alf_like.core.specs import TensorSpec
 from alf_like.core.time_step import AlgStep, Experience, LossInfo, TimeStep, Window
 from alf_like.networks import ActorDistributionNetwork, Network
 from alf_like.optimizers import Adam, Optimizer
@@ -18,6 +17,7 @@ class BcAlgorithm(OffPolicyAlgorithm):
     """For any kind of action. It ignores rewards, so it does as well as its data does."""
 
     only_imitates = True
+    takes_structured_actions = True
     defaults = {
         "TrainerConfig.mini_batch_size": 256,
         "ActorDistributionNetwork.fc_layer_params": (256, 256),
@@ -29,7 +29,7 @@ class BcAlgorithm(OffPolicyAlgorithm):
     def __init__(
         self,
         observation_spec: Nest,
-        action_spec: TensorSpec,
+        action_spec: Nest,
         actor_network_ctor: Callable[..., Network] = ActorDistributionNetwork,
         optimizer: Optimizer | None = None,
     ) -> None:

@@ -6,6 +6,7 @@ from torch import Tensor, nn
 from alf_like import configurable, ops
 from alf_like.algorithms.intrinsic_reward import IntrinsicReward
 from alf_like.core.checks import Fraction, PositiveCount
+from alf_like.core.errors import ConfigError
 from alf_like.core.hyperparameter import ScheduledWeight
 from alf_like.core.nest import Nest
 from alf_like.core.specs import TensorSpec
@@ -130,6 +131,8 @@ class ICM(PredictionError):
         forward_loss_share: Fraction = 0.2,
     ) -> None:
         super().__init__(observation_spec, action_spec, weight, optimizer)
+        if not isinstance(action_spec, TensorSpec):
+            raise ConfigError("ICM cannot predict Dict or Tuple actions. Use RND.")
         self.features = self.embedding(fc_layer_params, embedding_size, encoder_ctor)
         self.action_input = FlatInput(action_spec)
         size, actions, hidden = embedding_size, self.action_input.size, fc_layer_params or ()

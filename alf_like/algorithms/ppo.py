@@ -13,7 +13,6 @@ from alf_like.algorithms.intrinsic_reward import IntrinsicRewardCtor
 from alf_like.core.errors import ConfigError
 from alf_like.core.hyperparameter import Hyperparameter, ScheduledFraction, ScheduledWeight
 from alf_like.core.nest import Nest
-from alf_like.core.specs import TensorSpec
 from alf_like.core.time_step import Experience, LossInfo, Window
 from alf_like.networks import ActorDistributionNetwork, Network, ValueNetwork
 from alf_like.optimizers import Optimizer
@@ -22,7 +21,7 @@ from alf_like.optimizers import Optimizer
 class InfoWithValue(NamedTuple):
     """`ActorCriticInfo`, and the value from before the updates."""
 
-    draw: Tensor
+    draw: Nest
     log_prob: Tensor
     advantage: Tensor
     target_value: Tensor
@@ -118,7 +117,7 @@ class PPOAlgorithm(ActorCriticBase, OffPolicyAlgorithm):
     def __init__(
         self,
         observation_spec: Nest,
-        action_spec: TensorSpec,
+        action_spec: Nest,
         actor_network_ctor: Callable[..., Network] = ActorDistributionNetwork,
         value_network_ctor: Callable[..., Network] = ValueNetwork,
         optimizer: Optimizer | None = None,

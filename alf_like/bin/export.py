@@ -13,6 +13,7 @@ _COMMAND.add_string(
     "latest, best or an iteration. By default the one that play or predict takes.",
 )
 _COMMAND.add_string("output", None, "The file to write: .pt2 or .onnx.")
+_COMMAND.add_string("agent_group", None, "With several groups of agents, the one to export.")
 
 
 def main(arguments: list[str] | None = None) -> None:
@@ -23,7 +24,7 @@ def main(arguments: list[str] | None = None) -> None:
             from alf_like.workflow._export.export import export
 
         checkpoint = flags.checkpoint_step and flags.checkpoint_step.lower()
-        print(export(one_run(flags.root_dir), checkpoint or None, flags.output))
+        print(export(one_run(flags.root_dir), checkpoint or None, flags.output, flags.agent_group))
 
 
 if __name__ == "__main__":

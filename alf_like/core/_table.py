@@ -78,6 +78,13 @@ def as_tensors(arrays: Nest) -> Nest:
     return map_structure(torch.from_numpy, arrays)
 
 
+def copy_into(arrays: Nest, values: Nest) -> None:
+    if type(arrays) is np.ndarray:
+        arrays[...] = values
+    else:
+        map_structure(copy_into, arrays, values)
+
+
 def is_tensor(value: Any) -> bool:
     """It does not load torch."""
     torch = sys.modules.get("torch")

@@ -72,6 +72,38 @@ def action_mask(observation: Nest) -> Any:
     return observation.get("action_mask") if isinstance(observation, dict) else None
 
 
+def masks_by_part(action_spec: Nest, mask: Nest) -> list[Any]:
+    """The part of an `action_mask` for each leaf of an action, or None where there is none.
+
+    A Dict or Tuple of masks follows the action's. One array has its discrete parts end to end.
+    """
+    if isinstance(action_spec, TensorSpec):
+        return [mask]
+    if isinstance(mask, dict | tuple):
+        own = mask if isinstance(mask, dict) else dict(enumerate(mask))
+        keys = sorted(action_spec) if isinstance(action_spec, dict) else range(len(action_spec))
+        return [part for key in keys for part in masks_by_part(action_spec[key], own.get(key))]
+    parts, end = [], 0
+    for spec in flatten(action_spec):
+        size = sum(spec.num_categories) if spec.is_discrete and mask is not None else 0
+        parts.append(mask[..., end : end + size] if size else None)
+        end += size
+    return parts
+
+
+def with_global_state(own: Nest, state: Nest) -> dict[str, Nest]:
+    """An agent's observation as it is with `create_environment.global_state`."""
+    return {**(own if isinstance(own, dict) else {"observation": own}), "global_state": state}
+
+
+def without_global_state(observation: Nest) -> Nest:
+    """An agent's own observation again. One that has no `global_state` stays as it is."""
+    if not isinstance(observation, dict) or "global_state" not in observation:
+        return observation
+    own = {key: value for key, value in observation.items() if key != "global_state"}
+    return own["observation"] if own.keys() == {"observation"} else own
+
+
 def is_game(observation: Nest) -> bool:
     """Whether a Dict observation has `to_play`, which says which of two players is to move."""
     return isinstance(observation, dict) and "to_play" in observation

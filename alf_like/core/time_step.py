@@ -32,7 +32,7 @@ class TimeStep(NamedTuple):
     reward: Tensor
     discount: Tensor
     observation: Nest
-    prev_action: Tensor
+    prev_action: Nest
     env_id: Tensor
     env_info: dict[str, Tensor]
 
@@ -44,11 +44,25 @@ class TimeStep(NamedTuple):
 
 
 class AlgStep(NamedTuple):
-    """An algorithm's answer to a time step: the action, the next state, and what to store."""
+    """An algorithm's answer to a time step: the action, the next state, and what to store.
 
-    output: Tensor
+    An action is a tensor, or for a Dict or Tuple space a nest of them.
+    """
+
+    output: Nest
     state: Nest = ()
     info: Nest = ()
+
+
+class SlidingState(NamedTuple):
+    """A part of a recurrent state that has an entry for each of the last steps: `[B, steps, F]`.
+
+    Each step must drop the first entry and append one. Only that one is stored, and a batch's state
+    is put together from earlier rows. So in training, entries from before an episode's start are
+    those of earlier episodes: keep a count beside it, and ignore them.
+    """
+
+    entries: Tensor
 
 
 class LossInfo(NamedTuple):
@@ -79,7 +93,7 @@ class Experience(NamedTuple):
     """
 
     time_step: TimeStep
-    action: Tensor
+    action: Nest
     state: Nest
     rollout_info: Nest
     valid: Tensor

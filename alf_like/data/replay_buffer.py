@@ -9,7 +9,7 @@ from torch import Tensor
 from alf_like.core._configurable import configurable
 from alf_like.core._table import Table
 from alf_like.core.nest import flatten, map_structure
-from alf_like.core.time_step import Experience, StepType, TimeStep, Window
+from alf_like.core.time_step import Experience, StepType, Window
 from alf_like.data._replay import checks
 from alf_like.data._replay.priorities import Priorities
 from alf_like.data._replay.rings import Ring, RingCopy, place_among
@@ -110,7 +110,7 @@ class ReplayBuffer:
         else:
             for ring, leaf in zip(flatten(self._table.arrays), flatten(rows), strict=True):
                 self._write(ring, leaf.numpy(force=True))
-            added = len(rows.action) - 1
+            added = len(rows.reward) - 1
         self._move_cursor(
             max(self.oldest, self.count + added - self.max_length), self.count + added
         )
@@ -125,10 +125,12 @@ class ReplayBuffer:
             ring[start:] = rows[:room]
             ring[: len(rows) - room] = rows[room:]
 
-    def _set_history(self, time_steps: TimeStep, count: int) -> None:
+    def _set_history(self, steps: Experience, count: int) -> None:
         """The first `count` rows of these arrays are those before the newest time step."""
         rows = np.arange(self.count - count, self.count) % self._capacity
-        for ring, leaf in zip(flatten(self._table.arrays.time_step), flatten(time_steps)):
+        own = self._table.arrays
+        rings, leaves = flatten((own.time_step, own.state)), flatten((steps.time_step, steps.state))
+        for ring, leaf in zip(rings, leaves):
             ring[rows] = leaf[:count]
 
     def clear(self) -> None:

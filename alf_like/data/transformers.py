@@ -17,6 +17,7 @@ from alf_like.core.nest import Nest, flatten, map_structure
 from alf_like.core.schedulers import Scheduler
 from alf_like.core.specs import TensorSpec, action_mask
 from alf_like.core.time_step import Experience, TimeStep
+from alf_like.data import _sliding
 from alf_like.ops.masking import align
 from alf_like.ops.returns import discounted_sum
 
@@ -40,6 +41,10 @@ class DataTransformer(nn.Module):
 
     def refresh(self) -> None:
         """Start using the statistics gathered so far. Called before each unroll."""
+
+    @property
+    def _has_statistics(self) -> bool:
+        return type(self).observe is not DataTransformer.observe
 
 
 def _without_mask(observation: Nest) -> Nest:
@@ -244,7 +249,11 @@ def _check_result(link: DataTransformer, given: TimeStep, result: Any) -> None:
 
 
 class _Chain(DataTransformer):
-    """A run's transformers, in order."""
+    """A run's transformers, in order.
+
+    Attributes:
+        lead: How many of the `history` steps only a `SlidingState` needs.
+    """
 
     def __init__(
         self, observation_spec: Nest, ctors: Sequence[Callable[..., DataTransformer]] = ()
@@ -257,10 +266,25 @@ class _Chain(DataTransformer):
             observation_spec = link.transformed_observation_spec
         super().__init__(observation_spec)
         self.links: Any = nn.ModuleList(links)
-        self.history = sum(link.history for link in links)
-        self.has_statistics = any(type(t).observe is not DataTransformer.observe for t in links)
+        self.history, self.lead = sum(link.history for link in links), 0
+        self.has_statistics = any(getattr(link, "_has_statistics", True) for link in links)
+        self._state_layout: Nest = None
+
+    def meet_state(self, state: Nest) -> None:
+        """Have batches reach back as far as the algorithm's recurrent `state` needs."""
+        layout = _sliding.layout_of(state)
+        if layout != map_structure(lambda _: 1, _sliding.stored(state)):
+            self._state_layout = layout
+            self.lead = max(0, max(flatten(layout)) - 1 - self.history)
+            self.history += self.lead
+
+    def _without_lead(self, time_step: TimeStep) -> TimeStep:
+        return map_structure(lambda leaf: leaf[self.lead :], time_step) if self.lead else time_step
 
     def forward(self, time_step: TimeStep) -> TimeStep:
+        return self.through_links(self._without_lead(time_step))
+
+    def through_links(self, time_step: TimeStep) -> TimeStep:
         for link in self.links:
             given, time_step = time_step, link(time_step)
             _check_result(link, given, time_step)
@@ -268,13 +292,16 @@ class _Chain(DataTransformer):
 
     def transform_experience(self, raw: Experience) -> Experience:
         """`raw` without its first `history` steps, and with its time steps transformed."""
-        if not self.links:
+        if not self.links and self._state_layout is None:
             return raw
         present = raw.steps(self.history) if self.history else raw
+        if self._state_layout is not None and flatten(raw.state):
+            state = _sliding.rebuilt(raw.state, self._state_layout, self.history)
+            present = present._replace(state=state)
         return present._replace(time_step=self(raw.time_step))
 
     def observe(self, time_step: TimeStep) -> None:
-        later_history = self.history
+        time_step, later_history = self._without_lead(time_step), self.history - self.lead
         for link in self.links:
             later_history -= link.history
             link.observe(map_structure(lambda x, skip=later_history: x[skip:], time_step))

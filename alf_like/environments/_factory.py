@@ -1,6 +1,7 @@
 """From an id or a class, and its arguments, to an environment or an error that says why not."""
 
 import contextlib
+import functools
 import importlib
 import importlib.util
 import re
@@ -13,6 +14,9 @@ import gymnasium
 from gymnasium.envs import registration
 
 from alf_like.core.errors import ConfigError, _missing_extra, _suggest
+from alf_like.environments._agents.adapter import Adapter
+from alf_like.environments._agents.pettingzoo import Named, adapted, is_pettingzoo
+from alf_like.environments._agents.roster import TeamSettings
 from alf_like.environments.tensor import TensorEnvironment
 
 _ENV_NAME = "create_environment.env_name"
@@ -25,6 +29,9 @@ _EXTRAS = {
     "cv2": "atari",
     "minatar": "minatar",
     "minigrid": "minigrid",
+    "pettingzoo": "pettingzoo",
+    "mpe2": "pettingzoo",
+    "popgym": "popgym",
 }
 _ABOUT_ARGUMENTS = re.compile(
     r"unexpected keyword argument|missing \d+ required|multiple values for|takes no arguments"
@@ -92,6 +99,8 @@ def registered(env_name: str) -> registration.EnvSpec:
         return spec
     newest = gymnasium.registry.get(f"ALE/{name}", newest)
     advice = f" Did you mean '{newest.id}'?" if newest else _suggest(name, gymnasium.registry)
+    if re.search(r"_v\d+$|parallel_env$|^\w+(\.\w+)+$", name):
+        advice = " For PettingZoo, set create_environment.backend = 'pettingzoo'."
     advice = advice or " For one of your own, write 'my_module:MyEnv-v0'."
     if not has_atari and not versions and name.endswith(("-v0", "-v4")):
         advice += f" If it is an Atari game, {_missing_extra('it', 'atari')}"
@@ -112,7 +121,9 @@ class EnvironmentFactory:
         limit: int | None,
         arguments: dict[str, Any],
         wrappers: Sequence[Any],
+        team: TeamSettings | None = None,
     ) -> None:
+        self.team = team or TeamSettings()
         self.env_name, self.arguments, self.wrappers = env_name, arguments, tuple(wrappers)
         self.max_episode_steps = -1 if limit == 0 else limit
         if callable(env_name):
@@ -127,6 +138,7 @@ class EnvironmentFactory:
             )
         paths = (name for name in (env_name, self.spec.entry_point) if isinstance(name, str))
         self.modules = [path.partition(":")[0] for path in paths if ":" in path]
+        self.modules += [env_name.module] if isinstance(env_name, Named) else []
 
     def _from_function(self, function: Callable[..., Any]) -> Any:
         """Not through `gymnasium.make`, which would hide the `spec` of one that it has made."""
@@ -134,10 +146,10 @@ class EnvironmentFactory:
         if isinstance(env, TensorEnvironment):
             key = "create_environment.backend"
             raise ConfigError(f"{name} returned a tensor environment. Set {key} = 'tensor'.", key)
-        if not isinstance(env, gymnasium.Env):
+        if not isinstance(env, gymnasium.Env) and not is_pettingzoo(env):
             raise ConfigError(
-                f"{name} returned a {type(env).__name__}. It must return one gymnasium.Env. Set "
-                "num_parallel_environments to train on several.",
+                f"{name} returned a {type(env).__name__}. It must return one gymnasium.Env, or one "
+                "of PettingZoo's. Set num_parallel_environments to train on several.",
                 _ENV_NAME,
             )
         if _made.get(id(env.unwrapped)) is env.unwrapped:
@@ -147,6 +159,8 @@ class EnvironmentFactory:
                 _ENV_NAME,
             )
         _made[id(env.unwrapped)] = env.unwrapped
+        if is_pettingzoo(env):
+            env = adapted(functools.reduce(_wrapped, self.wrappers, env), self.team)
         limit = self.max_episode_steps
         own = env.spec and env.spec.max_episode_steps
         if limit and own and not 0 < limit <= own:
@@ -166,7 +180,7 @@ class EnvironmentFactory:
             else:
                 import_registrar(self.env_name)
                 env = gymnasium.make(self.spec, self.max_episode_steps, **self.arguments)
-        for wrapper in self.wrappers:
+        for wrapper in () if isinstance(env.unwrapped, Adapter) else self.wrappers:
             env = _wrapped(env, wrapper)
         if "minigrid.core.mission" in sys.modules:
             return importlib.import_module("alf_like.environments.minigrid").for_a_network(env)
@@ -230,7 +244,7 @@ def _wrapped(env: Any, wrapper: Callable[..., Any]) -> Any:
         raise ConfigError(
             f"the wrapper {name} cannot be called with just the environment: {cause}.", parameter
         ) from None
-    if not isinstance(result, gymnasium.Env):
+    if not (is_pettingzoo(result) if is_pettingzoo(env) else isinstance(result, gymnasium.Env)):
         raise ConfigError(
             f"the wrapper {name} returned {result!r}. It must return an environment.", parameter
         )

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import functools
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -12,14 +12,12 @@ from gymnasium import spaces
 
 from alf_like.core import _rules
 from alf_like.core.errors import ConfigError
-from alf_like.core.nest import Nest, map_structure
-from alf_like.core.specs import TensorSpec, action_mask, is_game
+from alf_like.core.nest import Nest, flatten, map_structure
+from alf_like.core.specs import TensorSpec, action_mask, is_game, masks_by_part, with_global_state
 from alf_like.core.time_step import TimeStep
 
 _ENV_NAME = "create_environment.env_name"
 _KEPT_TYPES = ("uint8", "int8", "int16", "int32", "int64", "bool")
-# Up to this many, Python's arithmetic takes less time than the calls to NumPy's.
-_FEW_NUMBERS = 8
 _NO_BOUND = 1e18  # Below `sys.maxsize`, and above any bound that is meant.
 
 
@@ -38,6 +36,13 @@ class Leaf:
             return TensorSpec.discrete(self.high - self.low + 1)
         dtype = self.dtype if self.dtype in _KEPT_TYPES else "float32"
         return TensorSpec(self.low.shape, dtype, self.low, self.high)
+
+    @property
+    def action_spec(self) -> TensorSpec:
+        if self.kind != "Box":
+            return self.spec
+        bound = np.where(np.isfinite(self.low) & np.isfinite(self.high), 1.0, np.inf)
+        return TensorSpec(self.low.shape, "float32", -bound, bound)
 
     @property
     def centre_and_radius(self) -> tuple[np.ndarray, np.ndarray]:
@@ -69,9 +74,9 @@ def _true_bound(bound: np.ndarray) -> np.ndarray:
 
 def _describe(space: spaces.Space[Any], role: str) -> Nest:
     """A space as dictionaries and tuples of lists, which can be saved."""
-    if role == "observation" and isinstance(space, spaces.Dict) and space.spaces:
+    if isinstance(space, spaces.Dict) and space.spaces:
         return {key: _describe(inner, role) for key, inner in space.items()}
-    if role == "observation" and isinstance(space, spaces.Tuple) and space.spaces:
+    if isinstance(space, spaces.Tuple) and space.spaces:
         return tuple(_describe(inner, role) for inner in space)
     low: Any
     high: Any
@@ -86,11 +91,10 @@ def _describe(space: spaces.Space[Any], role: str) -> Nest:
     elif isinstance(space, spaces.MultiBinary):
         kind, low, high = "MultiBinary", np.zeros(space.shape, int), np.ones(space.shape, int)
     else:
-        nested = ", or a Dict or Tuple of them" if role == "observation" else ""
         raise ConfigError(
             f"the environment's {role} space has a {type(space).__name__}. An {role} can be Box, "
-            f"Discrete, MultiDiscrete or MultiBinary{nested}. Convert it in a wrapper "
-            "(create_environment.gym_env_wrappers).",
+            "Discrete, MultiDiscrete or MultiBinary, or a Dict or Tuple of them. Convert it in a "
+            "wrapper (create_environment.gym_env_wrappers).",
             _ENV_NAME,
         )
     if kind != "Box":
@@ -106,27 +110,60 @@ def _leaves(description: Nest) -> Nest:
     return Leaf(*description)
 
 
+def blank(space: Nest) -> Nest:
+    """What stands in for an observation that there is not: zeros, or the nearest that fit."""
+    return map_structure(lambda x: np.asarray(np.clip(0, x.low, x.high), x.dtype), space)
+
+
+def groups_of(env: Any) -> dict[str, list[str]]:
+    return getattr(env, "_agent_groups", {})
+
+
+def group_return(group: str) -> str:
+    return f"AverageReturn_{group}"
+
+
+def _check_masks_of_parts(action: Nest, mask: Nest) -> None:
+    zeros = map_structure(lambda spec: np.zeros(spec.shape), mask)
+    sizes = [(sum(spec.num_categories),) if spec.is_discrete else None for spec in flatten(action)]
+    with contextlib.suppress(AttributeError, LookupError, TypeError):
+        given = [pair for pair in zip(masks_by_part(action, zeros), sizes) if pair[0] is not None]
+        is_all_used = sum(part.size for part, _ in given) == sum(x.size for x in flatten(zeros))
+        if is_all_used and all(part.shape == size for part, size in given):
+            return
+    raise ConfigError(
+        "the observation's 'action_mask' does not fit the action. Make it one array with the "
+        f"choices of all discrete parts end to end, {sum(sum(size or ()) for size in sizes)} in "
+        "all, or a Dict with an array under the key of each part that has a mask. If it is "
+        "something else, rename it.",
+        _ENV_NAME,
+    )
+
+
 @dataclasses.dataclass(frozen=True, eq=False)
 class Interface:
     """What an environment shows and takes. Its fields are plain data, saved with the policy.
 
     To an algorithm, discrete values start at 0, and a continuous action's bounds are -1 and 1.
+
+    Attributes:
+        groups: With several agents, those of each group. `_agents/roster.py` has the spaces.
     """
 
     observation: Nest
-    action: list[Any]
+    action: Nest
     reward_shape: tuple[int, ...]
     info_keys: tuple[str, ...]
     max_episode_steps: int | None
+    groups: dict[str, list[str]] = dataclasses.field(default_factory=dict)
 
     @classmethod
     def of(cls, env: Any, info_keys: tuple[str, ...]) -> Interface:
         has_vector_reward = env.has_wrapper_attr("reward_space")
         reward_shape = env.get_wrapper_attr("reward_space").shape if has_vector_reward else ()
         limit = env.spec and env.spec.max_episode_steps
-        return cls.of_spaces(
-            env.observation_space, env.action_space, reward_shape, info_keys, limit
-        )
+        both = env.observation_space, env.action_space
+        return cls.of_spaces(*both, reward_shape, info_keys, limit, groups_of(env.unwrapped))
 
     @classmethod
     def of_spaces(
@@ -136,18 +173,37 @@ class Interface:
         reward_shape: tuple[int, ...],
         info_keys: tuple[str, ...],
         max_episode_steps: int | None,
+        groups: dict[str, list[str]] | None = None,
     ) -> Interface:
         observation = _describe(observation_space, "observation")
         action = _describe(action_space, "action")
-        interface = cls(observation, action, reward_shape, info_keys, max_episode_steps)
-        interface._check_action_mask()
-        interface._check_players()
+        interface = cls(
+            observation, action, reward_shape, info_keys, max_episode_steps, groups or {}
+        )
+        for each in map(interface.of_group, groups) if groups else [interface]:
+            each._check_action_mask()
+            each._check_players()
         return interface
+
+    def of_group(self, group: str, shows_state: bool = True) -> Interface:
+        """That of one of its agents."""
+        agent = self.groups[group][0]
+        own = self.observation["agents"][agent]
+        if shows_state and "global_state" in self.observation:
+            own = with_global_state(own, self.observation["global_state"])
+        return Interface(own, self.action[agent], (), self.info_keys, self.max_episode_steps)
+
+    @property
+    def group_returns(self) -> list[str]:
+        """What a step's `info` has for each group, and an episode's metrics."""
+        return list(map(group_return, self.groups))
 
     def _check_action_mask(self) -> None:
         mask, action = action_mask(self.observation_spec), self.action_spec
         if mask is None:
             return
+        if not isinstance(action, TensorSpec):
+            return _check_masks_of_parts(action, mask)
         wanted = (sum(action.num_categories),) if action.is_discrete else None
         if getattr(mask, "shape", ()) != wanted:
             need = f"must have shape {wanted}" if wanted else "needs discrete actions"
@@ -177,20 +233,16 @@ class Interface:
         return _leaves(self.observation)
 
     @property
-    def action_space(self) -> Leaf:
-        return Leaf(*self.action)
+    def action_space(self) -> Nest:
+        return _leaves(self.action)
 
     @functools.cached_property
     def observation_spec(self) -> Nest:
         return map_structure(lambda leaf: leaf.spec, self.observation_space)
 
     @functools.cached_property
-    def action_spec(self) -> TensorSpec:
-        leaf = self.action_space
-        if leaf.kind != "Box":
-            return leaf.spec
-        bound = np.where(np.isfinite(leaf.low) & np.isfinite(leaf.high), 1.0, np.inf)
-        return TensorSpec(leaf.low.shape, "float32", -bound, bound)
+    def action_spec(self) -> Nest:
+        return map_structure(lambda leaf: leaf.action_spec, self.action_space)
 
     @property
     def reward_spec(self) -> TensorSpec:
@@ -209,43 +261,9 @@ class Interface:
         )
         return TimeStep(*specs)
 
-    def action_converter(self) -> Callable[[np.ndarray], Any]:
-        """A function from a batch of an algorithm's actions to a sequence of the environment's."""
-        leaf, convert = self.action_space, self.batch_action_converter()
-        if leaf.kind == "Discrete":
-            start = int(leaf.low)
-            return lambda actions: (actions + start).tolist() if start else actions.tolist()
-        if leaf.kind != "Box" or leaf.low.ndim != 1 or leaf.dtype not in ("float32", "float64"):
-            return convert
-        dtype = np.dtype(leaf.dtype)
-        axes = np.stack([*leaf.centre_and_radius, leaf.low, leaf.high], 1).tolist()
-
-        def convert_few(actions: np.ndarray) -> Any:
-            if actions.size > _FEW_NUMBERS:
-                return convert(actions)
-            converted = []
-            for action in actions.tolist():
-                for axis, (centre, radius, low, high) in enumerate(axes):
-                    value = action[axis] * radius + centre
-                    action[axis] = low if value < low else high if value > high else value
-                converted.append(np.array(action, dtype))
-            return converted
-
-        return convert_few
-
-    def batch_action_converter(self) -> Callable[[np.ndarray], np.ndarray]:
-        """A function from a batch of an algorithm's actions to a new array of the environment's."""
-        leaf = self.action_space
-        low, high, dtype = leaf.low, leaf.high, np.dtype(leaf.dtype)
-        if leaf.kind != "Box":
-            if low.any():
-                return lambda actions: (actions + low).astype(dtype)
-            return lambda actions: actions.astype(dtype)
-        centre, radius = leaf.centre_and_radius
-        low, high, is_whole = low.astype(float), high.astype(float), dtype.kind != "f"
-
-        def convert(actions: np.ndarray) -> np.ndarray:
-            scaled = np.minimum(np.maximum(actions * radius + centre, low), high)
-            return (np.rint(scaled) if is_whole else scaled).astype(dtype)
-
-        return convert
+    def masks(self, observation: Nest) -> list[Any]:
+        """The action mask of each leaf of the action, or None."""
+        if not self.groups:
+            return masks_by_part(self.action_spec, action_mask(observation))
+        seen, specs = observation["agents"], self.action_spec
+        return [m for a in sorted(specs) for m in masks_by_part(specs[a], action_mask(seen[a]))]

@@ -13,6 +13,7 @@ import gymnasium
 from alf_like._config import gin_session
 from alf_like.core import _rules
 from alf_like.core.errors import ConfigError, _suggest
+from alf_like.environments._agents.roster import TeamSettings
 from alf_like.environments._factory import (
     CannotRender,
     EnvironmentFactory,
@@ -35,6 +36,7 @@ def tensor_factory(
     arguments: dict[str, Any],
     wrappers: Sequence[Any],
     num_workers: int,
+    team: TeamSettings,
 ) -> Make | None:
     """None where the batch is to be of Gymnasium's environments."""
     settings = {"gym_env_wrappers": wrappers, "num_workers": num_workers}
@@ -50,7 +52,7 @@ def tensor_factory(
             obstacle,
         )
     if own is not None:
-        return functools.partial(_built, own, limit, arguments)
+        return functools.partial(_built, own, limit, arguments, team)
     spec = registered(str(env_name))
     has_twin = spec.entry_point in TWINS and not spec.additional_wrappers
     if backend == "tensor" and not has_twin:
@@ -99,7 +101,9 @@ def _is_tensor_class(kind: object) -> bool:
     return inspect.isclass(kind) and issubclass(kind, TensorEnvironment)
 
 
-def _built(make: Callable[..., Any], limit: int | None, arguments: dict[str, Any]) -> Any:
+def _built(
+    make: Callable[..., Any], limit: int | None, arguments: dict[str, Any], team: TeamSettings
+) -> Any:
     name = name_of(make)
     if arguments.get("render_mode"):
         raise CannotRender(
@@ -123,4 +127,8 @@ def _built(make: Callable[..., Any], limit: int | None, arguments: dict[str, Any
             _ENV_NAME,
         )
     env.max_episode_steps = steps and int(steps)
-    return env
+    if env.possible_agents is None:
+        return env
+    from alf_like.environments._agents.tensor import TensorTeam  # It loads torch.
+
+    return TensorTeam(env, team)

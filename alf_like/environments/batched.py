@@ -37,7 +37,7 @@ class BatchedEnvironment:
     def observation_spec(self) -> Nest:
         return self._interface.observation_spec
 
-    def action_spec(self) -> TensorSpec:
+    def action_spec(self) -> Nest:
         return self._interface.action_spec
 
     def reward_spec(self) -> TensorSpec:
@@ -51,9 +51,13 @@ class BatchedEnvironment:
         return self.current_time_step()
 
     def step(self, action: Any) -> TimeStep:
-        actions, shape = np.asarray(action), (self.batch_size, *self.action_spec().shape)
-        if actions.shape != shape:
-            raise ValueError(f"the actions must have the shape {shape}, not {actions.shape}")
+        def checked(spec: TensorSpec, given: Any) -> np.ndarray:
+            array, shape = np.asarray(given), (self.batch_size, *spec.shape)
+            if array.shape != shape:
+                raise ValueError(f"the actions must have the shape {shape}, not {array.shape}")
+            return array
+
+        actions = map_structure(checked, self.action_spec(), action)
         self._finished.clear()
         self._step(actions)
         return self.current_time_step()
@@ -73,7 +77,7 @@ class BatchedEnvironment:
     def _reset(self, seeds: Sequence[int | None]) -> None:
         raise NotImplementedError
 
-    def _step(self, actions: np.ndarray) -> int:
+    def _step(self, actions: Nest) -> int:
         """Write the next time steps into the table. Returns how many were not fillers."""
         raise NotImplementedError
 

@@ -8,6 +8,8 @@ from alf_like._config import gin_session
 from alf_like.core._configurable import configurable
 from alf_like.core.checks import Count, Positive, Range
 from alf_like.core.errors import ConfigError, _suggest
+from alf_like.environments._agents.pettingzoo import Named
+from alf_like.environments._agents.roster import AgentGroups, TeamSettings
 from alf_like.environments._batches.backends import VECTOR_BACKENDS
 from alf_like.environments._batches.local import LocalEnvironment
 from alf_like.environments._batches.vector import VectorEnvironment
@@ -16,7 +18,7 @@ from alf_like.environments._factory import CannotRender, EnvironmentFactory, nam
 from alf_like.environments._tensor_factory import tensor_factory
 from alf_like.environments.batched import BatchedEnvironment
 
-_BACKENDS = ("gymnasium", "tensor", "auto", *VECTOR_BACKENDS)
+_BACKENDS = ("gymnasium", "tensor", "auto", "pettingzoo", *VECTOR_BACKENDS)
 
 
 @configurable(denylist=["seed", "max_batch_size", "render_mode"])
@@ -30,6 +32,8 @@ def create_environment(
     step_timeout: Positive = 300.0,
     info_keys: Sequence[str] = (),
     backend: str = "gymnasium",
+    agent_groups: AgentGroups = None,
+    global_state: bool = False,
     *,
     seed: int = 0,
     max_batch_size: int | None = None,
@@ -43,7 +47,7 @@ def create_environment(
             `TensorEnvironment` is given as its class, or as `module:Class`.
         num_parallel_environments: The size of the batch.
         env_kwargs: Arguments for the environment's constructor.
-        gym_env_wrappers: Applied in order, each called with the environment.
+        gym_env_wrappers: Applied in order, each called with the environment, also PettingZoo's.
         max_episode_steps: A time limit in place of the registered one; 0 for none.
         num_workers: How many processes share the batch; with 0 it runs in this one.
         step_timeout: The seconds after which a worker counts as hung.
@@ -52,6 +56,10 @@ def create_environment(
             environment and `'envpool'` is EnvPool's; neither takes wrappers or workers.
             `'tensor'` trains on the id's twin in torch, which compiles together with acting.
             `'auto'` does so where there is a twin and no other setting needs Gymnasium.
+            With `'pettingzoo'`, `env_name` is a module that has `parallel_env` or `env`.
+        agent_groups: Which agents share a policy: all (`'shared'`), none (`'separate'`), or those
+            listed under each group's name. Unset, those whose names differ only in a last number.
+        global_state: Whether several agents also get the environment's state, for a critic.
         seed: Seeds all the environments.
         max_batch_size: Limits the batch, for a caller that needs few episodes.
         render_mode: Passed to Gymnasium.
@@ -72,7 +80,10 @@ def create_environment(
         mode = "rgb_array" if has_window else render_mode
         arguments = dict(env_kwargs or {}) | ({"render_mode": mode} if mode else {})
         others = max_episode_steps, arguments, gym_env_wrappers
-        if make_tensors := tensor_factory(env_name, backend, *others, num_workers):
+        team = TeamSettings(agent_groups, global_state)
+        if backend == "pettingzoo" and isinstance(env_name, str):
+            env_name = Named(env_name)
+        if make_tensors := tensor_factory(env_name, backend, *others, num_workers, team):
             from alf_like.environments._batches.tensor import TensorBatch  # It loads torch.
 
             batch = TensorBatch(make_tensors, size, seed, keys)
@@ -80,12 +91,16 @@ def create_environment(
             env, limit = VECTOR_BACKENDS[backend](str(env_name), size, arguments, max_episode_steps)
             batch = VectorEnvironment(env, seed, keys, limit, has_window)
         else:
-            make = EnvironmentFactory(env_name, *others)
+            make = EnvironmentFactory(env_name, *others, team)
             if num_workers := min(num_workers, size):
                 batch = WorkerEnvironment(make, size, seed, keys, num_workers, step_timeout)
             else:
                 batch = LocalEnvironment(make, range(size), seed, keys)
             batch._modules = make.modules
+        if agent_groups is not None and not batch._interface.groups:
+            batch.close()
+            key = "create_environment.agent_groups"
+            raise ConfigError(f"{name_of(env_name)} has no agents to group. Unset {key}.", key)
     batch._name, batch._whole_size = name_of(env_name), num_parallel_environments
     return batch
 

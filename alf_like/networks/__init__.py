@@ -5,14 +5,15 @@ observation is `[B, ...]` or `[T, B, ...]`; the other two matter only to a recur
 The parts to build one from are in `encoder`, `inputs` and `layers`.
 """
 
-from alf_like.networks import _activations  # noqa: F401  (registers gin names)
 from alf_like.networks.actors import ActorDistributionNetwork, ActorNetwork
+from alf_like.networks.attention import AttentionMemory
 from alf_like.networks.classifiers import MLP, ResNet
 from alf_like.networks.critics import CriticNetwork, Ensemble, ValueNetwork
 from alf_like.networks.distributions import (
     Categorical,
     CategoricalReturns,
     Distribution,
+    Joint,
     Normal,
     QuantileReturns,
     SquashedNormal,
@@ -32,6 +33,7 @@ from alf_like.networks.muzero_models import Inference, MlpModel, OutputSizes, Re
 from alf_like.networks.particle_network import ParticleNetwork
 from alf_like.networks.projections import (
     CategoricalProjectionNetwork,
+    JointProjectionNetwork,
     NormalProjectionNetwork,
     clipped_exp,
 )
@@ -46,6 +48,7 @@ __all__ = [
     "MLP",
     "ActorDistributionNetwork",
     "ActorNetwork",
+    "AttentionMemory",
     "BatchRenorm",
     "Categorical",
     "CategoricalProjectionNetwork",
@@ -61,6 +64,8 @@ __all__ = [
     "GraphCriticNetwork",
     "ImplicitQuantileQHead",
     "Inference",
+    "Joint",
+    "JointProjectionNetwork",
     "MlpModel",
     "Network",
     "NoisyLinear",

@@ -15,10 +15,15 @@ from alf_like.networks.encoder import (
     EncodingNetwork,
     FcLayers,
     LayerSize,
+    MemoryCtor,
     NetworkWithEncoder,
 )
 from alf_like.networks.layers import Activation, linear_head
-from alf_like.networks.projections import CategoricalProjectionNetwork, NormalProjectionNetwork
+from alf_like.networks.projections import (
+    CategoricalProjectionNetwork,
+    JointProjectionNetwork,
+    NormalProjectionNetwork,
+)
 
 
 @configurable(denylist=["observation_spec", "action_spec"])
@@ -28,7 +33,7 @@ class ActorDistributionNetwork(NetworkWithEncoder):
     def __init__(
         self,
         observation_spec: Nest,
-        action_spec: TensorSpec,
+        action_spec: Nest,
         fc_layer_params: FcLayers = (64, 64),
         conv_layer_params: ConvLayers = None,
         lstm_hidden_size: LayerSize | None = None,
@@ -37,19 +42,27 @@ class ActorDistributionNetwork(NetworkWithEncoder):
         continuous_projection_net_ctor: Callable[..., nn.Module] = NormalProjectionNetwork,
         gru_hidden_size: LayerSize | None = None,
         encoder_ctor: EncoderCtor = EncodingNetwork,
+        memory_ctor: MemoryCtor = None,
     ) -> None:
         super().__init__(observation_spec, locals())
-        self._is_discrete = action_spec.is_discrete
-        project = (
-            CategoricalProjectionNetwork if self._is_discrete else continuous_projection_net_ctor
-        )
-        self.projection = project(self.encoder.output_size, action_spec)
+        size, has_parts = self.encoder.output_size, not isinstance(action_spec, TensorSpec)
+        self._takes_mask = has_parts or action_spec.is_discrete
+        continuous = continuous_projection_net_ctor
+        self.projection: nn.Module
+        if has_parts:
+            self.projection = JointProjectionNetwork(
+                size, action_spec, continuous_projection_net_ctor
+            )
+        elif action_spec.is_discrete:
+            self.projection = CategoricalProjectionNetwork(size, action_spec)
+        else:
+            self.projection = continuous(size, action_spec)
 
     def forward(
         self, observation: Nest, state: Nest = (), step_type: Tensor | None = None
     ) -> tuple[Distribution, Nest]:
         features, state = self.encoder(observation, state, step_type)
-        if self._is_discrete:
+        if self._takes_mask:
             return self.projection(features, action_mask(observation)), state
         return self.projection(features), state
 
@@ -68,6 +81,7 @@ class ActorNetwork(NetworkWithEncoder):
         activation: Activation = torch.relu,
         gru_hidden_size: LayerSize | None = None,
         encoder_ctor: EncoderCtor = EncodingNetwork,
+        memory_ctor: MemoryCtor = None,
     ) -> None:
         super().__init__(observation_spec, locals())
         self.head = linear_head(self.encoder.output_size, action_spec.numel)

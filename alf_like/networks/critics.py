@@ -16,6 +16,7 @@ from alf_like.networks.encoder import (
     EncodingNetwork,
     FcLayers,
     LayerSize,
+    MemoryCtor,
     Network,
     NetworkWithEncoder,
     build_encoder,
@@ -39,6 +40,7 @@ class ValueNetwork(NetworkWithEncoder):
         orthogonal_init: bool = True,
         gru_hidden_size: LayerSize | None = None,
         encoder_ctor: EncoderCtor = EncodingNetwork,
+        memory_ctor: MemoryCtor = None,
     ) -> None:
         super().__init__(observation_spec, locals())
         self.head = linear_head(self.encoder.output_size, 1, 1.0 if orthogonal_init else None)
@@ -71,6 +73,7 @@ class CriticNetwork(Network):
         gru_hidden_size: LayerSize | None = None,
         encoder_ctor: EncoderCtor = EncodingNetwork,
         num_outputs: int | None = None,
+        memory_ctor: MemoryCtor = None,
     ) -> None:
         super().__init__()
         arguments = locals() | {"fc_layer_params": observation_fc_layer_params}

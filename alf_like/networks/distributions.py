@@ -1,5 +1,6 @@
 """Distributions of actions and of returns, which cost far less than `torch.distributions`."""
 
+import functools
 import math
 from typing import NamedTuple
 
@@ -7,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from alf_like.core.nest import Nest, flatten, map_structure
 from alf_like.ops.masking import select
 
 _HALF_LOG_TWO_PI = 0.5 * math.log(2 * math.pi)
@@ -119,6 +121,38 @@ class SquashedNormal(Normal):
 
     def entropy(self) -> Tensor:
         return Distribution.entropy(self)
+
+
+class Joint(Distribution):
+    """Independent distributions for the parts of a Dict or Tuple action. Draws are nests too."""
+
+    def __init__(self, parts: Nest) -> None:
+        super().__init__(0)
+        self.parts = parts
+
+    def _each(self, method: str, *values: Nest) -> Nest:
+        return map_structure(lambda part, *own: getattr(part, method)(*own), self.parts, *values)
+
+    def _sum(self, method: str, *values: Nest) -> Tensor:
+        return functools.reduce(torch.add, flatten(self._each(method, *values)))
+
+    def draw(self) -> Nest:
+        return self._each("draw")
+
+    def draw_log_prob(self, draw: Nest) -> Tensor:
+        return self._sum("draw_log_prob", draw)
+
+    def mode(self) -> Nest:
+        return self._each("mode")
+
+    def entropy(self) -> Tensor:
+        return self._sum("entropy")
+
+    def to_action(self, draw: Nest) -> Nest:
+        return self._each("to_action", draw)
+
+    def log_prob(self, action: Nest) -> Tensor:
+        return self._sum("log_prob", action)
 
 
 class CategoricalReturns(NamedTuple):

@@ -25,10 +25,12 @@ LayerSize = Annotated[int, Range(1, 1_000_000)]
 FcLayers = Sequence[LayerSize] | None
 ConvLayers = Sequence[Sequence[Count]] | None
 EncoderCtor = Callable[..., nn.Module]
+MemoryCtor = Callable[[int], nn.Module] | None
 
 # What a network hands on to its encoder.
 _SHAPE = ("fc_layer_params", "conv_layer_params", "lstm_hidden_size", "gru_hidden_size")
 _STYLE = ("activation", "orthogonal_init")
+_MEMORIES = ("lstm_hidden_size", "gru_hidden_size", "memory_ctor")
 _TRUNK = "EncodingNetwork.trunk_ctor"
 
 
@@ -48,7 +50,7 @@ class Network(nn.Module):
 
 @configurable(denylist=["input_spec"])
 class EncodingNetwork(Network):
-    """Convolutions for images, then fully connected layers over all leaves, then an LSTM or GRU.
+    """Convolutions for images, then fully connected layers over all leaves, then a memory.
 
     Args:
         input_spec: A nest of specs.
@@ -70,6 +72,8 @@ class EncodingNetwork(Network):
         layers_ctor: Builds a module in place of the fully connected layers, such as `SimbaLayers`,
             from the input's size, `fc_layer_params` and `activation`. It maps `[N, size]` to
             `[N, last width]`.
+        memory_ctor: Builds a `Network` in place of the LSTM, such as `AttentionMemory`, from the
+            size of its input. It has an `output_size`, and forgets at each FIRST step.
 
     Attributes:
         idle_settings: Those of `norm`, `dropout` and `residual` that are set, and reach no layer.
@@ -89,10 +93,12 @@ class EncodingNetwork(Network):
         residual: bool = False,
         trunk_ctor: EncoderCtor | None = None,
         layers_ctor: Callable[..., nn.Module] | None = None,
+        memory_ctor: MemoryCtor = None,
     ) -> None:
         super().__init__()
-        if lstm_hidden_size and gru_hidden_size:
-            raise ConfigError("lstm_hidden_size and gru_hidden_size are both set. Unset one.")
+        given = locals()
+        if len(memories := [name for name in _MEMORIES if given[name]]) > 1:
+            raise ConfigError(f"{memories[0]} and {memories[1]} are both set. Unset one.")
         self.trunk = None
         if trunk_ctor is None:
             inputs = input_modules(flatten(input_spec), conv_layer_params, activation, norm)
@@ -118,7 +124,9 @@ class EncodingNetwork(Network):
         self.idle_settings = () if self.layers else tuple(name for name in asked if asked[name])
         self.lstm = nn.LSTMCell(sizes[-1], lstm_hidden_size) if lstm_hidden_size else None
         self.gru = nn.GRUCell(sizes[-1], gru_hidden_size) if gru_hidden_size else None
-        self.output_size: int = lstm_hidden_size or gru_hidden_size or sizes[-1]
+        self.memory: Any = memory_ctor and _memory(memory_ctor, sizes[-1])
+        size = getattr(self.memory, "output_size", sizes[-1])
+        self.output_size: int = lstm_hidden_size or gru_hidden_size or size
         self._num_state_parts = 2 if lstm_hidden_size else 1 if gru_hidden_size else 0
         self._trunk_remembers = bool(self.trunk and flatten(self.trunk.initial_state(1)))
         self._activation = activation
@@ -127,6 +135,7 @@ class EncodingNetwork(Network):
         cell: Any = self.lstm or self.gru
         shape = (batch_size, self.output_size)
         own = tuple(cell.weight_hh.new_zeros(shape) for _ in range(self._num_state_parts))
+        own = own if self.memory is None else self.memory.initial_state(batch_size)
         if self.trunk is None or not self._trunk_remembers:
             return own
         return self.trunk.initial_state(batch_size), own
@@ -156,6 +165,8 @@ class EncodingNetwork(Network):
             features = features if type(layer) is ResidualLayers else self._activation(features)
         if len(outer) > 1:
             features = features.unflatten(0, outer)
+        if self.memory is not None:
+            return self.memory(features, state, step_type)
         if not self._num_state_parts:
             return features, state
         goes_on = None if step_type is None else (step_type != StepType.FIRST).unsqueeze(-1)
@@ -173,6 +184,16 @@ class EncodingNetwork(Network):
             assert self.lstm is not None
             state = self.lstm(features, state)
         return state[0], state
+
+
+def _memory(ctor: Any, input_size: int) -> nn.Module:
+    memory = None if isinstance(ctor, nn.Module) else ctor(input_size)
+    if not (isinstance(memory, Network) and hasattr(memory, "output_size")):
+        raise ConfigError(
+            "memory_ctor must build an alf_like.networks.Network that has an `output_size`, when "
+            "it is called with its input's size. In gin, write its @Name without parentheses."
+        )
+    return memory
 
 
 def _trunk(input_spec: Nest, ctor: EncoderCtor, conv_layer_params: ConvLayers) -> Trunk:
@@ -206,8 +227,11 @@ def _settings(arguments: Mapping[str, Any]) -> tuple[Any, dict[str, Any]]:
     """An `EncodingNetwork` class, and what a network's `arguments` give it."""
     ctor = arguments.get("encoder_ctor") or EncodingNetwork
     settings = dict.fromkeys(_SHAPE) | {n: arguments[n] for n in _SHAPE + _STYLE if n in arguments}
+    memory = {"memory_ctor": arguments.get("memory_ctor")}
     if not _is_encoding_network(ctor):
-        return EncodingNetwork, settings | {"trunk_ctor": ctor}
+        return EncodingNetwork, settings | memory | {"trunk_ctor": ctor}
+    if memory["memory_ctor"] or "memory_ctor" in inspect.signature(ctor).parameters:
+        settings |= memory  # A user's copy may be older than this parameter.
     return ctor, settings | getattr(ctor, "keywords", {})
 
 
@@ -215,7 +239,7 @@ def build_encoder(input_spec: Nest, arguments: Mapping[str, Any]) -> EncodingNet
     """The encoder of a network, from those of the network's `arguments` that are an encoder's.
 
     A constructor passes its `locals()`. They may have `encoder_ctor`, and the parameters of
-    `EncodingNetwork` from `fc_layer_params` to `gru_hidden_size`.
+    `EncodingNetwork` from `fc_layer_params` to `gru_hidden_size`, and `memory_ctor`.
 
     An `encoder_ctor` that is `EncodingNetwork`, or a partial of it, gets those that it does not set
     itself. Any other builds a `Trunk`, which the fully connected and recurrent layers follow.
@@ -236,7 +260,7 @@ def build_layers(
 ) -> EncodingNetwork:
     """Only fully connected layers, with the activation, norm and so on of the network's encoder."""
     ctor, settings = _settings(arguments)
-    shape = dict.fromkeys((*_SHAPE, "trunk_ctor"))
+    shape = dict.fromkeys((*_SHAPE, "trunk_ctor", *settings.keys() & _MEMORIES))
     shape |= {"fc_layer_params": fc_layer_params, "conv_layer_params": ()}
     return ctor(input_spec, **settings | shape)
 

@@ -7,8 +7,9 @@ import torch
 from torch import Tensor, nn
 
 from alf_like import configurable
-from alf_like.core.specs import TensorSpec
-from alf_like.networks.distributions import Categorical, Normal, SquashedNormal
+from alf_like.core.nest import Nest, flatten, map_structure
+from alf_like.core.specs import TensorSpec, masks_by_part
+from alf_like.networks.distributions import Categorical, Joint, Normal, SquashedNormal
 from alf_like.networks.encoder import Network
 from alf_like.networks.layers import linear_head
 from alf_like.ops.masking import ILLEGAL_SCORE, mask_illegal
@@ -22,7 +23,8 @@ def _for_continuous_actions(target: _T) -> _T:
     """Gives a class or a function its `why_unused`."""
 
     def why_unused(parameter: str, algorithm: Any) -> str | None:
-        return "the actions are discrete" if algorithm.action_spec.is_discrete else None
+        are_discrete = all(spec.is_discrete for spec in flatten(algorithm.action_spec))
+        return "the actions are discrete" if are_discrete else None
 
     target.why_unused = staticmethod(why_unused)  # type: ignore[attr-defined]
     return target
@@ -109,3 +111,27 @@ class NormalProjectionNetwork(Network):
         if len(self._shape) != 1:
             mean, std = (part.reshape(part.shape[:-1] + self._shape) for part in (mean, std))
         return self._family(mean, std, len(self._shape))
+
+
+class JointProjectionNetwork(nn.Module):
+    """A head for each part of a Dict or Tuple action."""
+
+    def __init__(
+        self,
+        input_size: int,
+        action_spec: Nest,
+        continuous: Callable[..., nn.Module] = NormalProjectionNetwork,
+    ) -> None:
+        super().__init__()
+        self._spec = action_spec
+        self.parts = nn.ModuleList(
+            (CategoricalProjectionNetwork if spec.is_discrete else continuous)(input_size, spec)
+            for spec in flatten(action_spec)
+        )
+
+    def forward(self, features: Tensor, action_mask: Nest = None) -> Joint:
+        parts = (
+            head(features) if mask is None else head(features, mask)
+            for head, mask in zip(self.parts, masks_by_part(self._spec, action_mask))
+        )
+        return Joint(map_structure(lambda _: next(parts), self._spec))

@@ -17,6 +17,7 @@ from alf_like.networks.encoder import (
     EncodingNetwork,
     FcLayers,
     LayerSize,
+    MemoryCtor,
     Network,
     NetworkWithEncoder,
 )
@@ -73,6 +74,7 @@ class QNetwork(NetworkWithEncoder):
         head_ctor: Callable[..., Network] | None = None,
         latent_ctor: Callable[..., nn.Module] | None = None,
         encoder_ctor: EncoderCtor = EncodingNetwork,
+        memory_ctor: MemoryCtor = None,
     ) -> None:
         super().__init__(observation_spec, locals())
         self.latent: Any = latent_ctor and latent_ctor(self.encoder.output_size, observation_spec)

@@ -1,5 +1,6 @@
 """Stateless maths. Time is the first axis."""
 
+from alf_like.ops import _activations  # noqa: F401  (registers gin names)
 from alf_like.ops._precision import full_precision
 from alf_like.ops._scan import scan
 from alf_like.ops.distributional import categorical_projection, quantile_huber_loss, two_hot

@@ -14,6 +14,7 @@ from alf_like._runtime.agent import Agent, saved_interface
 from alf_like._storage.checkpoints import CheckpointStore
 from alf_like.core._configurable import configurable
 from alf_like.core.errors import ConfigError, _suggest
+from alf_like.core.nest import flatten
 from alf_like.networks import TargetNetwork
 
 _log = logging.getLogger(__name__)
@@ -51,8 +52,12 @@ def _pairs(target: TargetNetwork) -> list[tuple[Tensor, Tensor]]:
 def _warn_of_other_bounds(ours: Any, theirs: Any, root: Path) -> None:
     """A run without an environment has only the bounds of its data."""
     here, there = (getattr(interface, "action_space", None) for interface in (ours, theirs))
-    if not (here and there and here.kind == there.kind == "Box"):
-        return
+    for pair in zip(flatten(here), flatten(there)):
+        if pair[0].kind == pair[1].kind == "Box":
+            _compare_bounds(root, *pair)
+
+
+def _compare_bounds(root: Path, here: Any, there: Any) -> None:
     new, old = (np.stack([space.low, space.high]) for space in (here, there))
     if new.shape == old.shape and not np.allclose(new, old, rtol=1e-3):
         _log.warning(

@@ -9,6 +9,7 @@ from alf_like._distributed.actors.rollouts import ActorSettings, QueueSettings, 
 from alf_like._runtime.prioritized import PrioritySettings
 from alf_like._runtime.replay_settings import ReplaySettings
 from alf_like._runtime.rollout import RolloutSettings
+from alf_like._runtime.team.algorithm import Team
 from alf_like.algorithms.base import Algorithm
 from alf_like.algorithms.supervised import SupervisedAlgorithm
 from alf_like.core.errors import ConfigError
@@ -148,7 +149,10 @@ class _RLParts(Parts):
         if name == "create_environment" and not self._has_environment:
             return "there is no create_environment.env_name"
         ask = getattr(gin_names.lookup(name).wrapped, "why_unused", None)
-        return ask and ask(parameter, self.agent.algorithm)
+        algorithm = self.agent.algorithm
+        members = algorithm.groups.values() if isinstance(algorithm, Team) else [algorithm]
+        reasons = [ask and ask(parameter, member) for member in members]
+        return reasons[0] if all(reasons) else None
 
 
 def _split_phases(config: TrainerConfig) -> tuple[Sequence[Phase], Phase]:

@@ -1,7 +1,8 @@
 """`alf_like.load_policy`."""
 
+import itertools
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Set
 from typing import Any
 
 import torch
@@ -10,10 +11,12 @@ from alf_like._capture.step import Captured, mode_for_loaded
 from alf_like._config import gin_session
 from alf_like._runtime.actor import Actor
 from alf_like.core import summary
-from alf_like.core._table import Table
+from alf_like.core._table import Table, copy_into
 from alf_like.core.errors import TrainingError
 from alf_like.core.time_step import StepType
+from alf_like.environments._actions import converter
 from alf_like.environments._observations import Observations
+from alf_like.environments._spaces import blank
 from alf_like.workflow._arguments import from_arguments
 from alf_like.workflow._loading import Loaded, loaded_run
 
@@ -35,7 +38,7 @@ class Policy:
         self._observations = Observations(
             agent.interface, self._table.arrays.observation, self._place
         )
-        self._convert_actions = agent.interface.action_converter()
+        self._convert_actions = converter(agent.interface.action_space)
         self._actor = Actor(agent, 1)
         mode = mode_for_loaded(loaded.config.compile is not False)
         self._acting = Captured("the policy", self._decide, agent, None, mode)
@@ -80,7 +83,7 @@ class Policy:
             self._act()
         self._table.arrays.step_type[0] = StepType.MID
         self._num_steps += 1
-        self._table.arrays.prev_action[:] = self._actor.action
+        copy_into(self._table.arrays.prev_action, self._actor.action)
         return self._convert_actions(self._actor.action)[0]
 
     def value(self, observation: Any, reward: Any = 0.0) -> float:
@@ -94,6 +97,59 @@ class Policy:
         if number is None:
             raise NotImplementedError(f"{type(self.algorithm).__name__} has no predict_value")
         return number
+
+
+class _TeamPolicy(Policy):
+    """Takes and gives dictionaries by agent. An agent that is left out has left the episode."""
+
+    def reset(self) -> None:
+        super().reset()
+        self._shown = blank(self._agent.interface.observation_space)
+        self._present: Set[str] = set()
+
+    def _whole(self, observation: Any, reward: Any) -> tuple[Any, Any]:
+        """The observation and the rewards of the whole environment."""
+        names = [*itertools.chain(*self._agent.interface.groups.values())]
+        given = (
+            {str(k): v for k, v in observation.items()} if isinstance(observation, Mapping) else {}
+        )
+        state = {"global_state": given.pop("global_state")} if "global_state" in given else {}
+        if not isinstance(observation, Mapping) or given.keys() - set(names):
+            raise ValueError(f"pass a dictionary of observations by agent. The agents are {names}.")
+        step_types = [
+            StepType.LAST
+            if name not in given
+            else StepType.MID
+            if name in self._present
+            else StepType.FIRST
+            for name in names
+        ]
+        whole = self._shown | state | {"agents": self._shown["agents"] | given}
+        whole |= {"step_types": step_types, "discounts": [name in given for name in names]}
+        if isinstance(reward, Mapping):
+            rewards = {str(agent): value for agent, value in reward.items()}
+            reward = [rewards.get(name, 0.0) for name in names]
+        return whole, reward
+
+    def act(self, observation: Any, reward: Any = 0.0) -> Any:
+        whole, rewards = self._whole(observation, reward)
+        actions = super().act(whole, rewards)
+        self._shown, self._present = whole, set(map(str, observation))
+        return {agent: actions[str(agent)] for agent in observation if str(agent) in actions}
+
+    def value(self, observation: Any, reward: Any = 0.0) -> float:
+        """The sum over these agents."""
+        whole, rewards = self._whole(observation, reward)
+        if "global_state" in whole and "global_state" not in observation:
+            raise ValueError(
+                "this critic sees the global state. Pass `observations | {'global_state': "
+                "env.state()}`, or the observations again there if the environment has no state."
+            )
+        return super().value(whole, rewards)
+
+
+def _policy_of(loaded: Loaded) -> Policy:
+    return (_TeamPolicy if loaded.agent.interface.groups else Policy)(loaded)
 
 
 def load_policy(
@@ -112,4 +168,4 @@ def load_policy(
     """
     given = from_arguments(algorithm, None, None, settings)
     with loaded_run(root_dir, checkpoint, given=given) as loaded:
-        return Policy(loaded)
+        return _policy_of(loaded)

@@ -38,7 +38,7 @@ def is_suitable(environment: BatchedEnvironment) -> TypeGuard[LocalEnvironment]:
         _HAS_USUAL_OBJECTS
         and type(environment) is LocalEnvironment
         and _is_real(interface.observation_space)
-        and (action.kind == "Discrete" or _is_real(action))
+        and (getattr(action, "kind", None) == "Discrete" or _is_real(action))
         and not (interface.info_keys or interface.reward_shape)
     )
 

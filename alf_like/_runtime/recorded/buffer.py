@@ -14,6 +14,7 @@ from alf_like.core.errors import ConfigError
 from alf_like.core.nest import flatten, map_structure
 from alf_like.core.time_step import Experience, TimeStep, Window
 from alf_like.data._demonstrations.episode import check_fits_memory
+from alf_like.data._sliding import stored
 from alf_like.data.replay_buffer import ReplayBuffer
 
 _BYTES_AT_A_TIME = 2**20
@@ -53,7 +54,8 @@ class RecordedBuffer:
         lay_out(recording, agent.interface, rows.time_step, rows.action)
         recording.sources.clear()
         # Nobody knows the state that a policy would have had, so each window starts afresh.
-        for leaf, initial in zip(flatten(rows.state), flatten(agent.algorithm.initial_state(1))):
+        initial_state = stored(agent.algorithm.initial_state(1))
+        for leaf, initial in zip(flatten(rows.state), flatten(initial_state)):
             leaf[:] = initial.numpy(force=True)
         # The last step is LAST, so repeating it makes fillers that complete the last windows.
         table.bytes[count : length + 1] = table.bytes[count - 1]

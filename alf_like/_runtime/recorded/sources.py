@@ -29,7 +29,7 @@ class Recording:
             self.sources = [_read(source, folders) for source in sources]
         self.name = ", ".join(name for name, _ in self.sources)
         self.num_episodes = len(self.episodes())
-        self.num_rows = sum(len(episode.actions) + 1 for episode in self.episodes())
+        self.num_rows = sum(len(episode.rewards) + 1 for episode in self.episodes())
 
     def episodes(self) -> list[Episode]:
         return [episode for _, episodes in self.sources for episode in episodes]

@@ -1,6 +1,7 @@
 """The spaces that a recording implies, for a run that has no environment to ask."""
 
 import logging
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -8,6 +9,7 @@ from gymnasium import spaces
 
 from alf_like._runtime.recorded.sources import Recording
 from alf_like.core.errors import ConfigError
+from alf_like.core.nest import flatten
 from alf_like.core.specs import action_mask
 from alf_like.data._demonstrations.episode import Array, Episode, step_shapes
 from alf_like.data._demonstrations.minari_dataset import MINARI_PREFIX, minari_spaces
@@ -26,12 +28,16 @@ def implied_interface(recording: Recording) -> Interface:
             both = minari_spaces(name)
         else:
             episodes = [each for each in recording.episodes() if _is_like(each, first)]
-            both = _observation_space([e.observations for e in episodes]), _action_space(episodes)
+            both = (
+                _space([each.observations for each in episodes], _observation_space),
+                _space([each.actions for each in episodes], _action_space),
+            )
+            both = both[0], _as_masked(both[1], action_mask(first.observations))
         interface = Interface.of_spaces(*both, first.rewards.shape[1:], (), None)
     _log.info(
         "There is no environment, so nothing is evaluated. Going by the data, the action space "
         "is %s. create_environment.env_name would give the true one.",
-        interface.action_space,
+        ", ".join(map(str, flatten(interface.action_space))),
     )
     return interface
 
@@ -41,13 +47,17 @@ def _is_like(episode: Episode, first: Episode) -> bool:
     return step_shapes(episode) == step_shapes(first)
 
 
-def _observation_space(values: list[Any]) -> spaces.Space[Any]:
+def _space(values: list[Any], of_leaf: Callable[[list[Array]], Any]) -> spaces.Space[Any]:
     first = values[0]
     if isinstance(first, dict):
-        return spaces.Dict({k: _observation_space([each[k] for each in values]) for k in first})
+        return spaces.Dict({k: _space([each[k] for each in values], of_leaf) for k in first})
     if isinstance(first, tuple):
-        return spaces.Tuple(_observation_space(list(parts)) for parts in zip(*values))
-    dtype, shape = np.result_type(*{each.dtype for each in values}), first.shape[1:]
+        return spaces.Tuple(_space(list(parts), of_leaf) for parts in zip(*values))
+    return of_leaf(values)
+
+
+def _observation_space(values: list[Array]) -> spaces.Space[Any]:
+    dtype, shape = np.result_type(*{each.dtype for each in values}), values[0].shape[1:]
     if dtype.kind in "iu" and not shape:
         return _choices(values, "observations")
     if dtype in (np.uint8, np.bool_):
@@ -55,15 +65,19 @@ def _observation_space(values: list[Any]) -> spaces.Space[Any]:
     return spaces.Box(-np.inf, np.inf, shape, np.float32)
 
 
-def _action_space(episodes: list[Episode]) -> spaces.Space[Any]:
-    actions = [episode.actions for episode in episodes]
+def _action_space(actions: list[Array]) -> spaces.Space[Any]:
     if any(each.dtype.kind == "f" for each in actions):
         low, high = (bound.astype(np.float32) for bound in _bounds(actions))
         return spaces.Box(low, high, low.shape)
-    mask = action_mask(episodes[0].observations)
-    if isinstance(mask, Array) and actions[0].ndim == 1:
-        return spaces.Discrete(mask.shape[-1])
     return _choices(actions, "actions")
+
+
+def _as_masked(space: spaces.Space[Any], mask: Any) -> spaces.Space[Any]:
+    """A mask knows of choices that the data never takes."""
+    if isinstance(space, spaces.Dict) and isinstance(mask, dict):
+        return spaces.Dict({key: _as_masked(space[key], mask.get(key)) for key in space})
+    is_masked = isinstance(space, spaces.Discrete) and isinstance(mask, Array)
+    return spaces.Discrete(mask.shape[-1]) if is_masked else space
 
 
 def _bounds(values: list[Array]) -> tuple[Array, Array]:

@@ -1,5 +1,6 @@
 """From recorded episodes to the time steps that collection would have stored for them."""
 
+import dataclasses
 import itertools
 from collections.abc import Sequence
 
@@ -8,15 +9,16 @@ import numpy as np
 from alf_like._runtime.recorded.sources import Recording
 from alf_like.core import _rules
 from alf_like.core.errors import ConfigError
-from alf_like.core.nest import Nest
-from alf_like.core.specs import TensorSpec, action_mask
+from alf_like.core.nest import Nest, flatten
+from alf_like.core.specs import TensorSpec
 from alf_like.core.time_step import StepType, TimeStep
 from alf_like.data._demonstrations.episode import (
     Array,
     Episode,
+    FieldPath,
     field_name,
     fields,
-    observation_leaves,
+    leaves_of,
 )
 from alf_like.environments._spaces import Interface, Leaf
 
@@ -31,12 +33,12 @@ def check_shapes(recording: Recording, interface: Interface) -> None:
             _check_shapes(episodes[0], interface, name)
 
 
-def lay_out(recording: Recording, interface: Interface, steps: TimeStep, actions: Array) -> None:
+def lay_out(recording: Recording, interface: Interface, steps: TimeStep, actions: Nest) -> None:
     """Write all episodes end to end into zeroed arrays `[N, ...]`. A LAST step has no action."""
     arrays: Nest = steps
     arrays.step_type[:], arrays.discount[:], row = StepType.MID, 1, 0
     for name, episodes in recording.sources:
-        firsts = row + np.cumsum([0, *(len(episode.actions) + 1 for episode in episodes)])
+        firsts = row + np.cumsum([0, *(len(episode.rewards) + 1 for episode in episodes)])
         for _, group in itertools.groupby(
             range(len(episodes)), (firsts // _ROWS_AT_A_TIME).__getitem__
         ):
@@ -50,7 +52,8 @@ def lay_out(recording: Recording, interface: Interface, steps: TimeStep, actions
                         place = f"{name}, episode {n}"
                         _write([episodes[n]], firsts[n], place, interface, steps, actions)
         row = firsts[-1]
-    arrays.prev_action[1:] = actions[:-1]
+    for later, taken in zip(flatten(arrays.prev_action), flatten(actions)):
+        later[1:] = taken[:-1]
 
 
 def _write(
@@ -59,37 +62,50 @@ def _write(
     place: str,
     interface: Interface,
     steps: Nest,
-    actions: Array,
+    actions: Nest,
 ) -> None:
-    each = list(map(fields, episodes))
+    each = [_fields(episode, interface) for episode in episodes]
     joined = {path: np.concatenate([one[path] for one in each]) for path in each[0]}
-    taken, rewards = joined.pop(("actions",)), joined.pop(("rewards",))
-    lengths = np.array([len(episode.actions) for episode in episodes])
+    rewards = joined["rewards",]
+    lengths = np.array([len(episode.rewards) for episode in episodes])
     lasts = first + np.cumsum(lengths + 1) - 1
     acting = np.delete(np.arange(first, lasts[-1] + 1), lasts - first)
-    spaces = observation_leaves(interface.observation_space)
-    for path, leaf in observation_leaves(steps.observation).items():
+    spaces = leaves_of("observations", interface.observation_space)
+    for path, leaf in leaves_of("observations", steps.observation).items():
         field = f"{place}: {field_name(path)}"
         leaf[first : lasts[-1] + 1] = _observations(joined[path], spaces[path], field)
     _check_fits(rewards, "float32", f"{place}: 'rewards'")
     steps.reward[acting + 1] = rewards
-    actions[acting] = _actions(taken, interface.action_space, f"{place}: 'actions'")
-    if (mask := action_mask(steps.observation)) is not None:
-        is_legal = _is_legal(actions[acting], mask[acting], interface.action_spec)
-        rule = "The 'action_mask' of that step's observation forbids it."
-        _require(is_legal, taken, f"{place}: 'actions'", rule)
+    parts = leaves_of("actions", interface.action_space).items()
+    for (path, space), leaf, mask in zip(
+        parts, flatten(actions), interface.masks(steps.observation)
+    ):
+        field = f"{place}: {field_name(path)}"
+        leaf[acting] = _actions(joined[path], space, field)
+        if mask is not None:
+            rule = "The 'action_mask' of that step's observation forbids it."
+            _require(_is_legal(leaf[acting], mask[acting], space.spec), joined[path], field, rule)
     steps.step_type[lasts - lengths], steps.step_type[lasts] = StepType.FIRST, StepType.LAST
     steps.discount[lasts] = [not episode.terminated for episode in episodes]
 
 
+def _fields(episode: Episode, interface: Interface) -> dict[FieldPath, Array]:
+    """A list of tuples has become one array, if their parts were alike. It is split again here."""
+    actions, spec = episode.actions, interface.action_spec
+    if isinstance(spec, tuple) and getattr(actions, "shape", ())[1:2] == (len(spec),):
+        return fields(dataclasses.replace(episode, actions=tuple(actions.swapaxes(0, 1))))
+    return fields(episode)
+
+
 def _check_shapes(episode: Episode, interface: Interface, name: str) -> None:
-    found = fields(episode)
+    found = _fields(episode, interface)
     specs: Nest = (interface.observation_spec, interface.action_spec, interface.reward_spec)
     wanted = fields(Episode(specs[0], specs[1], specs[2], terminated=False))
     advice = "Record with the environment and the wrappers of this run."
     if found.keys() != wanted.keys():
+        field = max(found.keys() ^ wanted.keys())[0]
         theirs, ours = (
-            ", ".join(field_name(path) for path in paths if path[0] == "observations")
+            ", ".join(field_name(path) for path in paths if path[0] == field)
             for paths in (found, wanted)
         )
         raise ConfigError(f"{name} has {theirs}, but the environment has {ours}. {advice}")

@@ -1,5 +1,6 @@
 """One demonstrated episode, and the checks that need no environment."""
 
+import contextlib
 import dataclasses
 from collections.abc import Iterable
 from typing import Any
@@ -22,7 +23,8 @@ class Episode:
     Attributes:
         observations: `[T + 1, ...]`, from that of `reset` to the final one: an array, a dictionary
             or tuple of arrays, or the list of what the environment returned.
-        actions: `[T, ...]`, on the environment's own scale and with its own numbering.
+        actions: `[T, ...]`, on the environment's own scale and with its own numbering. For a
+            Dict or Tuple space, the list of what `step` was given, or an array for each part.
         rewards: `[T]`, or `[T, ...]` where a reward is a vector.
         terminated: True for a true ending, False for a time limit.
     """
@@ -33,16 +35,20 @@ class Episode:
     terminated: bool
 
 
-def observation_leaves(observations: Nest) -> dict[FieldPath, Any]:
+class ArrayEpisode(Episode):
+    """One that a reader has made. A tuple of its actions has parts, and is no sequence of steps."""
+
+
+def leaves_of(field: str, nest: Nest) -> dict[FieldPath, Any]:
     """The leaves by their paths, such as `('observations', 'goal')`."""
-    paths, leaves, _ = optree.tree_flatten_with_path(observations)
-    return {("observations", *map(str, path)): leaf for path, leaf in zip(paths, leaves)}
+    paths, leaves, _ = optree.tree_flatten_with_path(nest)
+    return {(field, *map(str, path)): leaf for path, leaf in zip(paths, leaves)}
 
 
 def fields(episode: Episode) -> dict[FieldPath, Array]:
     """The arrays of a checked episode, by their paths."""
-    others = {("actions",): episode.actions, ("rewards",): episode.rewards}
-    return observation_leaves(episode.observations) | others
+    others = leaves_of("actions", episode.actions) | {("rewards",): episode.rewards}
+    return leaves_of("observations", episode.observations) | others
 
 
 def field_name(path: FieldPath) -> str:
@@ -86,25 +92,22 @@ def _checked(episode: Episode, place: str) -> Episode:
         raise ConfigError(
             f"{place}: expected an alf_like.data.Episode, not {type(episode).__name__}."
         )
-    actions = _numbers(episode.actions, place, ("actions",))
+    actions = _arrays(_actions_of(episode), place, "actions")
     rewards = _numbers(episode.rewards, place, ("rewards",))
-    if not len(actions):
-        raise ConfigError(f"{place}: 'actions' is empty. An episode has at least one step.")
-    if len(rewards) != len(actions):
-        raise ConfigError(
-            f"{place}: 'rewards' has {len(rewards)} entries and 'actions' has {len(actions)}. "
-            "Give one reward for each action."
-        )
-    observations = optree.tree_map_with_path(
-        lambda path, leaf: _numbers(leaf, place, ("observations", *map(str, path))),
-        _steps_innermost(episode.observations, place),
-        is_leaf=lambda node: not (isinstance(node, dict | tuple) and node),
-    )
-    for path, leaf in observation_leaves(observations).items():
-        if len(leaf) != len(actions) + 1:
+    for path, leaf in leaves_of("actions", actions).items():
+        if not len(leaf):
+            raise ConfigError(f"{place}: 'actions' is empty. An episode has at least one step.")
+        if len(rewards) != len(leaf):
             raise ConfigError(
-                f"{place}: {field_name(path)} has {len(leaf)} entries, and {len(actions)} actions "
-                f"need {len(actions) + 1}: the observation of reset, then one after each action."
+                f"{place}: 'rewards' has {len(rewards)} entries and {field_name(path)} has "
+                f"{len(leaf)}. Give one reward for each action."
+            )
+    observations = _arrays(episode.observations, place, "observations")
+    for path, leaf in leaves_of("observations", observations).items():
+        if len(leaf) != len(rewards) + 1:
+            raise ConfigError(
+                f"{place}: {field_name(path)} has {len(leaf)} entries, and {len(rewards)} actions "
+                f"need {len(rewards) + 1}: the observation of reset, then one after each action."
             )
     terminated = np.asarray(episode.terminated)
     if terminated.shape or terminated.item() not in (0, 1):
@@ -113,21 +116,40 @@ def _checked(episode: Episode, place: str) -> Episode:
             f"{place}: 'terminated' is {found}. Give one value for the episode: True for a true "
             "ending, False for a time limit."
         )
-    return Episode(observations, actions, rewards, bool(terminated))
+    return ArrayEpisode(observations, actions, rewards, bool(terminated))
 
 
-def _steps_innermost(observations: Nest, place: str) -> Nest:
+def _actions_of(episode: Episode) -> Nest:
+    """Tuples that make an array with a row for each step are that array."""
+    if isinstance(episode.actions, list | tuple) and not isinstance(episode, ArrayEpisode):
+        with contextlib.suppress(ValueError, TypeError, RuntimeError):
+            array = np.asarray(episode.actions)
+            has_steps = isinstance(episode.actions, list) or array.ndim == 1
+            if array.dtype != object and (has_steps or len(array) == len(episode.rewards)):
+                return array
+    return episode.actions
+
+
+def _arrays(given: Nest, place: str, field: str) -> Nest:
+    return optree.tree_map_with_path(
+        lambda path, leaf: _numbers(leaf, place, (field, *map(str, path))),
+        _steps_innermost(given, place, field),
+        is_leaf=lambda node: not (isinstance(node, dict | tuple) and node),
+    )
+
+
+def _steps_innermost(given: Nest, place: str, field: str) -> Nest:
     """Turns a list of dictionaries or tuples into a dictionary or tuple of lists."""
-    first = observations[0] if isinstance(observations, list) and observations else None
+    first = given[0] if isinstance(given, list) and given else None
     if not isinstance(first, dict | tuple):
-        return observations
+        return given
     try:
         return optree.tree_map(
-            lambda *steps: list(steps), *observations, is_leaf=lambda node: isinstance(node, list)
+            lambda *steps: list(steps), *given, is_leaf=lambda node: isinstance(node, list)
         )
     except ValueError:
         raise ConfigError(
-            f"{place}: the steps of 'observations' differ in their keys. Give the same in each."
+            f"{place}: the steps of '{field}' differ in their keys. Give the same in each."
         ) from None
 
 

@@ -1,6 +1,7 @@
 """The `.npz` file of demonstrations, as docs/reference/formats.md describes it."""
 
 import contextlib
+import itertools
 import math
 import mmap
 import operator
@@ -17,9 +18,10 @@ from numpy.lib import format as npy
 
 from alf_like.core.errors import ConfigError, _suggest
 from alf_like.core.nest import Nest, map_structure
-from alf_like.data._demonstrations.episode import Array, Episode, check_fits_memory
+from alf_like.data._demonstrations.episode import Array, ArrayEpisode, Episode, check_fits_memory
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # Only a file with Dict or Tuple actions needs it. Any other has version 1.
+_NESTED = ("observations", "actions")
 _FIELDS = ("format_version", "episode_lengths", "terminated", "observations", "actions", "rewards")
 _SEE_DOCS = "docs/reference/formats.md describes the format."
 _ZIP_ENTRY, _ZIP_HEADER_BYTES = b"PK\x03\x04", 30
@@ -28,15 +30,14 @@ _ZIP_ENTRY, _ZIP_HEADER_BYTES = b"PK\x03\x04", 30
 def write_episodes(file: IO[bytes], episodes: Sequence[Episode]) -> None:
     """Write checked episodes. `numpy.savez` would need a second copy of them all, joined."""
     columns: dict[str, list[Array]] = {}
-    for episode in episodes:
-        for accessor, leaf in zip(*optree.tree_flatten_with_accessor(episode.observations)[:2]):
-            name = "/".join(["observations", *map(_name_part, accessor)])
+    for field, episode in itertools.product(_NESTED, episodes):
+        for accessor, leaf in zip(*optree.tree_flatten_with_accessor(getattr(episode, field))[:2]):
+            name = "/".join([field, *map(_name_part, accessor)])
             columns.setdefault(name, []).append(leaf)
     # Damage to a zip's directory can hide its last entries, so those are ones that will be missed.
     columns |= {
-        "actions": [episode.actions for episode in episodes],
         "rewards": [episode.rewards for episode in episodes],
-        "episode_lengths": [np.array([len(episode.actions) for episode in episodes])],
+        "episode_lengths": [np.array([len(episode.rewards) for episode in episodes])],
         "terminated": [np.array([episode.terminated for episode in episodes])],
     }
     with zipfile.ZipFile(file, "w", zipfile.ZIP_DEFLATED, compresslevel=1) as archive:
@@ -48,7 +49,7 @@ def write_episodes(file: IO[bytes], episodes: Sequence[Episode]) -> None:
                 npy.write_array_header_1_0(member, header)
                 member.writelines(part.astype(dtype, copy=False).tobytes() for part in parts)
         with archive.open("format_version.npy", "w") as member:
-            npy.write_array(member, np.array(FORMAT_VERSION))
+            npy.write_array(member, np.array(1 if "actions" in columns else FORMAT_VERSION))
 
 
 def _name_part(entry: optree.PyTreeEntry) -> str:
@@ -68,20 +69,25 @@ def read_episodes(path: Path) -> list[Episode]:
             "terminated": (count, "one for each episode"),
             "actions": (num_steps, "one for each step"),
             "rewards": (num_steps, "one for each step"),
-        }.get(name, (num_steps + count, "one for each step, and the final one of each episode"))
+        }.get(
+            name.partition("/")[0],
+            (num_steps + count, "one for each step, and the final one of each episode"),
+        )
         if array.shape[:1] != (wanted,):
             raise ConfigError(
                 f"{path}: {name!r} has the shape {array.shape}, but 'episode_lengths' (episodes: "
                 f"{count}, steps: {num_steps}) calls for {wanted} rows: {rule}."
             )
-    terminated, actions, rewards = (arrays.pop(n) for n in ("terminated", "actions", "rewards"))
-    observations = _nested(arrays, "observations", path)
-    episodes, start = [], 0
+    terminated, rewards = arrays["terminated"], arrays["rewards"]
+    observations, actions = (_nested(arrays, field, path) for field in _NESTED)
+    episodes: list[Episode] = []
+    start = 0
     for index, length in enumerate(lengths):
         steps = slice(start, start + length)
         rows = operator.itemgetter(slice(start + index, steps.stop + index + 1))
         seen = map_structure(rows, observations)
-        episodes.append(Episode(seen, actions[steps], rewards[steps], terminated[index]))
+        taken = map_structure(operator.itemgetter(steps), actions)
+        episodes.append(ArrayEpisode(seen, taken, rewards[steps], terminated[index]))
         start = steps.stop
     return episodes
 
@@ -149,7 +155,7 @@ def _read_arrays(path: Path) -> dict[str, Array]:
                 pass
         if "format_version" in members:
             _check_version(read(["format_version"])["format_version"], path)
-        names = [n for n in members if n in _FIELDS or n.startswith("observations/")]
+        names = [n for n in members if n in _FIELDS or n.partition("/")[0] in _NESTED]
         for field in _FIELDS:
             if not any(name.partition("/")[0] == field for name in names):
                 near = [n for n in members if n not in names and _suggest(n, [field])]
@@ -166,8 +172,8 @@ def _check_version(array: Array, path: Path) -> None:
             f"{path}: 'format_version' is {version}, and this alf_like reads up to "
             f"{FORMAT_VERSION}. Upgrade alf_like."
         )
-    if version != FORMAT_VERSION:
-        raise ConfigError(f"{path}: 'format_version' must be the number {FORMAT_VERSION}.")
+    if version not in (1, FORMAT_VERSION):
+        raise ConfigError(f"{path}: 'format_version' must be the number 1 or {FORMAT_VERSION}.")
 
 
 def _declared_bytes(member: IO[bytes], field: str) -> int:

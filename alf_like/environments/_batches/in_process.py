@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 
 from alf_like.core.errors import TrainingError
+from alf_like.core.nest import flatten
 from alf_like.core.time_step import StepType
 from alf_like.environments._observations import Observations
 from alf_like.environments._spaces import Interface
@@ -18,9 +19,10 @@ class InProcessEnvironment(BatchedEnvironment):
 
     def __init__(self, interface: Interface, ids: range, batch: str | None = None) -> None:
         super().__init__(interface, len(ids))
-        self._ids = ids
+        self._ids, self._group_returns = ids, interface.group_returns
         self._arrays = self._table.arrays
         self._arrays.env_id[:] = ids
+        self._zero_at_first = flatten((self._arrays.reward, self._arrays.prev_action))
         # Memoryviews are fastest one row at a time. A batch that steps all at once keeps arrays.
         totals = (np.zeros(len(ids), dtype) for dtype in (bool, float, np.int64))
         kept: list[Any] = [array if batch else array.data for array in totals]
@@ -33,6 +35,8 @@ class InProcessEnvironment(BatchedEnvironment):
         extras = self._extras[row] if self._lengths[row] else {}  # A reset adds nothing to them.
         if "is_success" in info:
             extras["SuccessRate"] = float(bool(info["is_success"]))
+        for name in self._group_returns:
+            extras[name] = info.get(name, 0.0)
         for key, array in self._arrays.env_info.items():
             try:
                 array[row] = value = float(info.get(key, 0))
@@ -49,7 +53,8 @@ class InProcessEnvironment(BatchedEnvironment):
         self._has_ended[row], self._returns[row], self._lengths[row] = False, 0.0, 0
         self._extras[row] = {}
         self._arrays.step_type[row], self._arrays.discount[row] = StepType.FIRST, 1
-        self._arrays.reward[row] = self._arrays.prev_action[row] = 0
+        for array in self._zero_at_first:
+            array[row] = 0
 
     def _end_episode(self, row: int, terminated: Any) -> None:
         self._cut_off(row)

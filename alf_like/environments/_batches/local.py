@@ -7,10 +7,11 @@ from typing import Any
 import numpy as np
 
 from alf_like.core._streams import derive_seed
-from alf_like.core._table import Table, as_array
+from alf_like.core._table import Table, as_array, copy_into
 from alf_like.core.errors import ConfigError, TrainingError, _suggest
-from alf_like.core.nest import flatten
+from alf_like.core.nest import Nest, flatten
 from alf_like.core.time_step import StepType
+from alf_like.environments._actions import converter
 from alf_like.environments._api import name_wrong_api
 from alf_like.environments._batches.in_process import LARGEST_REWARD, InProcessEnvironment
 from alf_like.environments._observations import Observations
@@ -39,7 +40,7 @@ class LocalEnvironment(InProcessEnvironment):
                 self._resumables.append(Resumable(env, derive_seed(seed, "environment", env_id)))
             super().__init__(Interface.of(self._resumables[0].env, info_keys), ids)
             self.steps = [resumable.step for resumable in self._resumables]
-            self._convert_actions = self._interface.action_converter()
+            self._convert_actions = converter(self._interface.action_space)
             self._has_vector_reward = bool(self._interface.reward_shape)
             # A memoryview stores one number in half the time that an array takes.
             rewards = self._arrays.reward
@@ -58,8 +59,8 @@ class LocalEnvironment(InProcessEnvironment):
         self._write_observation(row, observation)
         self._note_info(row, info or {})
 
-    def _step(self, actions: np.ndarray) -> int:
-        self._arrays.prev_action[...] = actions
+    def _step(self, actions: Nest) -> int:
+        copy_into(self._arrays.prev_action, actions)
         num_steps = 0
         for row, action in enumerate(self._convert_actions(actions)):
             if self._has_ended[row]:

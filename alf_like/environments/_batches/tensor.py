@@ -12,11 +12,12 @@ from alf_like.core._streams import Stream, derive_seed
 from alf_like.core.errors import ConfigError, TrainingError, _suggest
 from alf_like.core.nest import Nest, flatten, map_structure
 from alf_like.core.time_step import StepType
+from alf_like.environments._agents.tensor import TensorTeam
 from alf_like.environments._batches.in_process import LARGEST_REWARD, InProcessEnvironment
 from alf_like.environments._batches.tensor_values import TensorValues
 from alf_like.environments._saving.attributes import copy_layers
 from alf_like.environments._saving.resumable import restore_saved, why_lost
-from alf_like.environments._spaces import Interface
+from alf_like.environments._spaces import Interface, groups_of
 from alf_like.environments._twins import Twin
 from alf_like.environments.batched import _Episode
 from alf_like.environments.tensor import TensorEnvironment
@@ -47,12 +48,14 @@ class TensorBatch(InProcessEnvironment):
             self._env = env = make()
         shape = () if env.reward_space is None else env.reward_space.shape or ()
         spaces = env.observation_space, env.action_space
-        interface = Interface.of_spaces(*spaces, shape, info_keys, env.max_episode_steps)
-        super().__init__(interface, range(size), type(env).__name__)
-        self._values = TensorValues(interface, size, type(env).__name__)
+        limit, name = env.max_episode_steps, type(self._own).__name__
+        interface = Interface.of_spaces(*spaces, shape, info_keys, limit, groups_of(env))
+        super().__init__(interface, range(size), name)
+        self._values = TensorValues(interface, size, name)
         self._now = self._table.tensors
         self._totals = list(map(torch.from_numpy, (self._has_ended, self._returns, self._lengths)))
         names = ["SuccessRate", *(name for key in info_keys for name in (key, f"{key}_sum"))]
+        names += interface.group_returns
         self._reported = {
             name: torch.full((size,), _UNREPORTED, dtype=torch.float64) for name in names
         }
@@ -64,8 +67,13 @@ class TensorBatch(InProcessEnvironment):
         self.prepare(1, torch.device("cpu"))
         self._reset([None] * size)
 
+    @property
+    def _own(self) -> Any:
+        """The user's, which holds all attributes."""
+        return self._env.inner if isinstance(self._env, TensorTeam) else self._env
+
     def _single(self) -> Any:
-        return self._env
+        return self._own
 
     def prepare(self, most_steps: int, device: torch.device) -> None:
         """For up to `most_steps` calls of `advance` in a row, with the state on `device`."""
@@ -115,17 +123,17 @@ class TensorBatch(InProcessEnvironment):
         self._check_observations()
 
     @torch.no_grad()
-    def advance(self, action: Tensor) -> None:
+    def advance(self, action: Nest) -> None:
         """Write the next time steps into the table. An episode that has ended starts anew."""
         values, is_new = self._values, self._totals[0].clone()
-        attributes = dict(vars(self._env))
+        attributes = dict(vars(self._own))
         fresh, restarts = self._fresh(self.batch_size), is_new.to(self._device)
-        values.check_reset_keeps_nothing(attributes, vars(self._env))
+        values.check_reset_keeps_nothing(attributes, vars(self._own))
 
         def unless_new(state: Nest) -> Nest:
             return map_structure(lambda a, b: _where_rows(restarts, a, b), fresh, state)
 
-        given = values.action(action).to(self._device)
+        given = map_structure(lambda part: part.to(self._device), values.action(action))
         with self._on_device():
             # So it never steps a state that has ended. What such rows give is dropped.
             stepped = self._env.step(unless_new(self._state), given)
@@ -141,13 +149,16 @@ class TensorBatch(InProcessEnvironment):
         is_finite = (reward.abs() < LARGEST_REWARD).all()
         self.is_sound.copy_(is_finite if fits is None else is_finite & fits)
         self._now.reward.copy_(reward)
-        self._now.prev_action.copy_(_where_rows(is_new, action.new_zeros(()), action))
+        for slot, part in zip(flatten(self._now.prev_action), flatten(action)):
+            slot.copy_(_where_rows(is_new, part.new_zeros(()), part))
         self._note_infos(is_new, info)
         self._count(is_new, reward, terminated & ~is_new)
 
     def _note_infos(self, is_new: Tensor, info: dict[str, Tensor]) -> None:
         if "is_success" in info:
             self._reported["SuccessRate"].copy_(info["is_success"] != 0)
+        for name in self._group_returns:
+            self._reported[name].copy_(info[name])
         for key in (key for key in self._interface.info_keys if key in info):
             value, total = torch.where(is_new, 0, info[key]), self._reported[f"{key}_sum"]
             self._now.env_info[key].copy_(value)
@@ -191,13 +202,14 @@ class TensorBatch(InProcessEnvironment):
         self._check_observations()
         self._observe_in_python()  # The table's types may not have held the value.
         raise TrainingError(
-            f"{type(self._env).__name__}.observe gave a value that is no whole number within its "
+            f"{type(self._own).__name__}.observe gave a value that is no whole number within its "
             "observation_space. Correct the value, or declare a space that holds it."
         )
 
-    def _step(self, actions: np.ndarray) -> int:
+    def _step(self, actions: Nest) -> int:
+        like = self._now.prev_action
         with self._stream:
-            self.advance(torch.tensor(actions, dtype=self._now.prev_action.dtype))
+            self.advance(map_structure(lambda x, y: torch.tensor(y, dtype=x.dtype), like, actions))
         return self.settle()
 
     @property
@@ -211,7 +223,7 @@ class TensorBatch(InProcessEnvironment):
     def _save(self) -> list[dict[str, Any]]:
         opaque: list[str] = []
         tensors = [leaf.clone() for leaf in flatten((self._state, self._reported))]
-        whole = {"layers": copy_layers(self._env, opaque), "opaque": opaque, "tensors": tensors}
+        whole = {"layers": copy_layers(self._own, opaque), "opaque": opaque, "tensors": tensors}
         states = [self._save_row(row) for row in self._ids]
         states[0]["tensor"] = whole | {"stream": self._stream.state_dict()}
         return states
@@ -221,7 +233,7 @@ class TensorBatch(InProcessEnvironment):
             self._restore_row(row, state)
         whole = states[0].get("tensor", {"problem": "they were saved by another backend"})
         try:
-            restore_saved(self._env, whole)
+            restore_saved(self._own, whole)
             own = flatten((self._state, self._reported))
             if [leaf.shape for leaf in own] != [leaf.shape for leaf in whole["tensors"]]:
                 raise ValueError("the state has other shapes now")
@@ -236,18 +248,18 @@ class TensorBatch(InProcessEnvironment):
     def _set_attributes(self, values: Mapping[str, float]) -> None:
         """Each becomes a tensor, so that compiled code follows it."""
         for name, value in values.items():
-            if not hasattr(self._env, name):
+            if not hasattr(self._own, name):
                 raise ConfigError(
                     f"TrainerConfig.env_attributes has '{name}', which is no attribute of the "
                     "environment."
-                    + (_suggest(name, dir(self._env)) or " Set it in the constructor."),
+                    + (_suggest(name, dir(self._own)) or " Set it in the constructor."),
                     "TrainerConfig.env_attributes",
                 )
-            old = getattr(self._env, name)
-            if isinstance(old, Tensor) and old.is_floating_point() and name in vars(self._env):
+            old = getattr(self._own, name)
+            if isinstance(old, Tensor) and old.is_floating_point() and name in vars(self._own):
                 old.fill_(value)
             else:
-                setattr(self._env, name, torch.tensor(value, device=self._device))
+                setattr(self._own, name, torch.tensor(value, device=self._device))
 
     def _render_modes(self) -> list[str]:
         """A twin is shown by its original."""

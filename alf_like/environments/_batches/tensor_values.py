@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from alf_like.core.errors import TrainingError
-from alf_like.core.nest import Nest, flatten, flatten_with_names
+from alf_like.core.nest import Nest, flatten, flatten_with_names, map_structure
 from alf_like.environments._spaces import Interface, Leaf
 
 
@@ -43,25 +43,33 @@ class _Part:
         return ((number >= self._low) & (number <= self._high) & (number == number.floor())).all()
 
 
-class TensorValues:
-    def __init__(self, interface: Interface, size: int, name: str) -> None:
-        self._size, self._name, self._reward_shape = size, name, interface.reward_shape
-        self._info_keys = ("is_success", *interface.info_keys)
-        paths, leaves, _ = optree.tree_flatten_with_path(interface.observation_space)
-        self._parts = list(map(_Part, paths, leaves))
-        leaf = interface.action_space
+class _Scale:
+    """Takes a leaf of an action from the algorithm's scale to the space's, as a new tensor."""
+
+    def __init__(self, leaf: Leaf) -> None:
         self._is_box, self._dtype = leaf.kind == "Box", getattr(torch, leaf.dtype)
         bounds = (*leaf.centre_and_radius, leaf.low, leaf.high) if self._is_box else (leaf.low,)
         wide = torch.promote_types(self._dtype, torch.float32) if self._is_box else torch.int64
         self._bounds = [torch.tensor(np.asarray(bound), dtype=wide) for bound in bounds]
 
-    def action(self, action: Tensor) -> Tensor:
-        """From the algorithm's scale to the space's. It is a new tensor."""
+    def __call__(self, action: Tensor) -> Tensor:
         if not self._is_box:
             return action + self._bounds[0]
         centre, radius, low, high = self._bounds
         scaled = torch.minimum(torch.maximum(action * radius + centre, low), high)
         return (scaled if self._dtype.is_floating_point else scaled.round()).to(self._dtype)
+
+
+class TensorValues:
+    def __init__(self, interface: Interface, size: int, name: str) -> None:
+        self._size, self._name, self._reward_shape = size, name, interface.reward_shape
+        self._info_keys = ("is_success", *interface.info_keys, *interface.group_returns)
+        paths, leaves, _ = optree.tree_flatten_with_path(interface.observation_space)
+        self._parts = list(map(_Part, paths, leaves))
+        self._scales = map_structure(_Scale, interface.action_space)
+
+    def action(self, action: Nest) -> Nest:
+        return map_structure(_Scale.__call__, self._scales, action)
 
     def first_state(self, state: Nest, size: int) -> Nest:
         leaves = flatten(state)

@@ -8,10 +8,11 @@ import gymnasium
 import numpy as np
 
 from alf_like.core._streams import derive_seed
-from alf_like.core._table import as_array, is_tensor
+from alf_like.core._table import as_array, copy_into, is_tensor
 from alf_like.core.errors import TrainingError
-from alf_like.core.nest import flatten
+from alf_like.core.nest import Nest, flatten, map_structure
 from alf_like.core.time_step import StepType
+from alf_like.environments._actions import batch_converter
 from alf_like.environments._api import checked_reset, name_wrong_api
 from alf_like.environments._batches.envpool import Pool
 from alf_like.environments._batches.in_process import LARGEST_REWARD, InProcessEnvironment
@@ -49,7 +50,7 @@ class VectorEnvironment(InProcessEnvironment):
             interface = Interface.of_spaces(*spaces, (), info_keys, max_episode_steps)
             size = env.num_envs
             super().__init__(interface, range(size), "the vector environment")
-            self._convert_actions = interface.batch_action_converter()
+            self._convert_actions = batch_converter(interface.action_space)
             self._takes_tensors = bool(env.metadata.get("torch"))
             self._window = _window(self, env.metadata) if has_window else None
             for name in ("action", "observation", "single_action", "single_observation"):
@@ -77,7 +78,7 @@ class VectorEnvironment(InProcessEnvironment):
         if self._window is not None:
             self._window.reset()
 
-    def _step(self, actions: np.ndarray) -> int:
+    def _step(self, actions: Nest) -> int:
         if self._is_lost:
             self._reset([None] * self.batch_size)
             return 0
@@ -86,7 +87,7 @@ class VectorEnvironment(InProcessEnvironment):
         if self._takes_tensors:
             import torch
 
-            given = torch.as_tensor(given, device=self._device)
+            given = map_structure(lambda part: torch.as_tensor(part, device=self._device), given)
         try:
             observations, rewards, terminated, truncated, info = self._env.step(given)
         except Exception as error:
@@ -100,7 +101,7 @@ class VectorEnvironment(InProcessEnvironment):
         rewards = self._checked_rewards(rewards)
         self._returns += rewards
         arrays.reward[...] = rewards
-        arrays.prev_action[...] = actions
+        copy_into(arrays.prev_action, actions)
         arrays.step_type[...] = StepType.MID
         arrays.discount[...] = 1
         fillers = self._has_ended.nonzero()[0].tolist()

@@ -16,6 +16,7 @@ from alf_like._process.child import connect, report
 from alf_like._process.lifetime import batch_scheduling
 from alf_like.core._plain import decode, encode
 from alf_like.core._streams import GlobalStreams, derive_seed
+from alf_like.core.nest import map_structure
 from alf_like.environments._batches.local import LocalEnvironment
 from alf_like.environments._batches.workers import SharedRows
 
@@ -43,7 +44,8 @@ class _Batch(LocalEnvironment):
 
 
 def _serve(channel: Channel, batch: _Batch, shared: SharedRows, rows: slice) -> None:
-    actions, time_steps = shared.actions[rows], shared.time_steps.bytes[rows]
+    actions = map_structure(lambda array: array[rows], shared.actions)
+    time_steps = shared.time_steps.bytes[rows]
     finished, num_steps, answer = batch._finished, 0, None
     while True:
         time_steps[...] = batch._table.bytes

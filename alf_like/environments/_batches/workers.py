@@ -1,5 +1,6 @@
 """A batch of environments that are spread over worker processes."""
 
+import itertools
 import mmap
 import os
 import pickle
@@ -8,14 +9,16 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
+import optree
 
 from alf_like._config import gin_session
 from alf_like._process.channel import anonymous_file
 from alf_like._process.child import Child, shut_down
 from alf_like._process.lifetime import START_SECONDS
 from alf_like._process.pickling import Pickled, is_for_environments
-from alf_like.core._table import Table, row_bytes
+from alf_like.core._table import Table, copy_into, row_bytes
 from alf_like.core.errors import ConfigError
+from alf_like.core.nest import Nest
 from alf_like.environments._factory import EnvironmentFactory
 from alf_like.environments._spaces import Interface
 from alf_like.environments.batched import BatchedEnvironment
@@ -29,16 +32,22 @@ class SharedRows:
     def __init__(
         self, file: int, interface: Interface, batch_size: int, is_new: bool = False
     ) -> None:
-        action = interface.action_spec
+        specs, structure = optree.tree_flatten(interface.action_spec)
         start = batch_size * row_bytes(interface.time_step_spec)
         # Eight bytes hold any action that a caller gives without rounding it.
-        dtype = np.dtype(np.int64 if action.is_discrete else np.float64)
-        size = start + batch_size * action.numel * dtype.itemsize
+        *starts, size = itertools.accumulate(
+            (8 * batch_size * s.numel for s in specs), initial=start
+        )
         if is_new:
             os.ftruncate(file, size)
         memory = mmap.mmap(file, size)
         self.time_steps = Table(interface.time_step_spec, (batch_size,), memory)
-        self.actions = np.ndarray((batch_size, *action.shape), dtype, memory, start)
+        self.actions: Nest = structure.unflatten(
+            np.ndarray(
+                (batch_size, *spec.shape), "i8" if spec.is_discrete else "f8", memory, offset
+            )
+            for spec, offset in zip(specs, starts)
+        )
 
 
 class _Worker(Child):
@@ -102,8 +111,8 @@ class WorkerEnvironment(BatchedEnvironment):
     def _reset(self, seeds: Sequence[int | None]) -> None:
         self._call([("_reset", seeds[worker.rows]) for worker in self._workers])
 
-    def _step(self, actions: np.ndarray) -> int:
-        self._actions[...] = actions
+    def _step(self, actions: Nest) -> int:
+        copy_into(self._actions, actions)
         for worker in self._workers:
             worker.send(0)
         deadline, total = time.monotonic() + self._timeout, 0

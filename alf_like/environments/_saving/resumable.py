@@ -2,12 +2,14 @@
 
 import contextlib
 import copy
+import operator
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from alf_like.core._plain import decode, encode
 from alf_like.core._streams import derive_seed
+from alf_like.core.nest import map_structure
 from alf_like.environments._api import checked_reset, skip_spent_checks
 from alf_like.environments._saving.attributes import copy_layers, restore_layers
 
@@ -93,7 +95,8 @@ class Resumable:
 
     def _step_and_record(self, action: Any) -> Any:
         if len(self._actions) <= MAX_REPLAYED_STEPS:
-            self._actions.append(copy.copy(action))
+            is_nested = isinstance(action, dict | tuple)
+            self._actions.append((map_structure if is_nested else operator.call)(copy.copy, action))
         return self.env.step(action)
 
     def save(self) -> dict[str, Any]:
@@ -103,7 +106,7 @@ class Resumable:
             state["layers"] = copy_layers(self.env, opaque)
         elif len(self._actions) <= MAX_REPLAYED_STEPS:
             # One array is saved and loaded far faster than thousands of small ones.
-            are_arrays = self._actions and not isinstance(self._actions[0], int)
+            are_arrays = self._actions and not isinstance(self._actions[0], int | dict | tuple)
             actions = np.array(self._actions) if are_arrays else self._actions
             state |= {"layers": self._start, "actions": encode(actions)}
         else:

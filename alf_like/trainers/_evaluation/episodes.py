@@ -1,6 +1,7 @@
 """Runs a policy for whole episodes, without changing anything about it."""
 
 import copy
+import functools
 import statistics
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
@@ -18,7 +19,7 @@ from alf_like.core import summary
 from alf_like.core._configurable import using_defaults
 from alf_like.core._streams import derive_seed
 from alf_like.core.errors import ConfigError
-from alf_like.core.nest import Nest, flatten_with_names
+from alf_like.core.nest import Nest, flatten_with_names, map_structure
 from alf_like.core.specs import is_game
 from alf_like.core.time_step import AlgStep, TimeStep
 from alf_like.environments._spaces import Interface
@@ -38,9 +39,10 @@ def evaluation_policy(agent: Agent, epsilon_greedy: float) -> Decide:
 
     def decide(time_step: TimeStep, state: Nest) -> AlgStep:
         step = algorithm.predict_step(time_step, state)
-        samples = torch.rand(len(step.output), device=step.output.device) < epsilon_greedy
+        samples = torch.rand(len(time_step.discount), device=agent.device) < epsilon_greedy
         sampled = algorithm.rollout_step(time_step, state).output
-        return step._replace(output=_where_rows(samples, sampled, step.output))
+        chosen = map_structure(functools.partial(_where_rows, samples), sampled, step.output)
+        return step._replace(output=chosen)
 
     return decide if epsilon_greedy else algorithm.predict_step
 
@@ -193,4 +195,5 @@ def _spaces(interface: Interface) -> str:
     specs = {
         name: getattr(interface, f"{name}_spec") for name in ("observation", "action", "reward")
     }
-    return ", ".join(f"{name} is {spec}" for name, spec in flatten_with_names(specs))
+    parts = [f"{name} is {spec}" for name, spec in flatten_with_names(specs)]
+    return ", ".join([*parts, *(f"group {g} is {names}" for g, names in interface.groups.items())])

@@ -128,7 +128,7 @@ class PolicyStage(Stage):
 
     def _evaluation_tags(self) -> list[str]:
         interface = self.playing.agent.interface
-        tags = (*episode_tags(interface.info_keys), "Metrics/InitialValue", *game_tags(interface))
+        tags = (*episode_tags(interface), "Metrics/InitialValue", *game_tags(interface))
         return [f"eval/{tag}" for tag in tags if self.playing.evaluator]
 
     def evaluate(self) -> tuple[dict[str, float], float]:

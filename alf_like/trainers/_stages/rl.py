@@ -181,7 +181,7 @@ class RLStage(PolicyStage):
 
     def tags(self) -> list[str]:
         """All that `stop_metric` may name."""
-        averages = episode_tags(self.agent.interface.info_keys)
+        averages = episode_tags(self.agent.interface)
         return self._evaluation_tags() + [f"train/{tag}" for tag in (*averages, *self._counts())]
 
     def _counts(self) -> dict[str, float]:
@@ -200,9 +200,7 @@ class RLStage(PolicyStage):
         window = self.collector.recent_episodes
         if len(window) == window.maxlen:
             return self.metrics()
-        return (
-            dict.fromkeys(episode_tags(self.agent.interface.info_keys), math.nan) | self._counts()
-        )
+        return dict.fromkeys(episode_tags(self.agent.interface), math.nan) | self._counts()
 
     # Resuming.
 

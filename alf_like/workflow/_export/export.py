@@ -20,7 +20,7 @@ from alf_like.core.errors import ConfigError, _missing_extra
 from alf_like.data.samples import DataFormat
 from alf_like.workflow._export.function import Function
 from alf_like.workflow._export.model import model_function
-from alf_like.workflow._export.policy import policy_function
+from alf_like.workflow._export.policy import acting_of, policy_function
 from alf_like.workflow._loading import loaded_run
 from alf_like.workflow._output import appearing_whole, output_path
 from alf_like.workflow._text_table import aligned
@@ -34,12 +34,15 @@ def export_run(
     root_dir: str | os.PathLike[str],
     output: str | os.PathLike[str],
     checkpoint: str | int | None = None,
+    agent_group: str | None = None,
 ) -> str:
     """As the `export` command: writes a `.pt2` or `.onnx` file, and describes its inputs."""
-    return export(os.fspath(root_dir), checkpoint, os.fspath(output))
+    return export(os.fspath(root_dir), checkpoint, os.fspath(output), agent_group)
 
 
-def export(root_dir: str, checkpoint: str | int | None, output: str) -> str:
+def export(
+    root_dir: str, checkpoint: str | int | None, output: str, group: str | None = None
+) -> str:
     """Returns what to tell the user."""
     path = output_path(output, [".pt2", ".onnx"])
     is_onnx = path.suffix.lower() == ".onnx"
@@ -53,12 +56,14 @@ def export(root_dir: str, checkpoint: str | int | None, output: str) -> str:
         torch.no_grad(),
     ):
         agent: Any = loaded.agent.requires_grad_(False)
-        is_model = isinstance(agent.interface, DataFormat)
+        is_model, acting = isinstance(agent.interface, DataFormat), acting_of(agent, group)
         function = (
-            model_function(agent.algorithm, agent.interface) if is_model else policy_function(agent)
+            model_function(agent.algorithm, agent.interface)
+            if is_model
+            else policy_function(acting)
         )
         seed = derive_seed(loaded.record.seed, "evaluation", loaded.iteration)
-        with _quietly(type(agent.algorithm).__name__):
+        with _quietly(type(acting.algorithm).__name__):
             program, is_batched = _program(function, seed)
             description: Any = _description(function, is_batched) | {"iteration": loaded.iteration}
             save = _save_onnx if is_onnx else _save_pt2

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import optree
@@ -10,12 +10,37 @@ import torch
 from torch import Tensor, nn
 
 from alf_like._runtime.agent import Agent
+from alf_like.algorithms.base import Algorithm
 from alf_like.core.errors import ConfigError
 from alf_like.core.nest import Nest, flatten, flatten_with_names, map_structure
+from alf_like.core.specs import with_global_state
 from alf_like.core.time_step import StepType, TimeStep
-from alf_like.environments._spaces import Leaf
+from alf_like.data.transformers import _Chain
+from alf_like.environments._spaces import Interface, Leaf
 from alf_like.ops.masking import _where_rows
 from alf_like.workflow._export.function import Function, needed, traced
+
+
+class Acting(NamedTuple):
+    """What acts for one agent. `interface` may have a `global_state`, which `given` never has."""
+
+    algorithm: Algorithm
+    transformers: _Chain
+    interface: Interface
+    given: Interface
+
+
+def acting_of(agent: Agent, group: str | None) -> Acting:
+    interface, groups = agent.interface, list(getattr(agent.interface, "groups", ()))
+    if not groups and group is None:
+        return Acting(agent.algorithm, agent.transformers, interface, interface)
+    group = groups[0] if group is None and len(groups) == 1 else group
+    if group is None or group not in groups:
+        remedy = f"Choose one of {', '.join(groups)}" if groups else "This run has none, so drop it"
+        raise ConfigError(f"--agent_group names the agents whose policy is exported. {remedy}.")
+    team: Any = agent.algorithm
+    chain = agent.transformers.links[0].chains._modules[group]
+    return Acting(team.groups[group], chain, *(interface.of_group(group, s) for s in (True, False)))
 
 
 class _Policy(nn.Module):
@@ -25,12 +50,14 @@ class _Policy(nn.Module):
     transformers look at. It holds only those that the action depends on.
     """
 
-    def __init__(self, agent: Agent) -> None:
+    def __init__(self, agent: Acting) -> None:
         super().__init__()
         self.algorithm, self.transformers = agent.algorithm, agent.transformers
-        interface, self._history = agent.interface, agent.transformers.history
-        self.raw = flatten(interface.observation_space)
-        self._action = interface.action_space
+        interface = agent.interface
+        self._history = agent.transformers.history - agent.transformers.lead
+        self.raw, self._given = flatten(agent.given.observation_space), agent.given.observation_spec
+        self._has_global_state = len(flatten(interface.observation_spec)) > len(self.raw)
+        self._action = flatten(interface.action_space)
         self._specs: Any = interface.time_step_spec._replace(env_info={})
         self._initial = map_structure(Tensor.detach, agent.algorithm.initial_state(1))
         now = map_structure(lambda spec: spec.zeros(2), self._specs)
@@ -53,19 +80,20 @@ class _Policy(nn.Module):
         leaves, self._structure = optree.tree_flatten(memory)
         self._parts = [(leaf.shape[1:], leaf.dtype) for leaf in leaves]
         self._is_kept = list(map(is_needed, leaves))
-        if self._history and is_needed(memory["earlier"].prev_action):
-            self._is_kept = [k or x is now.prev_action for k, x in zip(self._is_kept, leaves)]
+        if self._history and any(map(is_needed, flatten(memory["earlier"].prev_action))):
+            last = set(map(id, flatten(now.prev_action)))
+            self._is_kept = [k or id(x) in last for k, x in zip(self._is_kept, leaves)]
         named = zip(flatten_with_names(memory), self._is_kept)
         self.layout = {name: list(leaf.shape[1:]) for (name, leaf), kept in named if kept}
         self.has_state = bool(self.layout) or is_needed(now.step_type)
         self.state_size = 1 + sum(map(math.prod, self.layout.values()))
 
-    def _decide(self, now: TimeStep, memory: dict[str, Nest]) -> tuple[Tensor, Nest]:
+    def _decide(self, now: TimeStep, memory: dict[str, Nest]) -> tuple[Nest, Nest]:
         steps = map_structure(lambda leaf: leaf.unsqueeze(0), now)
         if self._history:
             earlier = map_structure(lambda leaf: leaf.transpose(0, 1), memory["earlier"])
             steps = map_structure(lambda *leaves: torch.cat(leaves), earlier, steps)
-        seen = map_structure(lambda leaf: leaf[0], self.transformers(steps))
+        seen = map_structure(lambda leaf: leaf[0], self.transformers.through_links(steps))
         state = map_structure(
             lambda start, carried: _where_rows(now.is_first(), start, carried),
             self._initial,
@@ -89,15 +117,16 @@ class _Policy(nn.Module):
             {},
         )
         action, recurrent = self._decide(now, memory)
-        action = action.to(now.prev_action.dtype)
+        action = map_structure(lambda part, like: part.to(like.dtype), action, now.prev_action)
+        raw = tuple(map(_raw_action, flatten(action), self._action))
         if not self.has_state:
-            return (self._raw_action(action),)
+            return raw
         earlier = memory["earlier"] and map_structure(
             lambda old, new: torch.cat([old[:, 1:], new.unsqueeze(1)], 1), memory["earlier"], now
         )
         leaves = flatten({"recurrent": recurrent, "last_action": action, "earlier": earlier})
         kept = (leaf.reshape(size, -1).float() for leaf, k in zip(leaves, self._is_kept) if k)
-        return self._raw_action(action), torch.cat([torch.ones(size, 1), *kept], 1)
+        return *raw, torch.cat([torch.ones(size, 1), *kept], 1)
 
     def _unpacked(self, state: Tensor) -> Any:
         leaves, start, size = [], 1, state.shape[0]
@@ -111,27 +140,35 @@ class _Policy(nn.Module):
         return self._structure.unflatten(leaves)
 
     def _observation(self, given: Sequence[Tensor]) -> Nest:
-        specs, structure = optree.tree_flatten(self._specs.observation)
+        specs, structure = optree.tree_flatten(self._given)
         leaves = []
         for value, raw, spec in zip(given, self.raw, specs):
             if raw.kind != "Box" and raw.low.any():
                 value = value - torch.tensor(raw.low)
             leaves.append(value.to(getattr(torch, spec.dtype)))
-        return structure.unflatten(leaves)
-
-    def _raw_action(self, action: Tensor) -> Tensor:
-        raw = self._action
-        if raw.kind != "Box":
-            action = action + torch.tensor(raw.low) if raw.low.any() else action
-            return action.to(getattr(torch, raw.dtype))
-        numbers = (*raw.centre_and_radius, raw.low.astype(float), raw.high.astype(float))
-        centre, radius, low, high = map(torch.tensor, numbers)
-        scaled = torch.minimum(torch.maximum(action.double() * radius + centre, low), high)
-        is_whole = np.dtype(raw.dtype).kind != "f"
-        return (scaled.round() if is_whole else scaled).to(getattr(torch, raw.dtype))
+        own = structure.unflatten(leaves)
+        if not self._has_global_state:
+            return own
+        state = self._specs.observation["global_state"]
+        return with_global_state(own, map_structure(lambda s: s.zeros(leaves[0].shape[0]), state))
 
 
-def policy_function(agent: Agent) -> Function:
+def _raw_action(action: Tensor, raw: Leaf) -> Tensor:
+    if raw.kind != "Box":
+        action = action + torch.tensor(raw.low) if raw.low.any() else action
+        return action.to(getattr(torch, raw.dtype))
+    numbers = (*raw.centre_and_radius, raw.low.astype(float), raw.high.astype(float))
+    centre, radius, low, high = map(torch.tensor, numbers)
+    scaled = torch.minimum(torch.maximum(action.double() * radius + centre, low), high)
+    is_whole = np.dtype(raw.dtype).kind != "f"
+    return (scaled.round() if is_whole else scaled).to(getattr(torch, raw.dtype))
+
+
+def _names(root: str, space: Nest) -> list[str]:
+    return [".".join(map(str, (root, *path))) for path in optree.tree_paths(space)]
+
+
+def policy_function(agent: Acting) -> Function:
     policy, generator = _Policy(agent), np.random.default_rng(0)
 
     def random(raw: Leaf, size: int) -> Tensor:
@@ -150,8 +187,8 @@ def policy_function(agent: Agent) -> Function:
             inputs.append(policy(*inputs, torch.zeros(size, policy.state_size))[1])
         return tuple(inputs)
 
-    paths = optree.tree_paths(agent.interface.observation_space)
-    names = [".".join(map(str, ("observation", *path))) for path in paths]
+    names = _names("observation", agent.given.observation_space)
     names += ["reward"] * policy.reads_reward + ["state"] * policy.has_state
     about = {"state": {"has_begun": [], **policy.layout}} if policy.has_state else {}
-    return Function(policy, names, ["action", *["next_state"] * policy.has_state], sample, 1, about)
+    outputs = _names("action", agent.interface.action_space) + ["next_state"] * policy.has_state
+    return Function(policy, names, outputs, sample, 1, about)

@@ -17,6 +17,7 @@ from alf_like.core._streams import derive_seed
 from alf_like.core.errors import ConfigError, _missing_extra
 from alf_like.core.specs import is_game
 from alf_like.environments import create_environment, opponents
+from alf_like.environments._spaces import group_return
 from alf_like.environments.batched import BatchedEnvironment, _Episode
 from alf_like.trainers._evaluation.episodes import Evaluator, evaluation_environment
 from alf_like.trainers._evaluation.match import GAME_TAGS, match_for
@@ -160,6 +161,9 @@ def play(
     for tag in ("Metrics/SuccessRate", *GAME_TAGS):
         if tag in metrics:
             results[tag.removeprefix("Metrics/").replace("Rate", "_rate").lower()] = metrics[tag]
+    for group in agent.interface.groups:
+        if (tag := f"Metrics/{group_return(group)}") in metrics:
+            results[f"mean_return_{group}"] = metrics[tag]
     if film:
         results["record_file"] = str(film)
     if saved:

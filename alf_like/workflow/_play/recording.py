@@ -15,7 +15,8 @@ from alf_like.core.errors import ConfigError
 from alf_like.core.nest import map_structure
 from alf_like.core.time_step import StepType, TimeStep
 from alf_like.data import Episode, save_demonstrations
-from alf_like.data._demonstrations.episode import Array
+from alf_like.data._demonstrations.episode import Array, ArrayEpisode
+from alf_like.environments._actions import batch_converter
 from alf_like.environments._spaces import Leaf
 from alf_like.environments.batched import BatchedEnvironment
 
@@ -85,7 +86,7 @@ class Recording:
         numbered = (wanted.with_stem(f"{wanted.stem}-{n}") for n in itertools.count(2))
         path = next(p for p in itertools.chain([wanted], numbered) if not os.path.lexists(p))
         episodes = (self._episode(self._steps(buffers)) for buffers in self._episodes)
-        save_demonstrations(path, (episode for episode in episodes if len(episode.actions)))
+        save_demonstrations(path, (episode for episode in episodes if len(episode.rewards)))
         return path
 
     def _steps(self, buffers: list[bytearray]) -> Any:
@@ -95,9 +96,10 @@ class Recording:
         )
 
     def _episode(self, steps: TimeStep) -> Episode:
-        return Episode(
+        taken = map_structure(lambda part: part[1:], steps.prev_action)
+        return ArrayEpisode(
             map_structure(_as_given, steps.observation, self._interface.observation_space),
-            self._interface.batch_action_converter()(np.asarray(steps.prev_action[1:])),
+            batch_converter(self._interface.action_space)(taken),
             steps.reward[1:],
             terminated=bool(steps.discount[-1] == 0),
         )

@@ -132,7 +132,7 @@ class Subject:
             return [True, False]
         make: Any = create_environment
         with using_defaults(config._algorithm_defaults), make(max_batch_size=1) as environment:
-            return [environment.action_spec().is_discrete]
+            return [flatten(environment.action_spec())[0].is_discrete]
 
     def _examine(self) -> None:
         """Build it once, to see what there is to cut down."""

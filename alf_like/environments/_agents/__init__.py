@@ -1,0 +1,1 @@
+"""Several agents as one environment, whose observation and action have a part for each."""

@@ -1,0 +1,72 @@
+"""What the Gymnasium forms of PettingZoo's environments share."""
+
+from typing import Any
+
+import gymnasium
+import numpy as np
+from gymnasium import Space, spaces
+
+from alf_like.core.errors import ConfigError
+
+ENV_NAME = "create_environment.env_name"
+
+
+class Adapter(gymnasium.Env[Any, Any]):
+    """It draws and closes `inner`, and passes attributes on to the environment within that."""
+
+    def __init__(self, inner: Any) -> None:
+        self.inner = inner
+        self._bare = inner.unwrapped  # Saving looks only a few objects deep, and wrappers are many.
+        self.metadata = getattr(inner, "metadata", {})
+        self.render_mode = getattr(inner, "render_mode", None)
+        self._with_info_masks: list[Any] = []
+
+    def spaces_of_agents(self) -> dict[Any, tuple[Space[Any], Space[Any]]]:
+        """Each one's two spaces. An `action_mask` in its `info` becomes part of its observation."""
+        env, found = self.inner, {}
+        if not hasattr(env, "possible_agents"):
+            raise ConfigError(
+                f"{env} has no `possible_agents`, and a run has to know every agent when it "
+                "starts. List all that may ever join there.",
+                ENV_NAME,
+            )
+        result = env.reset(seed=0)
+        if not hasattr(env, "agent_iter") and not (isinstance(result, tuple) and len(result) == 2):
+            raise ConfigError(f"{env}.reset must return (observations, infos).", ENV_NAME)
+        infos = result[1] if result else env.infos
+        masked = [env.action_space(a) for a in env.agents if "action_mask" in infos.get(a, ())]
+        for agent in env.possible_agents:
+            seen, action = env.observation_space(agent), env.action_space(agent)
+            has_mask = isinstance(seen, spaces.Dict) and "action_mask" in seen.spaces
+            if isinstance(action, spaces.Discrete) and action in masked and not has_mask:
+                self._with_info_masks.append(agent)
+                seen = with_part(seen, action_mask=spaces.Box(0, 1, (int(action.n),), np.int8))
+            found[agent] = seen, action
+        return found
+
+    def with_mask(self, agent: Any, observation: Any, infos: Any) -> Any:
+        if agent not in self._with_info_masks:
+            return observation
+        mask = infos.get(agent, {}).get("action_mask")
+        if mask is None:
+            mask = np.ones(self.inner.action_space(agent).n, np.int8)
+        return with_part(observation, action_mask=mask)
+
+    def set_wrapper_attr(self, name: str, value: Any, *, force: bool = True) -> bool:
+        if is_set := force or hasattr(self._bare, name):
+            setattr(self._bare, name, value)
+        return is_set
+
+    def render(self) -> Any:
+        return self.inner.render()
+
+    def close(self) -> None:
+        self.inner.close()
+
+
+def with_part(own: Any, **parts: Any) -> Any:
+    """An observation or its space with more parts. One that is no Dict becomes `observation`."""
+    whole = (
+        {**own, **parts} if isinstance(own, dict | spaces.Dict) else {"observation": own, **parts}
+    )
+    return spaces.Dict(whole) if isinstance(own, Space) else whole
