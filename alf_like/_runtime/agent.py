@@ -207,6 +207,7 @@ def _build(
     interface: Interface | DataFormat,
 ) -> tuple[_Chain, Algorithm]:
     inputs, outputs, more = _arguments(ctor, interface)
+    _check_actions(getattr(ctor, "func", ctor), outputs)  # Its constructor would fail obscurely.
     chain = _Chain(inputs, transformer_ctors)
     algorithm = ctor(chain.transformed_observation_spec, outputs, **more)
     if not isinstance(algorithm, Algorithm):
@@ -215,12 +216,23 @@ def _build(
             "OnPolicyAlgorithm, an OffPolicyAlgorithm or a SupervisedAlgorithm.",
             "TrainerConfig.algorithm_ctor",
         )
+    _check_actions(type(algorithm), outputs)
     return chain, algorithm
+
+
+def _check_actions(kind: Any, spec: Nest) -> None:
+    if not isinstance(spec, TensorSpec) and not getattr(kind, "takes_structured_actions", True):
+        raise ConfigError(
+            f"{kind.__name__} cannot take Dict or Tuple actions. Use PPOAlgorithm or "
+            "ActorCriticAlgorithm. An algorithm of your own that can take them sets "
+            "takes_structured_actions = True.",
+            "TrainerConfig.algorithm_ctor",
+        )
 
 
 def _arguments(
     ctor: Callable[..., Algorithm], interface: Interface | DataFormat
-) -> tuple[Nest, TensorSpec, dict[str, Any]]:
+) -> tuple[Nest, Nest, dict[str, Any]]:
     """The two specs that an algorithm is built from, and what else its constructor asks for."""
     parameters = inspect.signature(ctor).parameters
     if isinstance(interface, DataFormat):

@@ -76,13 +76,6 @@ class Algorithm(nn.Module):
 
     def __init__(self, observation_spec: Nest, action_spec: Nest) -> None:
         super().__init__()
-        if isinstance(action_spec, dict | tuple) and not self.takes_structured_actions:
-            raise ConfigError(
-                f"{type(self).__name__} cannot take Dict or Tuple actions. Use PPOAlgorithm or "
-                "ActorCriticAlgorithm. An algorithm of your own that can sets "
-                "takes_structured_actions = True.",
-                "TrainerConfig.algorithm_ctor",
-            )
         self.observation_spec = observation_spec
         self.action_spec = action_spec
         self._declarations: list[Declaration] = []

@@ -66,7 +66,8 @@ class _Layer(nn.Module):
         super().__init__()
         self._heads = (num_heads, size // num_heads)
         self.norm, self.query = nn.LayerNorm(size), nn.Linear(size, size)
-        self.key_and_value, self.output = nn.Linear(size, 2 * size), nn.Linear(size, size)
+        self.key_and_value = nn.Linear(size, 2 * size, bias=False)  # A bias would add nothing.
+        self.output = nn.Linear(size, size)
         self.distance_bias = nn.Parameter(torch.zeros(num_heads, length + 1))
         inner = expansion * size
         self.feed_forward = nn.Sequential(

@@ -30,6 +30,13 @@ class Entry:
         networks = filter(None, (self.network, self.critic))
         return "".join(f"{network}.{self.cell}_hidden_size = {size}\n" for network in networks)
 
+    def attention(self, length):
+        """As `memory`, with attention to so many steps."""
+        lines = [f"{n}.memory_ctor = @AttentionMemory" for n in (self.network, self.critic) if n]
+        settings = {"memory_length": length, "size": 8, "num_heads": 2}
+        lines += [f"AttentionMemory.{name} = {settings[name]}" for name in settings if self.network]
+        return "".join(f"{line}\n" for line in lines)
+
 
 _RATE = """
     Adam.lr = @lr/LinearScheduler()
@@ -102,6 +109,16 @@ ALGORITHMS = {
     ),
     "ppo": Entry(
         f"""TrainerConfig.algorithm_ctor = @PPOAlgorithm
+        TrainerConfig.unroll_length = 12
+        TrainerConfig.mini_batch_size = 20
+        TrainerConfig.num_updates_per_train_iter = 2
+        {_ACTOR_CRITIC}{_RATE}""",
+        "PPOLoss.gamma",
+        iterations_to_learn=80,
+        critic="ValueNetwork",
+    ),
+    "mappo": Entry(
+        f"""TrainerConfig.algorithm_ctor = @MappoAlgorithm
         TrainerConfig.unroll_length = 12
         TrainerConfig.mini_batch_size = 20
         TrainerConfig.num_updates_per_train_iter = 2

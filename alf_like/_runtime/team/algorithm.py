@@ -30,8 +30,6 @@ class Team(Algorithm):
         groups: Each group's algorithm, by the group's name.
     """
 
-    takes_structured_actions = True
-
     def __init__(self, interface: Interface, spec: Nest, members: dict[str, Algorithm]) -> None:
         super().__init__(spec, interface.action_spec)
         self.groups: Any = nn.ModuleDict()
