@@ -12,7 +12,7 @@ INSTALL := $(BIN)/python -m pip install --quiet --no-compile --constraint constr
 # What `make benchmark` runs, for hours. `make benchmark SUITES=speed` runs one.
 SUITES := speed whole_loop many_seeds kernels off_policy_speed sac_family_speed \
 	search_speed replay_size collection learning scoreboard few_steps muzero atari epoch_speed \
-	offline sparse_rewards slow_actor \
+	offline sparse_rewards slow_actor several_agents \
 	supervised scaling probes sweeps examples hypernetwork segmentation graph_scaling
 # What `make portability` tries. OLDEST also gets the oldest versions of the other packages.
 OLDEST := py3.12-torch2.10

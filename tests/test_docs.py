@@ -87,6 +87,12 @@ def test_the_tensor_environment_on_its_page_learns():
     assert script["run"].eval["Metrics/AverageReturn"] > -3
 
 
+@pytest.mark.slow
+def test_the_agents_on_their_page_learn_to_meet():
+    exec(blocks("guides/agents.md")[-1], script := {"__name__": "__main__"})
+    assert script["run"].eval["Metrics/AverageReturn"] > -10
+
+
 def test_the_scan_on_its_page_runs():
     exec(blocks("extending/compiling.md")[0], script := {})
     assert script["outputs"][-1].equal(script["last_state"])

@@ -136,3 +136,14 @@ def peak_megabytes() -> float:
 def bindings_of(settings: dict[str, Any]) -> list[str]:
     """Gin bindings for a dictionary of `TrainerConfig`'s settings."""
     return [f"TrainerConfig.{name} = {value!r}" for name, value in settings.items()]
+
+
+def trained(example: str, seed: int, num_episodes: int, bindings: list[str]) -> dict[str, Any]:
+    """The last status of a run that is evaluated only at its end, with its `seconds`."""
+    settings = {"random_seed": seed, "eval_interval": 10**9, "num_eval_episodes": num_episodes}
+    bindings = [*bindings_of(settings | {"unused_bindings": "warn"}), *bindings]
+    with tempfile.TemporaryDirectory() as root:
+        start = time.monotonic()
+        output_of(command("train", bindings, gin_file=example, root_dir=root))
+        status = json.loads(Path(root, "status.json").read_text())
+    return status | {"seconds": time.monotonic() - start}

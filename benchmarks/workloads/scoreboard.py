@@ -100,6 +100,7 @@ _TARGETS = {
     "async_sac_pendulum",
     -250: "ppo_pendulum",
     0.9: "r2d3_deep_chain",
+    0.8: "ppo_attention_repeat_previous",
 }
 SHORT = [Entry(name, target) for target, names in _TARGETS.items() for name in names.split()]
 SHORT += [

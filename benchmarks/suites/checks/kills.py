@@ -46,7 +46,26 @@ FROM_DATA_AND_GOALS = {
     "hindsight": ("her_bit_flipping", 30_000, True, []),
     "hindsight_prioritized": ("her_bit_flipping", 30_000, True, _WITH_PRIORITIES),
 }
-CASES = ON_GYMNASIUM | ON_TENSORS | FROM_DATA_AND_GOALS
+_TWO_GROUPS = [
+    "create_environment.backend = 'pettingzoo'",
+    "create_environment.env_name = 'mpe2.simple_speaker_listener_v4'",
+    "create_environment.num_parallel_environments = 4",
+    "TrainerConfig.unroll_length = 40",
+]
+_DICT = ["create_environment.gym_env_wrappers = [@benchmarks.workloads.agents.DirectionAndForce]"]
+_ATTENTION = [
+    "QNetwork.lstm_hidden_size = None",
+    "QNetwork.gru_hidden_size = None",
+    "QNetwork.memory_ctor = @AttentionMemory",
+    "AttentionMemory.memory_length = 16",
+]
+AGENTS_ACTIONS_AND_ATTENTION = {
+    "mappo": ("mappo_simple_spread", 16_000, True, _TWO_GROUPS),
+    "dict_actions": ("ppo_pendulum", 80_000, True, _DICT),
+    "ppo_attention": ("ppo_attention_repeat_previous", 60_000, True, []),
+    "r2d2_attention": ("r2d2_masked_cart_pole", 15_000, True, _ATTENTION),
+}
+CASES = ON_GYMNASIUM | ON_TENSORS | FROM_DATA_AND_GOALS | AGENTS_ACTIONS_AND_ATTENTION
 MOMENTS = {"start-up": "Kills in start-up", "running": "While running", "saving": "In a save"}
 
 
@@ -61,7 +80,7 @@ def add_options(parser):
 def start(case, root):
     example, steps, compiles, bindings = CASES[case]
     backend = "tensor" if case in ON_TENSORS else "gymnasium"
-    bindings = [*bindings, f"create_environment.backend = {backend!r}"]
+    bindings = [f"create_environment.backend = {backend!r}", *bindings]
     settings = {
         "random_seed": 0,
         "num_env_steps": steps,

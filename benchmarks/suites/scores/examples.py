@@ -25,7 +25,7 @@ ELSEWHERE = {
     *("sac_half_cheetah", "rainbow_atari", "muzero_connect_four"),
     *("muzero_tic_tac_toe", "ray_muzero_tic_tac_toe", "graph_sac_discs", "graph_sac_folder"),
     *("feature_extractor_folder", "image_classifier", "text_classifier"),
-    *("bc", "iql", "td3_bc", "her_bit_flipping", "rnd_minigrid"),
+    *("bc", "iql", "td3_bc", "her_bit_flipping", "rnd_minigrid", "mappo_simple_spread"),
 }
 WITH_ACTORS = ("async_", "ray_")
 SCORES = {

@@ -5,15 +5,11 @@ is the share of episodes that reach the goal or, for MiniGrid, the return. An ex
 upper target, and stay under its lower one with the same budget once its method is taken out.
 """
 
-import json
 import statistics
-import tempfile
-import time
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 from benchmarks.harness import options as flags
-from benchmarks.harness.processes import bindings_of, command, output_of
+from benchmarks.harness.processes import trained
 from benchmarks.harness.tables import ExampleRows, Table
 
 TAKES = "8 minutes"
@@ -39,24 +35,14 @@ def add_options(parser):
     flags.add_jobs(parser, 2)
 
 
-def trained(example, seed, bindings):
-    """The last status of the run, with its seconds."""
-    settings = {"random_seed": seed, "eval_interval": 10**9, "num_eval_episodes": 100}
-    bindings = [*bindings_of(settings | {"unused_bindings": "warn"}), COUNTING_GOALS, *bindings]
-    with tempfile.TemporaryDirectory() as root:
-        start = time.monotonic()
-        output_of(command("train", bindings, gin_file=example, root_dir=root))
-        status = json.loads(Path(root, "status.json").read_text())
-    return status | {"seconds": time.monotonic() - start}
-
-
 def run(options):
     rows, for_examples = [], []
     for example in options.examples:
         metric, upper, lower, removal = EXAMPLES[example]
         with ThreadPoolExecutor(options.jobs) as pool:
+            common = [COUNTING_GOALS, *options.gin_param]
             jobs = [
-                [pool.submit(trained, example, s, options.gin_param + more) for s in options.seeds]
+                [pool.submit(trained, example, s, 100, common + more) for s in options.seeds]
                 for more in ([], [removal])
             ]
         runs = [[job.result() for job in side] for side in jobs]
