@@ -30,7 +30,7 @@ class PredictionError(IntrinsicReward):
     def __init__(
         self,
         observation_spec: Nest,
-        action_spec: TensorSpec,
+        action_spec: Nest,
         weight: ScheduledWeight,
         optimizer: Optimizer | None,
     ) -> None:
@@ -81,19 +81,23 @@ class RND(PredictionError):
     Args:
         embedding_size: How many outputs they have.
         fc_layer_params: Of both networks. Images go through convolutions first.
+        centered: Whether each batch's bonuses have their mean taken off. An ending then costs the
+            agent no future bonus, which the paper achieves with a second value function.
     """
 
     def __init__(
         self,
         observation_spec: Nest,
-        action_spec: TensorSpec,
+        action_spec: Nest,
         weight: ScheduledWeight = 0.1,
         optimizer: Optimizer | None = None,
         embedding_size: PositiveCount = 32,
         fc_layer_params: FcLayers = (64, 64),
         encoder_ctor: EncoderCtor = EncodingNetwork,
+        centered: bool = False,
     ) -> None:
         super().__init__(observation_spec, action_spec, weight, optimizer)
+        self._is_centered = centered
         self.predictor = self.embedding(fc_layer_params, embedding_size, encoder_ctor)
         self.target = self.embedding(fc_layer_params, embedding_size, encoder_ctor)
         self.target.requires_grad_(False).eval()
@@ -101,6 +105,10 @@ class RND(PredictionError):
     def error(self, now: Experience, after: Experience) -> Tensor:
         observation = self.seen(after)
         return (self.predictor(observation) - self.target(observation)).square().mean(-1)
+
+    def reward(self, now: Experience, after: Experience) -> Tensor:
+        bonus = super().reward(now, after)
+        return bonus - ops.masked_mean(bonus, now.valid) if self._is_centered else bonus
 
     def loss(self, now: Experience, after: Experience) -> Tensor:
         return self.error(now, after)
@@ -122,7 +130,7 @@ class ICM(PredictionError):
     def __init__(
         self,
         observation_spec: Nest,
-        action_spec: TensorSpec,
+        action_spec: Nest,
         weight: ScheduledWeight = 0.1,
         optimizer: Optimizer | None = None,
         embedding_size: PositiveCount = 32,

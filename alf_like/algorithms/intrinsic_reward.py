@@ -13,7 +13,6 @@ from alf_like.core import summary
 from alf_like.core.errors import ConfigError
 from alf_like.core.hyperparameter import Hyperparameter, ScheduledWeight
 from alf_like.core.nest import Nest
-from alf_like.core.specs import TensorSpec
 from alf_like.core.time_step import Experience, LossInfo
 from alf_like.optimizers import Adam, Optimizer
 
@@ -37,7 +36,7 @@ class IntrinsicReward(nn.Module):
     def __init__(
         self,
         observation_spec: Nest,
-        action_spec: TensorSpec,
+        action_spec: Nest,
         weight: ScheduledWeight = 1.0,
         optimizer: Optimizer | None = None,
     ) -> None:

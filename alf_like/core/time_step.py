@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import dataclasses
 import operator
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import optree
 
 from alf_like.core.nest import Nest, map_structure
 
@@ -57,12 +59,24 @@ class AlgStep(NamedTuple):
 class SlidingState(NamedTuple):
     """A part of a recurrent state that has an entry for each of the last steps: `[B, steps, F]`.
 
-    Each step must drop the first entry and append one. Only that one is stored, and a batch's state
-    is put together from earlier rows. So in training, entries from before an episode's start are
-    those of earlier episodes: keep a count beside it, and ignore them.
+    It starts as zeros, and each step must drop the first entry and append one. Only that one is
+    stored, and `Experience.initial_state` puts the others together from earlier rows.
     """
 
     entries: Tensor
+
+
+class _SlidingRows(NamedTuple):
+    """A batch's `SlidingState`s: overlapping views, and which entries are each episode's."""
+
+    rows: Tensor
+    is_own: Tensor
+
+
+def _first_state(part: Any) -> Any:
+    if isinstance(part, _SlidingRows):
+        return SlidingState(part.rows[0].masked_fill(~part.is_own[0].unsqueeze(-1), 0))
+    return part[0]
 
 
 class LossInfo(NamedTuple):
@@ -113,7 +127,7 @@ class Experience(NamedTuple):
     @property
     def initial_state(self) -> Nest:
         """The recurrent state before the first step, `[B, ...]`."""
-        return map_structure(lambda leaf: leaf[0], self.state)
+        return optree.tree_map(_first_state, self.state, is_leaf=lambda x: type(x) is _SlidingRows)
 
     def network_inputs(self) -> tuple[Nest, Nest, Tensor]:
         """The observations, initial state and step types, as a network takes them."""

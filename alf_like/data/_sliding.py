@@ -4,9 +4,11 @@ from collections.abc import Callable
 from typing import Any
 
 import optree
+from torch import Tensor
 
+from alf_like.core.errors import ConfigError
 from alf_like.core.nest import Nest
-from alf_like.core.time_step import SlidingState
+from alf_like.core.time_step import SlidingState, StepType, _SlidingRows
 
 
 def _slides(node: Any) -> bool:
@@ -19,23 +21,32 @@ def _mapped(function: Callable[..., Any], state: Nest, *others: Nest) -> Nest:
 
 def layout_of(state: Nest) -> Nest:
     """The state with, for each tensor, the number of stored steps that it is rebuilt from."""
-    return _mapped(lambda part: SlidingState(part.entries.shape[-2]) if _slides(part) else 1, state)
+
+    def length(part: Any) -> Any:
+        if _slides(part) and (part.entries.ndim < 3 or part.entries.any()):
+            raise ConfigError(
+                "a SlidingState must start as zeros of the shape [batch, steps, size]."
+            )
+        return SlidingState(part.entries.shape[-2]) if _slides(part) else 1
+
+    return _mapped(length, state)
 
 
 def stored(state: Nest) -> Nest:
     return _mapped(lambda part: part.entries[..., -1, :] if _slides(part) else part, state)
 
 
-def rebuilt(steps: Nest, layout: Nest, history: int) -> Nest:
-    """From `[history + T, B, ...]` stored states to `[T, B, ...]` whole ones, which are views.
+def rebuilt(states: Nest, step_type: Tensor, layout: Nest, history: int) -> Nest:
+    """From `[history + T, B, ...]` stored states to those of the last T steps, with no copy."""
+    is_first = (step_type == StepType.FIRST).long()
+    episode = is_first.cumsum(0)
+    made_in = episode - is_first  # A row has the entry that the step before it made.
 
-    Args:
-        layout: What `layout_of` gives.
-    """
-
-    def whole(length: Any, part: Any) -> Any:
+    def whole(length: Any, part: Tensor) -> Any:
         if not _slides(length):
             return part[history:]
-        return SlidingState(part[history + 1 - length.entries :].unfold(0, length.entries, 1).mT)
+        count = length.entries
+        rows, own = (each[history + 1 - count :].unfold(0, count, 1) for each in (part, made_in))
+        return _SlidingRows(rows.mT, own == episode[history:].unsqueeze(-1))
 
-    return _mapped(whole, layout, steps)
+    return _mapped(whole, layout, states)

@@ -42,10 +42,6 @@ class DataTransformer(nn.Module):
     def refresh(self) -> None:
         """Start using the statistics gathered so far. Called before each unroll."""
 
-    @property
-    def _has_statistics(self) -> bool:
-        return type(self).observe is not DataTransformer.observe
-
 
 def _without_mask(observation: Nest) -> Nest:
     if action_mask(observation) is None:
@@ -74,10 +70,17 @@ class _RunningMoments(nn.Module):
         self.register_buffer("shift", torch.zeros(shape))
         self.register_buffer("scale", torch.ones(shape))
 
-    def observe(self, values: Tensor) -> None:
+    def observe(self, values: Tensor, is_absent: Tensor | None = None) -> None:
         values = values.flatten(0, 1).double()
-        variance, mean = torch.var_mean(values, 0, correction=0)
-        share = len(values) / self.count.add_(len(values))
+        if is_absent is None:
+            variance, mean = torch.var_mean(values, 0, correction=0)
+            share = len(values) / self.count.add_(len(values))
+        else:
+            counts = align(~is_absent.flatten(), values).double()
+            weights = counts / counts.sum().clamp(min=1)
+            mean = (weights * values).sum(0)
+            variance = (weights * (values - mean).square()).sum(0)
+            share = counts.sum() / self.count.add_(counts.sum()).clamp(min=1)
         spread = share * (1 - share) * (mean - self.mean).square()
         self.variance.lerp_(variance, share).add_(spread)
         self.mean.lerp_(mean, share)
@@ -114,8 +117,9 @@ class ObservationNormalizer(DataTransformer):
 
     def observe(self, time_step: TimeStep) -> None:
         leaves = flatten(_without_mask(time_step.observation))
+        is_absent = time_step.env_info.get("is_absent")
         for i, moments in zip(self._indices, self.moments):
-            moments.observe(leaves[i])
+            moments.observe(leaves[i], is_absent)
 
     def refresh(self) -> None:
         for moments in self.moments:
@@ -156,6 +160,8 @@ class RewardNormalizer(DataTransformer):
         decay = self._gamma * torch.cat([goes_on[:1], goes_on])
         returns = discounted_sum(terms.flip(0), decay.flip(0)).flip(0)[1:]
         carried.copy_(returns[-1])
+        if "is_absent" in time_step.env_info:
+            goes_on = goes_on & ~time_step.env_info["is_absent"][:, : len(carried)]
         if goes_on.any():
             self.moments.observe(returns[goes_on].unsqueeze(0))
 
@@ -267,7 +273,7 @@ class _Chain(DataTransformer):
         super().__init__(observation_spec)
         self.links: Any = nn.ModuleList(links)
         self.history, self.lead = sum(link.history for link in links), 0
-        self.has_statistics = any(getattr(link, "_has_statistics", True) for link in links)
+        self.has_statistics = any(type(t).observe is not DataTransformer.observe for t in links)
         self._state_layout: Nest = None
 
     def meet_state(self, state: Nest) -> None:
@@ -296,9 +302,12 @@ class _Chain(DataTransformer):
             return raw
         present = raw.steps(self.history) if self.history else raw
         if self._state_layout is not None and flatten(raw.state):
-            state = _sliding.rebuilt(raw.state, self._state_layout, self.history)
-            present = present._replace(state=state)
+            present = present._replace(state=self._whole_state(raw))
         return present._replace(time_step=self(raw.time_step))
+
+    def _whole_state(self, raw: Experience) -> Nest:
+        step_type = raw.time_step.step_type
+        return _sliding.rebuilt(raw.state, step_type, self._state_layout, self.history)
 
     def observe(self, time_step: TimeStep) -> None:
         time_step, later_history = self._without_lead(time_step), self.history - self.lead

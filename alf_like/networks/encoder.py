@@ -124,8 +124,8 @@ class EncodingNetwork(Network):
         self.idle_settings = () if self.layers else tuple(name for name in asked if asked[name])
         self.lstm = nn.LSTMCell(sizes[-1], lstm_hidden_size) if lstm_hidden_size else None
         self.gru = nn.GRUCell(sizes[-1], gru_hidden_size) if gru_hidden_size else None
-        self.memory: Any = memory_ctor and _memory(memory_ctor, sizes[-1])
-        size = getattr(self.memory, "output_size", sizes[-1])
+        self.memory_network: Any = memory_ctor and _memory(memory_ctor, sizes[-1])
+        size = getattr(self.memory_network, "output_size", sizes[-1])
         self.output_size: int = lstm_hidden_size or gru_hidden_size or size
         self._num_state_parts = 2 if lstm_hidden_size else 1 if gru_hidden_size else 0
         self._trunk_remembers = bool(self.trunk and flatten(self.trunk.initial_state(1)))
@@ -135,7 +135,7 @@ class EncodingNetwork(Network):
         cell: Any = self.lstm or self.gru
         shape = (batch_size, self.output_size)
         own = tuple(cell.weight_hh.new_zeros(shape) for _ in range(self._num_state_parts))
-        own = own if self.memory is None else self.memory.initial_state(batch_size)
+        own = own if self.memory_network is None else self.memory_network.initial_state(batch_size)
         if self.trunk is None or not self._trunk_remembers:
             return own
         return self.trunk.initial_state(batch_size), own
@@ -165,8 +165,8 @@ class EncodingNetwork(Network):
             features = features if type(layer) is ResidualLayers else self._activation(features)
         if len(outer) > 1:
             features = features.unflatten(0, outer)
-        if self.memory is not None:
-            return self.memory(features, state, step_type)
+        if self.memory_network is not None:
+            return self.memory_network(features, state, step_type)
         if not self._num_state_parts:
             return features, state
         goes_on = None if step_type is None else (step_type != StepType.FIRST).unsqueeze(-1)

@@ -13,6 +13,7 @@ from alf_like._runtime.actor import Actor
 from alf_like.core import summary
 from alf_like.core._table import Table, copy_into
 from alf_like.core.errors import TrainingError
+from alf_like.core.specs import action_mask
 from alf_like.core.time_step import StepType
 from alf_like.environments._actions import converter
 from alf_like.environments._observations import Observations
@@ -116,6 +117,13 @@ class _TeamPolicy(Policy):
         state = {"global_state": given.pop("global_state")} if "global_state" in given else {}
         if not isinstance(observation, Mapping) or given.keys() - set(names):
             raise ValueError(f"pass a dictionary of observations by agent. The agents are {names}.")
+        for name, own in given.items():
+            has_mask = action_mask(self._shown["agents"][name]) is not None
+            if has_mask and action_mask(own) is None:
+                raise ValueError(
+                    f"the observation of {name!r} needs an 'action_mask'. If the environment has "
+                    "it in `info`, pass {'observation': ..., 'action_mask': ...}."
+                )
         step_types = [
             StepType.LAST
             if name not in given

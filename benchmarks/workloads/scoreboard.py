@@ -100,11 +100,12 @@ _TARGETS = {
     "async_sac_pendulum",
     -250: "ppo_pendulum",
     0.9: "r2d3_deep_chain",
-    0.8: "ppo_attention_repeat_previous",
+    0.8: "ppo_attention_repeat_previous rnd_minigrid",
 }
 SHORT = [Entry(name, target) for target, names in _TARGETS.items() for name in names.split()]
 SHORT += [
     Entry("muzero_cart_pole", 475, 5, 4),
+    Entry("her_bit_flipping", 0.95, metric="eval/Metrics/SuccessRate"),
     *(
         Entry(name, 97, episodes=None, metric="eval/test_acc")
         for name in ("classifier_digits", "vat_digits", "hypernet_digits")

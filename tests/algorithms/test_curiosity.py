@@ -69,6 +69,16 @@ def test_rnd_pays_about_its_weight_at_first_and_then_only_where_it_has_not_been(
     assert bonus[5] > 100 * bonus[:5].max()
 
 
+def test_a_centered_bonus_keeps_its_differences_and_has_no_mean_over_the_valid_steps():
+    now, after = transitions(torch.eye(6), torch.zeros(6), torch.eye(6))
+    now.valid[0, 0] = False
+    bonuses = []
+    for centered in (False, True):
+        torch.manual_seed(0)
+        bonuses.append(RND(TensorSpec((6,)), TensorSpec(), centered=centered).reward(now, after)[0])
+    torch.testing.assert_close(bonuses[1], bonuses[0] - bonuses[0][1:].mean())
+
+
 @pytest.mark.parametrize("spec", [TensorSpec.discrete([2, 3]), TensorSpec((2,), "float32", -1, 1)])
 def test_icm_is_surprised_by_another_outcome_and_not_by_noise_that_no_action_moves(spec):
     torch.manual_seed(0)

@@ -85,6 +85,23 @@ def test_a_compiled_tensor_environment_matches_eager_code():
     )
 
 
+@pytest.mark.slow
+def test_a_policy_with_a_memory_and_a_bonus_is_exported():
+    entry = ALGORITHMS["ppo"]
+    text = f"{entry.small}{entry.memory(4)}{hybrid()}PPOAlgorithm.intrinsic_reward_ctor = @RND"
+    runs.train("run", text, num_iterations=1)
+    assert "next_state" in export("run", None, "policy.pt2")
+
+
+def test_a_tuple_of_steps_stays_that_where_the_action_has_no_parts():
+    steps = (np.float32([0, 1]), np.float32([-1, 0]))
+    save_demonstrations("a.npz", [Episode([0, 1, 2], steps, [0, 0], True)])
+    text = f"{CLONING}create_environment.env_name = @team_envs.Pairs\n"
+    text += "create_environment.env_kwargs = {'is_box': True}"
+    policy = runs.train("run", text, num_iterations=60).policy()
+    assert policy.act(0) == pytest.approx(steps[0], abs=0.3)
+
+
 def test_each_part_reaches_the_environment_on_its_own_scale():
     action = {"gears": [[1, 2]], "more": ([[-0.5, 3.0]],)}
     with create_environment(team_envs.TensorHybrid) as env:
@@ -113,8 +130,8 @@ def test_a_mask_that_does_not_fit_is_refused(mask):
         create_environment(make)
 
 
-@pytest.mark.parametrize("actions", [[(0, 1), (2, 3)], np.array([(0, 1), (2, 3)])])
-def test_a_list_of_tuples_has_a_tuple_for_each_step(actions):
+@pytest.mark.parametrize("actions", [[(0, 1), (2, 3)], (np.array([0, 2]), np.array([1, 3]))])
+def test_a_list_has_steps_and_a_tuple_has_parts(actions):
     """Two steps with two parts would fit the other way round too."""
     save_demonstrations("a.npz", [Episode([0, 1, 2], actions, [0, 0], True)])
     text = f"{CLONING}create_environment.env_name = @team_envs.Pairs"

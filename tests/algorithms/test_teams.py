@@ -11,8 +11,8 @@ from PIL import Image
 from suite import ALGORITHMS, assert_equal_trees, assert_paths_agree, assert_resumes_exactly
 
 import alf_like
-from alf_like.algorithms import PPOAlgorithm
-from alf_like.core.errors import ConfigError
+from alf_like.algorithms import MappoAlgorithm, PPOAlgorithm
+from alf_like.core.errors import ConfigError, TrainingError
 from alf_like.optimizers import Adam
 from alf_like.workflow._export.export import export
 from alf_like.workflow._play.play import play
@@ -133,7 +133,7 @@ def test_each_group_has_its_own_settings_bonus_and_tags():
 
 
 def test_a_team_trains_from_python_is_filmed_exported_and_cloned():
-    algorithm = functools.partial(PPOAlgorithm, optimizer=Adam(lr=1e-2))
+    algorithm = functools.partial(MappoAlgorithm, optimizer=Adam(lr=1e-2))
     settings = {"unroll_length": 8, "compile": False, "env_attributes": {"pay": 3.0}}
     run = alf_like.train(algorithm=algorithm, env=team_envs.Visit, num_iterations=3, **settings)
     assert runs.events(f"{run.root_dir}/train")["Metrics/AverageReturn_host"][-1][1] == 24
@@ -185,3 +185,30 @@ class WithOwnIteration(PPOAlgorithm):
 def test_what_a_team_cannot_do_is_refused(binding, words):
     with pytest.raises(ConfigError, match=words):
         runs.train("run", on("ppo") + binding, num_iterations=1)
+
+
+def test_masks_in_info_hold_for_any_action_and_for_an_agent_that_joins():
+    text = on("ppo", "MaskedInInfo") + "create_environment.info_keys = ['time']"
+    policy = runs.train("run", text, num_iterations=2).policy()
+    assert policy.act({"host_0": {"observation": 0, "action_mask": [1, 0]}}) == {"host_0": 0}
+    with pytest.raises(ValueError, match="If the environment has it in `info`"):
+        policy.act({"host_0": 0})
+    with pytest.raises(TrainingError, match="no agent had one after `reset`"):
+        runs.train("late", on("ppo", "MaskedInInfo", is_late=True), num_iterations=1)
+
+
+def test_normalizers_leave_an_absent_agent_out():
+    text = f"""{on("ppo")}
+        TrainerConfig.data_transformer_ctor = [@ObservationNormalizer, @RewardNormalizer]
+        RewardNormalizer.gamma = 0.5
+        TrainerConfig.unroll_length = 10"""
+    runs.train("run", text, num_iterations=2)
+    saved = runs.saved("run")["transformers"]
+    assert saved["links.1.links.0.moments.0.mean"].tolist() == pytest.approx([0, *[1 / 3] * 3, 0])
+    # Its running returns are 2 and 3.
+    assert saved["links.1.links.1.moments.variance"].item() == pytest.approx(0.25)
+
+
+def test_mappo_takes_an_environment_whose_state_is_no_method():
+    text = on("mappo") + "create_environment.env_name = 'classic/rps-v2'"
+    assert runs.train("run", text, num_iterations=1).updates > 0

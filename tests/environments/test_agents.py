@@ -11,7 +11,7 @@ from pettingzoo.utils import BaseParallelWrapper, BaseWrapper
 from alf_like.core.errors import ConfigError, TrainingError
 from alf_like.environments import create_environment
 
-FIRST, MID, LAST = range(3)
+FIRST, MID, LAST, ABSENT = range(4)
 ACTIONS = {agent: [0] for agent in team_envs.Visit.possible_agents}
 
 
@@ -37,7 +37,7 @@ def test_an_agent_has_its_own_episode_within_the_whole(settings):
     def of_guest(key):
         return [step.observation[key][0, 2].item() for step in steps]
 
-    assert of_guest("step_types") == [LAST, FIRST, MID, LAST, LAST]
+    assert of_guest("step_types") == [ABSENT, FIRST, MID, LAST, ABSENT]
     assert of_guest("discounts") == [0, 1, 1, 0, 0]
     assert [step.reward[0].tolist() for step in steps[1:]] == [[1, 1, r] for r in (0, 2, 2, 0)]
     assert [step.step_type.item() for step in steps] == [FIRST, MID, MID, MID, LAST]

@@ -14,8 +14,8 @@ import alf_like
 from alf_like.algorithms import DqnAlgorithm, PPOAlgorithm
 from alf_like.core.errors import ConfigError
 from alf_like.core.specs import TensorSpec
-from alf_like.core.time_step import StepType
-from alf_like.networks import AttentionMemory, ValueNetwork
+from alf_like.core.time_step import SlidingState, StepType
+from alf_like.networks import AttentionMemory, Network, ValueNetwork
 from alf_like.workflow._export.export import export
 
 
@@ -147,9 +147,47 @@ def test_training_sees_what_acting_saw(name, compiles):
     assert weights["compared"] > 1000 and weights["worst"] < 1e-5
 
 
+@alf_like.configurable
+class LastThree(Network):
+    """It keeps no count, and relies on the zeros that an episode starts with."""
+
+    def __init__(self, input_size):
+        super().__init__()
+        self.size, self.output_size = input_size, 3 * input_size
+
+    def initial_state(self, batch_size):
+        return SlidingState(torch.zeros(batch_size, 3, self.size))
+
+    def forward(self, features, state, step_type=None):
+        if features.ndim == 2:
+            entries = torch.cat([state.entries[:, 1:], features[:, None]], 1)
+            return entries.flatten(1), SlidingState(entries)
+        outputs = []
+        for step, kind in zip(features, step_type):
+            kept = state.entries * (kind != StepType.FIRST)[:, None, None]
+            output, state = self(step, SlidingState(kept))
+            outputs.append(output)
+        return torch.stack(outputs), state
+
+
+@pytest.mark.parametrize("env_name", ["'CartPole-v1'", "@team_envs.Visit"])
+def test_a_sliding_state_of_ones_own_has_nothing_of_an_earlier_episode(env_name):
+    text = f"""{on_classic_control("dqn")}
+        create_environment.env_name = {env_name}
+        TrainerConfig.algorithm_ctor = @ComparingDqn
+        TrainerConfig.mini_batch_length = 3
+        QNetwork.memory_ctor = @LastThree
+        Adam.lr = 0"""
+    runs.train("run", text, num_iterations=15, unused_bindings="'warn'")
+    weights = runs.saved("run")["weights"]
+    assert max(weights[name] for name in weights if name.endswith("worst")) < 1e-5
+
+
 def test_replay_does_not_grow_with_the_memorys_length():
     def step_bytes(length):
-        listing = runs.check([], runs.bindings(with_attention("dqn", length)), "run")
+        listing = runs.check(
+            [], runs.bindings(with_attention("dqn", length), num_iterations=1), "run"
+        )
         return listing.rpartition(" environments x ")[2]
 
     assert step_bytes(2) == step_bytes(200)

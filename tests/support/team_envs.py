@@ -199,7 +199,33 @@ class TensorHybrid(alf_like.TensorEnvironment):
 
 
 class Pairs(gymnasium.Env):
-    observation_space, action_space = Discrete(3), Tuple([Discrete(4), Discrete(4)])
+    observation_space = Discrete(3)
+
+    def __init__(self, is_box=False):
+        self.action_space = Box(-1, 1, (2,)) if is_box else Tuple([Discrete(4), Discrete(4)])
 
     def reset(self, *, seed=None, options=None):
         return 0, {}
+
+
+class MaskedInInfo(Visit):
+    """Its actions have parts, and only `info` says which are legal."""
+
+    def __init__(self, is_late=False):
+        super().__init__()
+        self.is_late = is_late
+
+    def action_space(self, agent):
+        return Dict(a=MultiDiscrete([2, 2]), b=Box(0, 1, (1,))) if agent == "guest" else Discrete(2)
+
+    def _infos(self):
+        own = {"a": (np.int8([0, 1]), np.int8([1, 0])), "b": None}
+        return {a: {"action_mask": own if a == "guest" else [0, 1]} for a in self.agents}
+
+    def reset(self, seed=None, options=None):
+        return super().reset()[0], {} if self.is_late else self._infos()
+
+    def step(self, actions):
+        assert actions["host_0"] == 1 or self.is_late
+        assert "guest" not in actions or actions["guest"]["a"].tolist() == [1, 0]
+        return *super().step(actions)[:4], self._infos()

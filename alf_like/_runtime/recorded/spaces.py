@@ -24,6 +24,13 @@ def implied_interface(recording: Recording) -> Interface:
     """A Minari dataset knows its spaces. Any other source gets the smallest that hold it."""
     name, (first, *_) = recording.sources[0]
     with recording.blamed():
+        if isinstance(first.observations, dict) and {"agents", "step_types"} <= {
+            *first.observations
+        }:
+            raise ConfigError(
+                f"{name} is of several agents, and does not say how they are grouped. Set "
+                "create_environment.env_name."
+            )
         if name.startswith(MINARI_PREFIX):
             both = minari_spaces(name)
         else:

@@ -90,11 +90,17 @@ def _write(
 
 
 def _fields(episode: Episode, interface: Interface) -> dict[FieldPath, Array]:
-    """A list of tuples has become one array, if their parts were alike. It is split again here."""
+    """Only the action space tells a tuple of steps from a tuple of parts, if all are alike."""
     actions, spec = episode.actions, interface.action_spec
     if isinstance(spec, tuple) and getattr(actions, "shape", ())[1:2] == (len(spec),):
-        return fields(dataclasses.replace(episode, actions=tuple(actions.swapaxes(0, 1))))
-    return fields(episode)
+        actions = tuple(actions.swapaxes(0, 1))
+    elif isinstance(spec, TensorSpec) and isinstance(actions, tuple):
+        shapes = [getattr(part, "shape", None) for part in actions]
+        actions = np.stack(actions) if shapes == [spec.shape] * len(episode.rewards) else actions
+    found = fields(dataclasses.replace(episode, actions=actions))
+    if interface.groups and "global_state" not in interface.observation:  # A critic's, if recorded.
+        return {path: array for path, array in found.items() if path[1:2] != ("global_state",)}
+    return found
 
 
 def _check_shapes(episode: Episode, interface: Interface, name: str) -> None:

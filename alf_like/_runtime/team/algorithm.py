@@ -48,6 +48,12 @@ class Team(Algorithm):
         for group, member in self._members.items():
             member.num_environments = count * group.size
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        super().__setattr__(name, value)
+        if name == "_attachments" and value is not None:  # For `is_offline`.
+            for member in self._members.values():
+                member._attachments = value
+
     def _overrides(self, method: str) -> bool:
         return any(member._overrides(method) for member in self._members.values())
 

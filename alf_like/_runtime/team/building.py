@@ -38,7 +38,7 @@ def build_team(
     # Logs and errors name an algorithm by its class.
     kind = type(type(members[first]).__name__, (Team, _base(members[first])), {})
     team = kind(interface, by_group.transformed_observation_spec, members)
-    return _Chain(interface.observation_spec, [lambda _: by_group]), team
+    return by_group, team
 
 
 def _base(member: Algorithm) -> type:

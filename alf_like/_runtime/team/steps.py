@@ -1,16 +1,18 @@
 """From the steps of whole environments to those of each group's agents."""
 
 import itertools
-from collections.abc import Mapping
-from typing import Any
+import operator
+from collections.abc import Iterator, Mapping
 
 import torch
-from torch import nn
+from torch import Tensor
 
 from alf_like.core.nest import Nest, map_structure
-from alf_like.core.specs import TensorSpec, with_global_state
+from alf_like.core.specs import with_global_state
 from alf_like.core.time_step import Experience, StepType, TimeStep
-from alf_like.data.transformers import DataTransformer, _Chain
+from alf_like.data._sliding import rebuilt
+from alf_like.data.transformers import _Chain
+from alf_like.environments._agents.roster import ABSENT
 from alf_like.environments._spaces import Interface
 from alf_like.ops.masking import _where_rows
 
@@ -42,11 +44,15 @@ class Group:
             lambda leaf: leaf.unsqueeze(2).expand(-1, -1, self.size, *leaf.shape[2:]), nest
         )
 
+    def step_type(self, whole: TimeStep) -> Tensor:
+        """`[T, B, agents]`. It is LAST while one is absent, and if the whole episode is cut off."""
+        own = whole.observation["step_types"][..., self._columns]
+        return torch.where(whole.is_last().unsqueeze(2) | (own == ABSENT), StepType.LAST, own)
+
     def raw_time_step(self, whole: TimeStep) -> TimeStep:
         """`[T, B * agents]`, from the environments' `[T, B]`."""
-        seen = whole.observation
-        is_over = whole.is_last().unsqueeze(2)  # A time limit or a resume may cut an episode off.
-        step_type = torch.where(is_over, StepType.LAST, seen["step_types"][..., self._columns])
+        seen, step_type = whole.observation, self.step_type(whole)
+        is_absent = seen["step_types"][..., self._columns] == ABSENT
         observation = self._stacked(seen["agents"])
         if "global_state" in seen:
             observation = with_global_state(observation, self._repeated(seen["global_state"]))
@@ -61,8 +67,8 @@ class Group:
                 self._stacked(whole.prev_action),
             ),
             whole.env_id.unsqueeze(2) * self.size
-            + torch.arange(self.size, dtype=torch.int32, device=is_over.device),
-            self._repeated(whole.env_info),
+            + torch.arange(self.size, dtype=torch.int32, device=is_first.device),
+            self._repeated(whole.env_info) | {"is_absent": is_absent},
         )
         return self.rows(own, 1)
 
@@ -75,44 +81,39 @@ class Group:
         return self.rows(Experience(*parts), 1)
 
 
-class ByGroup(DataTransformer):
-    """Makes the observation a `TimeStep` for each group, after its own transformers."""
+class ByGroup(_Chain):
+    """Makes the observation a `TimeStep` for each group, after its own transformers.
+
+    Attributes:
+        links: Each group's chain. They run side by side.
+    """
 
     def __init__(self, interface: Interface, chains: dict[str, _Chain]) -> None:
+        super().__init__({name: each.transformed_observation_spec for name, each in chains.items()})
         self._groups = [Group(name, interface) for name in chains]
-        specs = {}
-        for group in self._groups:
-            own = interface.of_group(group.name).time_step_spec
-            own = own._replace(observation=chains[group.name].transformed_observation_spec)
-            specs[group.name] = map_structure(
-                lambda spec, size=group.size: TensorSpec((size, *spec.shape), spec.dtype), own
-            )
-        super().__init__(specs)
-        self.chains: Any = nn.Module()
-        self.chains._modules.update(chains)
-        self.history = max(chain.history for chain in chains.values())
+        self.links.extend(chains.values())
+        self.history = max(chain.history for chain in self.links)
+        self.has_statistics = any(chain.has_statistics for chain in self.links)
 
-    def _each(self, whole: TimeStep) -> list[tuple[Group, _Chain, TimeStep]]:
-        found = []
-        for group, chain in zip(self._groups, self.chains.children()):
-            skip = self.history - chain.history
-            own = map_structure(lambda leaf, skip=skip: leaf[skip:], group.raw_time_step(whole))
-            found.append((group, chain, own))
-        return found
+    def _each(self, whole: TimeStep) -> Iterator[tuple[Group, _Chain, TimeStep]]:
+        for group, chain in zip(self._groups, self.links):
+            steps = operator.itemgetter(slice(self.history - self.lead - chain.history, None))
+            yield group, chain, map_structure(steps, group.raw_time_step(whole))
 
-    def forward(self, time_step: TimeStep) -> TimeStep:
+    def through_links(self, time_step: TimeStep) -> TimeStep:
         seen = {g.name: g.by_agent(chain(own), 1) for g, chain, own in self._each(time_step)}
-        present = map_structure(lambda x: x[self.history :], time_step._replace(observation=()))
-        return present._replace(observation=seen)
+        steps = operator.itemgetter(slice(self.history - self.lead, None))
+        return map_structure(steps, time_step._replace(observation=()))._replace(observation=seen)
 
-    @property
-    def _has_statistics(self) -> bool:
-        return any(chain.has_statistics for chain in self.chains.children())
+    def _whole_state(self, raw: Experience) -> Nest:
+        states, layouts = raw.state, self._state_layout
+        return {
+            g.name: rebuilt(
+                states[g.name], g.step_type(raw.time_step), layouts[g.name], self.history
+            )
+            for g in self._groups
+        }
 
     def observe(self, time_step: TimeStep) -> None:
-        for _, chain, own in self._each(time_step):
+        for _, chain, own in self._each(self._without_lead(time_step)):
             chain.observe(own)
-
-    def refresh(self) -> None:
-        for chain in self.chains.children():
-            chain.refresh()

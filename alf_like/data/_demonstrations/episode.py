@@ -35,10 +35,6 @@ class Episode:
     terminated: bool
 
 
-class ArrayEpisode(Episode):
-    """One that a reader has made. A tuple of its actions has parts, and is no sequence of steps."""
-
-
 def leaves_of(field: str, nest: Nest) -> dict[FieldPath, Any]:
     """The leaves by their paths, such as `('observations', 'goal')`."""
     paths, leaves, _ = optree.tree_flatten_with_path(nest)
@@ -67,7 +63,9 @@ def checked_episodes(episodes: Iterable[Episode], source: str) -> list[Episode]:
     """The episodes with NumPy arrays for their values, or a `ConfigError` that names `source`."""
     if not isinstance(episodes, Iterable):
         raise ConfigError(f"{source}: expected a list of Episodes, not {type(episodes).__name__}.")
-    checked = [_checked(episode, f"{source}, episode {i}") for i, episode in enumerate(episodes)]
+    given = list(episodes)
+    has_parts = all(map(_has_parts, given))
+    checked = [_checked(each, f"{source}, episode {i}", has_parts) for i, each in enumerate(given)]
     if not checked:
         raise ConfigError(f"{source}: there are no episodes. At least one is needed.")
     first = step_shapes(checked[0])
@@ -87,12 +85,13 @@ def step_shapes(episode: Episode) -> dict[FieldPath, str]:
     return {path: f"has steps of shape {a.shape[1:]}" for path, a in fields(episode).items()}
 
 
-def _checked(episode: Episode, place: str) -> Episode:
+def _checked(episode: Episode, place: str, has_parts: bool) -> Episode:
     if not isinstance(episode, Episode):
         raise ConfigError(
             f"{place}: expected an alf_like.data.Episode, not {type(episode).__name__}."
         )
-    actions = _arrays(_actions_of(episode), place, "actions")
+    actions = episode.actions if has_parts else _as_one_array(episode.actions)
+    actions = _arrays(actions, place, "actions")
     rewards = _numbers(episode.rewards, place, ("rewards",))
     for path, leaf in leaves_of("actions", actions).items():
         if not len(leaf):
@@ -116,18 +115,24 @@ def _checked(episode: Episode, place: str) -> Episode:
             f"{place}: 'terminated' is {found}. Give one value for the episode: True for a true "
             "ending, False for a time limit."
         )
-    return ArrayEpisode(observations, actions, rewards, bool(terminated))
+    return Episode(observations, actions, rewards, bool(terminated))
 
 
-def _actions_of(episode: Episode) -> Nest:
-    """Tuples that make an array with a row for each step are that array."""
-    if isinstance(episode.actions, list | tuple) and not isinstance(episode, ArrayEpisode):
+def _has_parts(episode: Any) -> bool:
+    """Whether its actions are a tuple of arrays that each have a row for each step."""
+    with contextlib.suppress(AttributeError, TypeError):
+        parts: list[Any] = optree.tree_leaves(episode.actions, lambda node: isinstance(node, list))
+        return isinstance(episode.actions, tuple) and set(map(len, parts)) == {len(episode.rewards)}
+    return False
+
+
+def _as_one_array(actions: Any) -> Any:
+    """A sequence of steps that are tuples of numbers is one, like any other sequence of numbers."""
+    if isinstance(actions, list | tuple):
         with contextlib.suppress(ValueError, TypeError, RuntimeError):
-            array = np.asarray(episode.actions)
-            has_steps = isinstance(episode.actions, list) or array.ndim == 1
-            if array.dtype != object and (has_steps or len(array) == len(episode.rewards)):
+            if (array := np.asarray(actions)).dtype != object:
                 return array
-    return episode.actions
+    return actions
 
 
 def _arrays(given: Nest, place: str, field: str) -> Nest:

@@ -7,7 +7,7 @@ import numpy as np
 
 from alf_like.core.errors import ConfigError, _missing_extra, _suggest
 from alf_like.core.nest import flatten
-from alf_like.data._demonstrations.episode import ArrayEpisode, Episode, check_fits_memory
+from alf_like.data._demonstrations.episode import Episode, check_fits_memory
 
 MINARI_PREFIX = "minari:"
 
@@ -63,5 +63,5 @@ def _episodes(dataset: Any, source: str) -> list[Episode]:
                 f"entries and 'rewards' has {len(data.rewards)}. Download or create it again."
             )
         terminated = bool(np.any(data.terminations[-1:]))
-        episodes.append(ArrayEpisode(data.observations, data.actions, data.rewards, terminated))
+        episodes.append(Episode(data.observations, data.actions, data.rewards, terminated))
     return episodes

@@ -18,7 +18,7 @@ from numpy.lib import format as npy
 
 from alf_like.core.errors import ConfigError, _suggest
 from alf_like.core.nest import Nest, map_structure
-from alf_like.data._demonstrations.episode import Array, ArrayEpisode, Episode, check_fits_memory
+from alf_like.data._demonstrations.episode import Array, Episode, check_fits_memory
 
 FORMAT_VERSION = 2  # Only a file with Dict or Tuple actions needs it. Any other has version 1.
 _NESTED = ("observations", "actions")
@@ -80,14 +80,13 @@ def read_episodes(path: Path) -> list[Episode]:
             )
     terminated, rewards = arrays["terminated"], arrays["rewards"]
     observations, actions = (_nested(arrays, field, path) for field in _NESTED)
-    episodes: list[Episode] = []
-    start = 0
+    episodes, start = [], 0
     for index, length in enumerate(lengths):
         steps = slice(start, start + length)
         rows = operator.itemgetter(slice(start + index, steps.stop + index + 1))
         seen = map_structure(rows, observations)
         taken = map_structure(operator.itemgetter(steps), actions)
-        episodes.append(ArrayEpisode(seen, taken, rewards[steps], terminated[index]))
+        episodes.append(Episode(seen, taken, rewards[steps], terminated[index]))
         start = steps.stop
     return episodes
 

@@ -6,7 +6,9 @@ import gymnasium
 import numpy as np
 from gymnasium import Space, spaces
 
-from alf_like.core.errors import ConfigError
+from alf_like.core.errors import ConfigError, TrainingError
+from alf_like.core.nest import flatten
+from alf_like.environments._spaces import Interface
 
 ENV_NAME = "create_environment.env_name"
 
@@ -19,7 +21,7 @@ class Adapter(gymnasium.Env[Any, Any]):
         self._bare = inner.unwrapped  # Saving looks only a few objects deep, and wrappers are many.
         self.metadata = getattr(inner, "metadata", {})
         self.render_mode = getattr(inner, "render_mode", None)
-        self._with_info_masks: list[Any] = []
+        self._mask_sizes: dict[Any, int] = {}  # Of those in `info`. With 0, none is expected.
 
     def spaces_of_agents(self) -> dict[Any, tuple[Space[Any], Space[Any]]]:
         """Each one's two spaces. An `action_mask` in its `info` becomes part of its observation."""
@@ -34,23 +36,29 @@ class Adapter(gymnasium.Env[Any, Any]):
         if not hasattr(env, "agent_iter") and not (isinstance(result, tuple) and len(result) == 2):
             raise ConfigError(f"{env}.reset must return (observations, infos).", ENV_NAME)
         infos = result[1] if result else env.infos
-        masked = [env.action_space(a) for a in env.agents if "action_mask" in infos.get(a, ())]
+        are_in_info = any("action_mask" in infos.get(agent, ()) for agent in env.agents)
         for agent in env.possible_agents:
             seen, action = env.observation_space(agent), env.action_space(agent)
             has_mask = isinstance(seen, spaces.Dict) and "action_mask" in seen.spaces
-            if isinstance(action, spaces.Discrete) and action in masked and not has_mask:
-                self._with_info_masks.append(agent)
-                seen = with_part(seen, action_mask=spaces.Box(0, 1, (int(action.n),), np.int8))
+            if not has_mask and (size := _num_choices(action)):
+                self._mask_sizes[agent] = size * are_in_info
+                if are_in_info:
+                    seen = with_part(seen, action_mask=spaces.Box(0, 1, (size,), np.int8))
             found[agent] = seen, action
         return found
 
     def with_mask(self, agent: Any, observation: Any, infos: Any) -> Any:
-        if agent not in self._with_info_masks:
+        """Gymnasium's nests of masks are laid end to end."""
+        size, mask = self._mask_sizes.get(agent), (infos.get(agent) or {}).get("action_mask")
+        if size == 0 and mask is not None:
+            raise TrainingError(
+                f"{agent!r} has an 'action_mask' in its info, but no agent had one after `reset`. "
+                "Give one there too, or put it into the observation."
+            )
+        if not size:
             return observation
-        mask = infos.get(agent, {}).get("action_mask")
-        if mask is None:
-            mask = np.ones(self.inner.action_space(agent).n, np.int8)
-        return with_part(observation, action_mask=mask)
+        parts = [np.ones(size, np.int8)] if mask is None else flatten(mask)
+        return with_part(observation, action_mask=np.concatenate(list(map(np.ravel, parts))))
 
     def set_wrapper_attr(self, name: str, value: Any, *, force: bool = True) -> bool:
         if is_set := force or hasattr(self._bare, name):
@@ -62,6 +70,11 @@ class Adapter(gymnasium.Env[Any, Any]):
 
     def close(self) -> None:
         self.inner.close()
+
+
+def _num_choices(action: Space[Any]) -> int:
+    specs = flatten(Interface.of_spaces(spaces.Discrete(1), action, (), (), None).action_spec)
+    return sum(sum(spec.num_categories) for spec in specs if spec.is_discrete)
 
 
 def with_part(own: Any, **parts: Any) -> Any:

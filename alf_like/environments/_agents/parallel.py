@@ -10,15 +10,12 @@ from gymnasium import spaces
 from alf_like.core.errors import TrainingError
 from alf_like.core.time_step import StepType
 from alf_like.environments._agents.adapter import Adapter
-from alf_like.environments._agents.roster import TeamSettings, roster_of
+from alf_like.environments._agents.roster import ABSENT, TeamSettings, roster_of
 from alf_like.environments._spaces import Interface, blank, group_return
 
 
 class Parallel(Adapter):
-    """An agent's episode starts when it joins, and its LAST step repeats until it joins again.
-
-    The whole episode ends when no agent is left.
-    """
+    """An agent's episode lasts from joining to leaving, and the whole one while any is left."""
 
     def __init__(self, inner: Any, settings: TeamSettings) -> None:
         super().__init__(inner)
@@ -62,8 +59,10 @@ class Parallel(Adapter):
         return observation, reward, is_over and not cut_off, is_over and bool(cut_off), info
 
     def _observe(self, observations: Any, infos: Any, acted: Any, cut_off: Any) -> dict[str, Any]:
-        step_types = np.full(len(self._columns), StepType.LAST)
+        step_types = np.full(len(self._columns), ABSENT)
         discounts = np.zeros(len(self._columns), np.float32)
+        for agent in acted:
+            step_types[self._columns[agent]] = StepType.LAST
         for agent in self._acting:
             if agent not in self._columns or agent not in observations:
                 lack = "an observation" if agent in self._columns else "a place in possible_agents"
@@ -83,6 +82,8 @@ class Parallel(Adapter):
 
 def _state_space(env: Any) -> Any:
     """None if it has no `state`. One that has no `state_space` is taken at its shape."""
+    if not callable(env.unwrapped.state):
+        return None
     try:
         state = env.state()
     except NotImplementedError:

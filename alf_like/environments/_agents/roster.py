@@ -13,6 +13,7 @@ from alf_like.core.errors import ConfigError, _suggest
 
 AgentGroups = Literal["shared", "separate"] | Mapping[str, Sequence[str | int]] | None
 
+ABSENT = 3  # An agent's step type before its FIRST step, and after its LAST.
 _KEY = "create_environment.agent_groups"
 _MOST_AGENTS = 1000
 
@@ -60,10 +61,16 @@ def roster_of(
     observations = spaces.Dict({name: own[name][0] for name in ids})
     parts: dict[str, Space[Any]] = {
         "agents": observations,
-        "step_types": spaces.MultiDiscrete([3] * len(ids)),
+        "step_types": spaces.MultiDiscrete([ABSENT + 1] * len(ids)),
         "discounts": spaces.Box(0, 1, (len(ids),)),
     }
     if settings.global_state:
+        if any("global_state" in s.spaces for s in observations.values() if type(s) is spaces.Dict):
+            raise ConfigError(
+                "an agent's observation has the key 'global_state', under which the critic gets "
+                "the environment's state. Rename it.",
+                "create_environment.global_state",
+            )
         parts["global_state"] = observations if state_space is None else state_space
     actions = spaces.Dict({name: own[name][1] for name in ids})
     return Roster(

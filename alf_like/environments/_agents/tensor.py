@@ -9,7 +9,7 @@ from torch import Tensor
 from alf_like.core.errors import ConfigError, TrainingError
 from alf_like.core.nest import Nest
 from alf_like.core.time_step import StepType
-from alf_like.environments._agents.roster import TeamSettings, roster_of
+from alf_like.environments._agents.roster import ABSENT, TeamSettings, roster_of
 from alf_like.environments._spaces import group_return
 from alf_like.environments.tensor import TensorEnvironment
 
@@ -58,7 +58,7 @@ class TensorTeam(TensorEnvironment):
         state = self.inner.reset(batch_size)
         is_present = self._is_present(state, batch_size)
         returns = torch.zeros(is_present.shape, dtype=torch.float64)
-        return state, torch.where(is_present, StepType.FIRST, StepType.LAST), returns
+        return state, torch.where(is_present, StepType.FIRST, ABSENT), returns
 
     def step(self, state: Nest, action: Nest) -> tuple[Any, ...]:
         (state, step_types, returns), size = state, len(state[1])
@@ -71,12 +71,13 @@ class TensorTeam(TensorEnvironment):
             )
         state, rewards, terminated = result[:3]
         goes_on = self._column(terminated, size, "`terminated`") == 0
-        was_present = step_types != StepType.LAST
+        was_present = step_types < StepType.LAST
         is_present = self._is_present(state, size) & goes_on.unsqueeze(1)
         reward = self._columns(rewards, size, "the reward").float()
         reward = torch.where(was_present | is_present, reward, 0)
-        step_types = torch.where(was_present, StepType.MID, StepType.FIRST)
-        step_types, returns = torch.where(is_present, step_types, StepType.LAST), returns + reward
+        present = torch.where(was_present, StepType.MID, StepType.FIRST)
+        gone = torch.where(was_present, StepType.LAST, ABSENT)
+        step_types, returns = torch.where(is_present, present, gone), returns + reward
         shares = returns.split([len(names) for names in self._agent_groups.values()], 1)
         info = info | {group_return(g): x.sum(1) for g, x in zip(self._agent_groups, shares)}
         return (state, step_types, returns), reward, ~is_present.any(1), info
@@ -86,7 +87,7 @@ class TensorTeam(TensorEnvironment):
         seen = self.inner.observe(state)
         if isinstance(seen, dict):  # Anything else is refused where it is stored.
             seen = {str(agent): own for agent, own in seen.items()}
-        discounts = (step_types != StepType.LAST).float()
+        discounts = (step_types < StepType.LAST).float()
         whole = {"agents": seen, "step_types": step_types, "discounts": discounts}
         if self._shows_state:
             has_state = self.inner.state_space is not None

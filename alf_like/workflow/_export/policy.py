@@ -39,7 +39,7 @@ def acting_of(agent: Agent, group: str | None) -> Acting:
         remedy = f"Choose one of {', '.join(groups)}" if groups else "This run has none, so drop it"
         raise ConfigError(f"--agent_group names the agents whose policy is exported. {remedy}.")
     team: Any = agent.algorithm
-    chain = agent.transformers.links[0].chains._modules[group]
+    chain = agent.transformers.links[groups.index(group)]
     return Acting(team.groups[group], chain, *(interface.of_group(group, s) for s in (True, False)))
 
 
@@ -184,7 +184,7 @@ def policy_function(agent: Acting) -> Function:
         inputs = [random(raw, size) for raw in policy.raw]
         inputs += [agent.interface.reward_spec.zeros(size)] * policy.reads_reward
         if policy.has_state:  # That of an episode's second step.
-            inputs.append(policy(*inputs, torch.zeros(size, policy.state_size))[1])
+            inputs.append(policy(*inputs, torch.zeros(size, policy.state_size))[-1])
         return tuple(inputs)
 
     names = _names("observation", agent.given.observation_space)

@@ -15,7 +15,7 @@ from alf_like.core.errors import ConfigError
 from alf_like.core.nest import map_structure
 from alf_like.core.time_step import StepType, TimeStep
 from alf_like.data import Episode, save_demonstrations
-from alf_like.data._demonstrations.episode import Array, ArrayEpisode
+from alf_like.data._demonstrations.episode import Array
 from alf_like.environments._actions import batch_converter
 from alf_like.environments._spaces import Leaf
 from alf_like.environments.batched import BatchedEnvironment
@@ -97,7 +97,7 @@ class Recording:
 
     def _episode(self, steps: TimeStep) -> Episode:
         taken = map_structure(lambda part: part[1:], steps.prev_action)
-        return ArrayEpisode(
+        return Episode(
             map_structure(_as_given, steps.observation, self._interface.observation_space),
             batch_converter(self._interface.action_space)(taken),
             steps.reward[1:],

@@ -30,7 +30,7 @@ COUNTING_GOALS = (
 
 def add_options(parser):
     flags.add_subset(parser, "--examples", EXAMPLES)
-    parser.add_argument("--seeds", nargs="+", type=int, default=[106, 107, 108])
+    parser.add_argument("--seeds", nargs="+", type=int, default=[109, 110, 111])
     flags.add_bindings(parser)
     flags.add_jobs(parser, 2)
 

@@ -146,7 +146,7 @@ def test_a_file_from_numpy_savez_loads_and_other_fields_are_ignored():
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"format_version": 2, "actions": None}, "'format_version' is 2.*Upgrade"),
+        ({"format_version": 3, "actions": None}, "'format_version' is 3.*Upgrade"),
         ({"format_version": [1, 1]}, "'format_version' must be the number 1"),
         ({"format_version": None}, "no field 'format_version'"),
         ({"observations": None}, "no field 'observations'"),
