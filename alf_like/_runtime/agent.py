@@ -64,8 +64,8 @@ class Agent(nn.Module):
                 built: Any = build_team(interface, build)
             else:
                 built = build(interface)
-        self.transformers: _Chain = built[0]
-        self.algorithm: Algorithm = built[1]
+            self.transformers: _Chain = built[0]
+            self.algorithm: Algorithm = built[1]
         kind = type(self.algorithm).__name__
         for name, module in self.algorithm.named_modules(prefix=kind):
             if any(map(nn.parameter.is_lazy, (*module.parameters(False), *module.buffers(False)))):

@@ -110,7 +110,7 @@ class ReplayBuffer:
         else:
             for ring, leaf in zip(flatten(self._table.arrays), flatten(rows), strict=True):
                 self._write(ring, leaf.numpy(force=True))
-            added = len(rows.reward) - 1
+            added = len(flatten(rows.action)[0]) - 1
         self._move_cursor(
             max(self.oldest, self.count + added - self.max_length), self.count + added
         )

@@ -204,7 +204,7 @@ def scores(entries: list[scoreboard.Entry], header: list[str], cells: Callable[.
 
 
 def short(score: float) -> str:
-    return f"{score:,.0f}" if abs(score) >= 100 else f"{score:.1f}"
+    return f"{score:,.0f}" if abs(score) >= 100 else f"{score:.{1 + (abs(score) <= 1)}f}"
 
 
 def long_scores() -> str:

@@ -80,6 +80,7 @@ def on_digits(name):
 SET_UPS = {
     "a2c": {"actor_critic": "ActorCriticAlgorithm"},
     "ppo": {"ppo": "PPOAlgorithm"},
+    "mappo": {"mappo": "MappoAlgorithm"},
     "impala": {"vtrace": "VtraceLoss"},
     "curious_ppo": {"curiosity": "ICM"},
     "bc": {"bc": "BcAlgorithm"},

@@ -96,6 +96,7 @@ def test_icm_is_surprised_by_another_outcome_and_not_by_noise_that_no_action_mov
 
 
 @pytest.mark.parametrize(("name", "kind"), [("ppo", "RND"), ("dqn", "ICM")])
+@pytest.mark.quick_cases(1)
 def test_the_compiled_bonus_matches_eager_code(name, kind):
     text = on_classic_control(name) + curious(name, kind) + "Adam.eps = 1e-3"
     assert_paths_agree(text, tolerance=1e-4)

@@ -16,7 +16,7 @@ def test_algorithm_resumes_exactly(name):
 
 
 @pytest.mark.parametrize("name", slow_unless(ALGORITHMS, {"ppo", "rainbow", "sac"}.__contains__))
-@pytest.mark.quick_cases(2)
+@pytest.mark.quick_cases(1)
 def test_compiled_algorithm_resumes_exactly(name):
     assert_algorithm_resumes_exactly(name, True)
 

@@ -13,8 +13,8 @@ from alf_like.algorithms import DqnAlgorithm, SacAlgorithm, Td3Algorithm
 
 
 def every_algorithm(turn):
-    """Of three tasks, `make test` gives all to the main algorithms, and one to each of the rest."""
-    quick = {"ppo", "dqn", "sac", *list(ALGORITHMS)[turn::3]}
+    """Of three tasks, `make test` gives all to PPO, and one to each of the rest."""
+    quick = {"ppo", *list(ALGORITHMS)[turn::3]}
     return pytest.mark.parametrize("name", runs.slow_unless(ALGORITHMS, quick.__contains__))
 
 

@@ -41,7 +41,7 @@ def some(*quick):
     return runs.slow_unless(ALGORITHMS, quick.__contains__)
 
 
-@pytest.mark.parametrize("name", some("ppo", "dqn"))
+@pytest.mark.parametrize("name", some("ppo"))
 def test_an_agent_that_leaves_earns_and_learns_nothing_afterwards(name):
     """Its value has neither the 100 that is offered later, nor anything from before it joins."""
     entry = ALGORITHMS[name]
@@ -93,7 +93,7 @@ def test_masks_a_memory_and_several_agents_work_together(name, memory):
     assert play("run", "latest", num_episodes=20, seed=0)["mean_return"] == 2
 
 
-@pytest.mark.parametrize("name", some("mappo", "r2d2"))
+@pytest.mark.parametrize("name", some("r2d2"))
 def test_a_team_resumes_exactly(name):
     assert_resumes_exactly(
         with_all_parts(name), evaluate=True, num_eval_episodes=2, eval_interval=8
@@ -207,6 +207,13 @@ def test_normalizers_leave_an_absent_agent_out():
     assert saved["links.1.links.0.moments.0.mean"].tolist() == pytest.approx([0, *[1 / 3] * 3, 0])
     # Its running returns are 2 and 3.
     assert saved["links.1.links.1.moments.variance"].item() == pytest.approx(0.25)
+
+
+def test_a_resumed_run_keeps_its_groups():
+    runs.train("run", on("ppo", "Recall"), num_iterations=1)
+    swapped = "create_environment.agent_groups = {'agent': ['agent_1', 'agent_0']}"
+    with pytest.raises(ConfigError, match="cannot take these changes"):
+        runs.train("run", on("ppo", "Recall") + swapped, num_iterations=2)
 
 
 def test_mappo_takes_an_environment_whose_state_is_no_method():

@@ -119,8 +119,8 @@ def test_an_observation_that_does_not_fit_its_space_is_reported(observation):
     [
         ("observation", spaces.Text(4), "Text"),
         ("observation", spaces.Dict(a=spaces.Sequence(spaces.Discrete(2))), "Sequence"),
-        ("action", spaces.Dict(a=spaces.Discrete(2)), "Dict"),
-        ("action", spaces.Tuple([spaces.Discrete(2)]), "Tuple"),
+        ("action", spaces.Dict(a=spaces.Text(2)), "Text"),
+        ("action", spaces.Tuple([]), "Tuple"),
     ],
 )
 def test_other_spaces_are_refused_with_a_way_out(role, space, name):

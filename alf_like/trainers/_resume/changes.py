@@ -28,6 +28,8 @@ _STRUCTURE = {
     "TrainerConfig.update_counter_every_mini_batch",
     "create_environment.num_parallel_environments",
     "create_environment.info_keys",
+    "create_environment.agent_groups",
+    "create_environment.global_state",
     "FrameStacker.stack_size",
     "TrainerConfig.initial_weights",
     "TrainerConfig.phases",
