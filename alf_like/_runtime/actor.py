@@ -31,7 +31,7 @@ def _specs(nest: Nest, what: str, batch_size: int) -> Nest:
     return map_structure(lambda leaf: TensorSpec.from_tensor(leaf, 1), nest)
 
 
-def check_action(owner: str, step: Any, like: Nest) -> None:
+def _check_action(owner: str, step: Any, like: Nest) -> None:
     output: Nest = step.output if isinstance(step, AlgStep) else None
     leaves, structure = optree.tree_flatten(output)
     if structure != optree.tree_structure(like) or not all(isinstance(x, Tensor) for x in leaves):
@@ -162,7 +162,7 @@ class Actor:
                 f"{owner} changes its time step or state in place, and they are stored afterwards. "
                 "Write `x = x * 2` for `x *= 2`."
             )
-        check_action(owner, step, self.now.action)
+        _check_action(owner, step, self.now.action)
         shapes = [[leaf.shape for leaf in flatten(nest)] for nest in (step.state, self._state)]
         if shapes[0] != shapes[1]:
             raise ConfigError(f"{owner} returned a state unlike that of its initial_state method.")

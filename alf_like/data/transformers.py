@@ -117,7 +117,7 @@ class ObservationNormalizer(DataTransformer):
 
     def observe(self, time_step: TimeStep) -> None:
         leaves = flatten(_without_mask(time_step.observation))
-        is_absent = time_step.env_info.get("is_absent")
+        is_absent = time_step.env_info.get("agent_is_absent")
         for i, moments in zip(self._indices, self.moments):
             moments.observe(leaves[i], is_absent)
 
@@ -160,8 +160,8 @@ class RewardNormalizer(DataTransformer):
         decay = self._gamma * torch.cat([goes_on[:1], goes_on])
         returns = discounted_sum(terms.flip(0), decay.flip(0)).flip(0)[1:]
         carried.copy_(returns[-1])
-        if "is_absent" in time_step.env_info:
-            goes_on = goes_on & ~time_step.env_info["is_absent"][:, : len(carried)]
+        if "agent_is_absent" in time_step.env_info:
+            goes_on = goes_on & ~time_step.env_info["agent_is_absent"][:, : len(carried)]
         if goes_on.any():
             self.moments.observe(returns[goes_on].unsqueeze(0))
 

@@ -12,6 +12,7 @@ from alf_like.core.errors import ConfigError
 from alf_like.core.nest import Nest
 from alf_like.core.time_step import SlidingState, StepType
 from alf_like.networks.encoder import LayerSize, Network
+from alf_like.networks.layers import linear
 from alf_like.ops.masking import ILLEGAL_SCORE
 
 # Adam moves a weight by about its rate, and it takes a logit of 5 or more to single out one step.
@@ -123,7 +124,7 @@ class AttentionMemory(Network):
                 "AttentionMemory.size",
             )
         self.output_size, self._length = size, memory_length
-        self.embedding, self.norm = nn.Linear(input_size, size), nn.LayerNorm(size)
+        self.embedding, self.norm = linear(input_size, size, 1.0), nn.LayerNorm(size)
         self.layers = nn.ModuleList(
             _Layer(size, num_heads, memory_length, expansion) for _ in range(num_layers)
         )

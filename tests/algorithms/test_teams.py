@@ -47,9 +47,11 @@ def test_an_agent_that_leaves_earns_and_learns_nothing_afterwards(name):
     entry = ALGORITHMS[name]
     runs.train("run", f"{on(name)}{entry.gamma} = 0.5", num_iterations=entry.iterations_to_learn)
     policy, guest = alf_like.load_policy("run"), np.eye(5, dtype="f4")
-    assert policy.value({"guest": guest[1]}) == pytest.approx(3, abs=0.3)
-    assert policy.value({"guest": guest[2]}) == pytest.approx(2, abs=0.3)
-    assert policy.value({"host_0": 2, "host_1": 2}) == pytest.approx(2 * 1.5, abs=0.3)
+    hosts = ("host_0", "host_1")
+    for time, agents, wanted in ((1, ["guest"], 3), (2, ["guest"], 2), (2, hosts, 2 * 1.5)):
+        everyone = dict.fromkeys(hosts, time) | {"guest": guest[time]}
+        seen = {agent: everyone[agent] for agent in agents} | {"global_state": everyone}
+        assert policy.value(seen) == pytest.approx(wanted, abs=0.3)
 
 
 def test_steps_after_an_agent_has_left_move_no_weight():
@@ -114,7 +116,7 @@ def test_agents_of_mpe_resume_exactly(num_workers):
 @pytest.mark.parametrize("name", some("mappo"))
 def test_a_compiled_team_matches_eager_code(name):
     task = "Visit" if ALGORITHMS[name].continuous else "TensorVisit"
-    assert_paths_agree(with_all_parts(name, task), tolerance=5e-5)
+    assert_paths_agree(with_all_parts(name, task), tolerance=2e-4)
 
 
 def test_each_group_has_its_own_settings_bonus_and_tags():

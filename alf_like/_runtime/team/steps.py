@@ -68,7 +68,7 @@ class Group:
             ),
             whole.env_id.unsqueeze(2) * self.size
             + torch.arange(self.size, dtype=torch.int32, device=is_first.device),
-            self._repeated(whole.env_info) | {"is_absent": is_absent},
+            self._repeated(whole.env_info) | {"agent_is_absent": is_absent},
         )
         return self.rows(own, 1)
 
