@@ -23,6 +23,8 @@ EXAMPLES = {
     "rnd_minigrid": (RETURN, 0.8, 0.2, NO_BONUS),
     "icm_mountain_car": (SUCCESS, 0.8, 0.2, NO_BONUS),
 }
+# The example runs on for its slowest seeds, and by then plain PPO often solves the maze too.
+BUDGETS = {"rnd_minigrid": ["TrainerConfig.num_env_steps = 250_000"]}
 COUNTING_GOALS = (
     "eval/create_environment.gym_env_wrappers = [@benchmarks.workloads.wrappers.EndingIsSuccess]"
 )
@@ -40,7 +42,7 @@ def run(options):
     for example in options.examples:
         metric, upper, lower, removal = EXAMPLES[example]
         with ThreadPoolExecutor(options.jobs) as pool:
-            common = [COUNTING_GOALS, *options.gin_param]
+            common = [COUNTING_GOALS, *BUDGETS.get(example, ()), *options.gin_param]
             jobs = [
                 [pool.submit(trained, example, s, 100, common + more) for s in options.seeds]
                 for more in ([], [removal])
