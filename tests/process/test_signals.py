@@ -100,8 +100,8 @@ def test_a_job_saves_and_logs_its_stacks_on_request_and_holds_its_folder_until_k
         runs.wait_until(lambda: runs.status("run")["pid"] == process.pid)
         assert runs.status("run")["checkpoint_iteration"] is None
         process.send_signal(signal.SIGUSR2)
-        runs.wait_until(lambda: "Stack of thread status" in runs.log("run"))
-        assert re.search(r"Stack of thread MainThread:(.|\n)*trainer\.py", runs.log("run"))
+        for stack in ("Stack of thread status", r"Stack of thread MainThread:(.|\n)*trainer\.py"):
+            runs.wait_until(lambda stack=stack: re.search(stack, runs.log("run")))
         runs.wait_until(is_training)
         process.send_signal(signal.SIGUSR1)
         saved = runs.wait_until(lambda: runs.status("run")["checkpoint_iteration"])
