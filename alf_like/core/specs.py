@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import math
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -91,9 +92,9 @@ def masks_by_part(action_spec: Nest, mask: Nest) -> list[Any]:
     return parts
 
 
-def with_global_state(own: Nest, state: Nest) -> dict[str, Nest]:
-    """An agent's observation as it is with `create_environment.global_state`."""
-    return {**(own if isinstance(own, dict) else {"observation": own}), "global_state": state}
+def with_parts(own: Any, **parts: Any) -> dict[str, Any]:
+    """An observation with more parts. One that is no mapping goes under the key `observation`."""
+    return {**(own if isinstance(own, Mapping) else {"observation": own}), **parts}
 
 
 def without_global_state(observation: Nest) -> Nest:

@@ -13,7 +13,7 @@ from gymnasium import spaces
 from alf_like.core import _rules
 from alf_like.core.errors import ConfigError
 from alf_like.core.nest import Nest, flatten, map_structure
-from alf_like.core.specs import TensorSpec, action_mask, is_game, masks_by_part, with_global_state
+from alf_like.core.specs import TensorSpec, action_mask, is_game, masks_by_part, with_parts
 from alf_like.core.time_step import TimeStep
 
 _ENV_NAME = "create_environment.env_name"
@@ -190,8 +190,13 @@ class Interface:
         agent = self.groups[group][0]
         own = self.observation["agents"][agent]
         if shows_state and "global_state" in self.observation:
-            own = with_global_state(own, self.observation["global_state"])
+            own = with_parts(own, global_state=self.observation["global_state"])
         return Interface(own, self.action[agent], (), self.info_keys, self.max_episode_steps)
+
+    @property
+    def agents(self) -> list[str]:
+        """In the order of the columns of a reward."""
+        return [agent for names in self.groups.values() for agent in names]
 
     @property
     def group_returns(self) -> list[str]:

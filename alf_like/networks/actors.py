@@ -19,11 +19,7 @@ from alf_like.networks.encoder import (
     NetworkWithEncoder,
 )
 from alf_like.networks.layers import Activation, linear_head
-from alf_like.networks.projections import (
-    CategoricalProjectionNetwork,
-    JointProjectionNetwork,
-    NormalProjectionNetwork,
-)
+from alf_like.networks.projections import NormalProjectionNetwork, build_projection
 
 
 @configurable(denylist=["observation_spec", "action_spec"])
@@ -45,18 +41,9 @@ class ActorDistributionNetwork(NetworkWithEncoder):
         memory_ctor: MemoryCtor = None,
     ) -> None:
         super().__init__(observation_spec, locals())
-        size, has_parts = self.encoder.output_size, not isinstance(action_spec, TensorSpec)
-        self._takes_mask = has_parts or action_spec.is_discrete
-        continuous = continuous_projection_net_ctor
-        self.projection: nn.Module
-        if has_parts:
-            self.projection = JointProjectionNetwork(
-                size, action_spec, continuous_projection_net_ctor
-            )
-        elif action_spec.is_discrete:
-            self.projection = CategoricalProjectionNetwork(size, action_spec)
-        else:
-            self.projection = continuous(size, action_spec)
+        self._takes_mask = not isinstance(action_spec, TensorSpec) or action_spec.is_discrete
+        size = self.encoder.output_size
+        self.projection = build_projection(size, action_spec, continuous_projection_net_ctor)
 
     def forward(
         self, observation: Nest, state: Nest = (), step_type: Tensor | None = None

@@ -125,8 +125,7 @@ class JointProjectionNetwork(nn.Module):
         super().__init__()
         self._spec = action_spec
         self.parts = nn.ModuleList(
-            (CategoricalProjectionNetwork if spec.is_discrete else continuous)(input_size, spec)
-            for spec in flatten(action_spec)
+            build_projection(input_size, spec, continuous) for spec in flatten(action_spec)
         )
 
     def forward(self, features: Tensor, action_mask: Nest = None) -> Joint:
@@ -135,3 +134,13 @@ class JointProjectionNetwork(nn.Module):
             for head, mask in zip(self.parts, masks_by_part(self._spec, action_mask))
         )
         return Joint(map_structure(lambda _: next(parts), self._spec))
+
+
+def build_projection(
+    input_size: int, action_spec: Nest, continuous: Callable[..., nn.Module]
+) -> nn.Module:
+    """The head for any action. `continuous` builds that of a Box."""
+    if not isinstance(action_spec, TensorSpec):
+        return JointProjectionNetwork(input_size, action_spec, continuous)
+    ctor = CategoricalProjectionNetwork if action_spec.is_discrete else continuous
+    return ctor(input_size, action_spec)

@@ -1,6 +1,5 @@
 """`alf_like.load_policy`."""
 
-import itertools
 import os
 from collections.abc import Callable, Mapping, Set
 from typing import Any
@@ -110,7 +109,7 @@ class _TeamPolicy(Policy):
 
     def _whole(self, observation: Any, reward: Any) -> tuple[Any, Any]:
         """The observation and the rewards of the whole environment."""
-        names = [*itertools.chain(*self._agent.interface.groups.values())]
+        names = self._agent.interface.agents
         given = (
             {str(k): v for k, v in observation.items()} if isinstance(observation, Mapping) else {}
         )
@@ -124,14 +123,8 @@ class _TeamPolicy(Policy):
                     f"the observation of {name!r} needs an 'action_mask'. If the environment has "
                     "it in `info`, pass {'observation': ..., 'action_mask': ...}."
                 )
-        step_types = [
-            StepType.LAST
-            if name not in given
-            else StepType.MID
-            if name in self._present
-            else StepType.FIRST
-            for name in names
-        ]
+        acting = {name: StepType.MID if name in self._present else StepType.FIRST for name in given}
+        step_types = [acting.get(name, StepType.LAST) for name in names]
         whole = self._shown | state | {"agents": self._shown["agents"] | given}
         whole |= {"step_types": step_types, "discounts": [name in given for name in names]}
         if isinstance(reward, Mapping):

@@ -107,26 +107,19 @@ ALGORITHMS = {
         "VtraceLoss.gamma",
         critic="ValueNetwork",
     ),
-    "ppo": Entry(
-        f"""TrainerConfig.algorithm_ctor = @PPOAlgorithm
-        TrainerConfig.unroll_length = 12
-        TrainerConfig.mini_batch_size = 20
-        TrainerConfig.num_updates_per_train_iter = 2
-        {_ACTOR_CRITIC}{_RATE}""",
-        "PPOLoss.gamma",
-        iterations_to_learn=80,
-        critic="ValueNetwork",
-    ),
-    "mappo": Entry(
-        f"""TrainerConfig.algorithm_ctor = @MappoAlgorithm
-        TrainerConfig.unroll_length = 12
-        TrainerConfig.mini_batch_size = 20
-        TrainerConfig.num_updates_per_train_iter = 2
-        {_ACTOR_CRITIC}{_RATE}""",
-        "PPOLoss.gamma",
-        iterations_to_learn=80,
-        critic="ValueNetwork",
-    ),
+    **{
+        name: Entry(
+            f"""TrainerConfig.algorithm_ctor = @{kind}
+            TrainerConfig.unroll_length = 12
+            TrainerConfig.mini_batch_size = 20
+            TrainerConfig.num_updates_per_train_iter = 2
+            {_ACTOR_CRITIC}{_RATE}""",
+            "PPOLoss.gamma",
+            iterations_to_learn=80,
+            critic="ValueNetwork",
+        )
+        for name, kind in (("ppo", "PPOAlgorithm"), ("mappo", "MappoAlgorithm"))
+    },
     "limited_ppo": Entry(
         f"""TrainerConfig.algorithm_ctor = @PPOAlgorithm
         TrainerConfig.unroll_length = 12

@@ -35,11 +35,9 @@ def implied_interface(recording: Recording) -> Interface:
             both = minari_spaces(name)
         else:
             episodes = [each for each in recording.episodes() if _is_like(each, first)]
-            both = (
-                _space([each.observations for each in episodes], _observation_space),
-                _space([each.actions for each in episodes], _action_space),
-            )
-            both = both[0], _as_masked(both[1], action_mask(first.observations))
+            seen = _space([each.observations for each in episodes], _observation_space)
+            actions = _space([each.actions for each in episodes], _action_space)
+            both = seen, _as_masked(actions, action_mask(first.observations))
         interface = Interface.of_spaces(*both, first.rewards.shape[1:], (), None)
     _log.info(
         "There is no environment, so nothing is evaluated. Going by the data, the action space "

@@ -1,6 +1,5 @@
 """From the steps of whole environments to those of each group's agents."""
 
-import itertools
 import operator
 from collections.abc import Iterator, Mapping
 
@@ -8,7 +7,7 @@ import torch
 from torch import Tensor
 
 from alf_like.core.nest import Nest, map_structure
-from alf_like.core.specs import with_global_state
+from alf_like.core.specs import with_parts
 from alf_like.core.time_step import Experience, StepType, TimeStep
 from alf_like.data._sliding import rebuilt
 from alf_like.data.transformers import _Chain
@@ -27,7 +26,7 @@ class Group:
     def __init__(self, name: str, interface: Interface) -> None:
         self.name, self.agents = name, interface.groups[name]
         self.size = len(self.agents)
-        first = [*itertools.chain(*interface.groups.values())].index(self.agents[0])
+        first = interface.agents.index(self.agents[0])
         self._columns = slice(first, first + self.size)
 
     def rows(self, nest: Nest, axis: int) -> Nest:
@@ -55,7 +54,7 @@ class Group:
         is_absent = seen["step_types"][..., self._columns] == ABSENT
         observation = self._stacked(seen["agents"])
         if "global_state" in seen:
-            observation = with_global_state(observation, self._repeated(seen["global_state"]))
+            observation = with_parts(observation, global_state=self._repeated(seen["global_state"]))
         is_first = step_type == StepType.FIRST
         own = TimeStep(
             step_type.int(),

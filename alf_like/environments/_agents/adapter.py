@@ -8,6 +8,7 @@ from gymnasium import Space, spaces
 
 from alf_like.core.errors import ConfigError, TrainingError
 from alf_like.core.nest import flatten
+from alf_like.core.specs import with_parts
 from alf_like.environments._spaces import Interface
 
 ENV_NAME = "create_environment.env_name"
@@ -43,7 +44,8 @@ class Adapter(gymnasium.Env[Any, Any]):
             if not has_mask and (size := _num_choices(action)):
                 self._mask_sizes[agent] = size * are_in_info
                 if are_in_info:
-                    seen = with_part(seen, action_mask=spaces.Box(0, 1, (size,), np.int8))
+                    mask = spaces.Box(0, 1, (size,), np.int8)
+                    seen = spaces.Dict(with_parts(seen, action_mask=mask))
             found[agent] = seen, action
         return found
 
@@ -58,7 +60,7 @@ class Adapter(gymnasium.Env[Any, Any]):
         if not size:
             return observation
         parts = [np.ones(size, np.int8)] if mask is None else flatten(mask)
-        return with_part(observation, action_mask=np.concatenate(list(map(np.ravel, parts))))
+        return with_parts(observation, action_mask=np.concatenate(list(map(np.ravel, parts))))
 
     def set_wrapper_attr(self, name: str, value: Any, *, force: bool = True) -> bool:
         if is_set := force or hasattr(self._bare, name):
@@ -75,11 +77,3 @@ class Adapter(gymnasium.Env[Any, Any]):
 def _num_choices(action: Space[Any]) -> int:
     specs = flatten(Interface.of_spaces(spaces.Discrete(1), action, (), (), None).action_spec)
     return sum(sum(spec.num_categories) for spec in specs if spec.is_discrete)
-
-
-def with_part(own: Any, **parts: Any) -> Any:
-    """An observation or its space with more parts. One that is no Dict becomes `observation`."""
-    whole = (
-        {**own, **parts} if isinstance(own, dict | spaces.Dict) else {"observation": own, **parts}
-    )
-    return spaces.Dict(whole) if isinstance(own, Space) else whole

@@ -61,6 +61,7 @@ class Parallel(Adapter):
     def _observe(self, observations: Any, infos: Any, acted: Any, cut_off: Any) -> dict[str, Any]:
         step_types = np.full(len(self._columns), ABSENT)
         discounts = np.zeros(len(self._columns), np.float32)
+        acted = set(acted)
         for agent in acted:
             step_types[self._columns[agent]] = StepType.LAST
         for agent in self._acting:

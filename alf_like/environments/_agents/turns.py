@@ -7,8 +7,8 @@ import numpy as np
 from gymnasium import spaces
 
 from alf_like.core.errors import ConfigError, TrainingError
-from alf_like.core.specs import action_mask
-from alf_like.environments._agents.adapter import ENV_NAME, Adapter, with_part
+from alf_like.core.specs import action_mask, with_parts
+from alf_like.environments._agents.adapter import ENV_NAME, Adapter
 
 _TRIAL_MOVES = 200
 _RULE = (
@@ -28,7 +28,7 @@ class Turns(Adapter):
         if others[0] != (seen, action) or not isinstance(action, spaces.Discrete):
             both = f"{seen} and {action}, and {' and '.join(map(str, others[0]))}"
             raise ConfigError(f"the players of {inner} have the spaces {both}. {_RULE}", ENV_NAME)
-        self.observation_space = with_part(seen, to_play=spaces.Discrete(2))
+        self.observation_space = spaces.Dict(with_parts(seen, to_play=spaces.Discrete(2)))
         self.action_space = action
         if self.render_mode is None:
             self._try_a_game(action)
@@ -69,4 +69,4 @@ class Turns(Adapter):
     def _observe(self) -> dict[str, Any]:
         player = self._players[self._to_play]
         seen = self.with_mask(player, self.inner.observe(player), self.inner.infos)
-        return with_part(seen, to_play=self._to_play)
+        return with_parts(seen, to_play=self._to_play)

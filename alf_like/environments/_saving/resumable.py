@@ -2,7 +2,6 @@
 
 import contextlib
 import copy
-import operator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -95,8 +94,7 @@ class Resumable:
 
     def _step_and_record(self, action: Any) -> Any:
         if len(self._actions) <= MAX_REPLAYED_STEPS:
-            is_nested = isinstance(action, dict | tuple)
-            self._actions.append((map_structure if is_nested else operator.call)(copy.copy, action))
+            self._actions.append(map_structure(copy.copy, action))
         return self.env.step(action)
 
     def save(self) -> dict[str, Any]:

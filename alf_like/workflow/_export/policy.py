@@ -13,7 +13,7 @@ from alf_like._runtime.agent import Agent
 from alf_like.algorithms.base import Algorithm
 from alf_like.core.errors import ConfigError
 from alf_like.core.nest import Nest, flatten, flatten_with_names, map_structure
-from alf_like.core.specs import with_global_state
+from alf_like.core.specs import with_parts
 from alf_like.core.time_step import StepType, TimeStep
 from alf_like.data.transformers import _Chain
 from alf_like.environments._spaces import Interface, Leaf
@@ -150,7 +150,9 @@ class _Policy(nn.Module):
         if not self._has_global_state:
             return own
         state = self._specs.observation["global_state"]
-        return with_global_state(own, map_structure(lambda s: s.zeros(leaves[0].shape[0]), state))
+        return with_parts(
+            own, global_state=map_structure(lambda s: s.zeros(leaves[0].shape[0]), state)
+        )
 
 
 def _raw_action(action: Tensor, raw: Leaf) -> Tensor:
